@@ -1,0 +1,3 @@
+"""Train vision-language models on Megatron-Core."""
+
+__version__ = "0.1.0"

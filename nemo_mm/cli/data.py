@@ -1,0 +1,148 @@
+"""`nemo-mm data check`, `show`, `prepare` and `pack`."""
+
+import argparse
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nemo_mm.cli.arguments import add_command, positive
+
+if TYPE_CHECKING:
+    from nemo_mm.config import Config
+    from nemo_mm.data.processor import Processor
+
+log = logging.getLogger(__name__)
+_ALGORITHMS = ("first_fit_shuffle", "first_fit_decreasing", "shuffle_and_pack", "greedy_knapsack")
+
+
+def add_commands(parent: Any) -> None:
+    group = parent.add_parser("data", help="Check, show, prepare or pack a dataset.")
+    commands = group.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    parser = add_command(commands, "check", check, "+conf=NAME [--json]")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+    parser = add_command(commands, "show", show, "+conf=NAME [options]")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print one JSON line per usable record")
+    form.add_argument("--html", type=Path, metavar="FILE", help="write a page with thumbnails")
+    parser.add_argument(
+        "--limit", type=positive, metavar="N", help="default: 5; 100 on a page; all as JSON"
+    )
+    parser.add_argument(
+        "--start", type=int, default=0, metavar="INDEX", help="the first record to show"
+    )
+    parser.add_argument("--split", choices=("train", "validation"), default="train")
+
+    add_command(commands, "prepare", prepare)
+
+    parser = add_command(commands, "pack", pack, "+conf=NAME --output_dir FOLDER [options]")
+    parser.add_argument("--output_dir", "--output-dir", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument(
+        "--packing_algorithm", "--packing-algorithm", choices=_ALGORITHMS, default=_ALGORITHMS[0]
+    )
+    parser.add_argument(
+        "--max_seq_length",
+        "--max-seq-length",
+        type=positive,
+        metavar="N",
+        help="default: model.encoder_seq_length",
+    )
+    parser.add_argument("--seed", type=int, default=0)
+
+
+def _load(overrides: list[str]) -> tuple["Config", "Processor"]:
+    from nemo_mm.config import load_config
+    from nemo_mm.config.architecture import describe_model
+    from nemo_mm.data.processor import Processor
+
+    config = load_config(overrides)
+    return config, Processor.from_config(config.model, describe_model(config.model))
+
+
+def check(options: argparse.Namespace, overrides: list[str]) -> int:
+    """List every bad record, and measure lengths and packing. Needs no weights.
+
+    The exit status is 1 if training would stop because of the data.
+    """
+    from nemo_mm.cli.data_display import print_report
+    from nemo_mm.config.layout import Layout
+    from nemo_mm.data.inspection.check import check_data
+
+    config, processor = _load(overrides)
+    report = check_data(config.model, processor, Layout.as_configured(config))
+    if options.json:
+        print(json.dumps(report))
+    else:
+        print_report(report)
+    return int(bool(report["would_stop"]))
+
+
+def show(options: argparse.Namespace, overrides: list[str]) -> None:
+    """Print samples, with their trained tokens marked."""
+    from nemo_mm.cli.data_display import print_sample
+    from nemo_mm.data.inspection.page import render_page
+    from nemo_mm.data.inspection.show import Shown, read_for_showing
+    from nemo_mm.files import write_output
+
+    config, processor = _load(overrides)
+    items = read_for_showing(config.model.data, processor, options.split, options.start)
+    items = _up_to(
+        items, options.limit or (None if options.json else 100 if options.html else 5), Shown
+    )
+    if options.html:
+        write_output(options.html, render_page(items))
+        log.info("Wrote %s", options.html)
+        return
+    for item in items:
+        if not isinstance(item, Shown):
+            log.warning("Passing over %s", item)
+        elif options.json:
+            print(json.dumps(item.as_json()))
+        else:
+            print_sample(item)
+
+
+def _up_to(items: Iterable[Any], limit: int | None, counted: type) -> Iterator[Any]:
+    seen = 0
+    for item in items:
+        yield item
+        seen += isinstance(item, counted)
+        if seen == limit:
+            return
+
+
+def prepare(options: argparse.Namespace, overrides: list[str]) -> None:
+    """Download the models and build the index, so that training needs no network."""
+    from nemo_mm.data.dataset import open_run_data
+    from nemo_mm.files import cache_folder
+
+    config, processor = _load(overrides)
+    data = open_run_data(config.model, processor)
+    for source in processor.architecture.sources().values():
+        source.digest(cache_folder(config.model.data.cache_dir))
+        log.info("%s is in %s", source.name, source.folder())
+    counts = f"{len(data.corpus):,} samples"
+    log.info("The index of %s is in %s", counts, cache_folder(config.model.data.cache_dir))
+
+
+def pack(options: argparse.Namespace, overrides: list[str]) -> None:
+    """Write the training data as NeVA's packed IndexedDataset."""
+    from nemo_mm.data.packs.writing import pack_dataset
+
+    length = (
+        [f"model.encoder_seq_length={options.max_seq_length}"] if options.max_seq_length else []
+    )
+    config, processor = _load([*overrides, *length])
+    packed = pack_dataset(
+        config.model, processor, options.output_dir, options.packing_algorithm, abs(options.seed)
+    )
+    fill = packed.tokens / (packed.packs * config.model.encoder_seq_length)
+    log.info(
+        "Wrote %s samples in %s packs, %.1f%% full.",
+        f"{packed.samples:,}",
+        f"{packed.packs:,}",
+        100 * fill,
+    )
+    log.info("Train with model.data.packed_sequence=true model.data.data_path=%s", packed.prefix)

@@ -1,0 +1,95 @@
+"""Reports and samples on the console. Users' text is never read as markup."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from nemo_mm.cli.output import printable
+from nemo_mm.data.inspection.show import Shown
+from nemo_mm.data.records import Problem
+
+_COLOURS = {
+    "plain": "",
+    "trained": "bold green",
+    "chosen": "bold green",
+    "rejected": "bold red",
+    "media": "blue",
+}
+_BAR_WIDTH = 40
+
+
+def print_sample(shown: Shown) -> None:
+    console, text = Console(soft_wrap=True), Text()
+    for span in shown.spans():
+        is_marked = span.style not in ("plain", "media") and (
+            console.no_color or not console.color_system
+        )
+        text.append(printable(f"⟦{span.text}⟧" if is_marked else span.text), _COLOURS[span.style])
+    console.print(Text(printable(shown.title), "underline"), text, "", sep="\n")
+
+
+def print_report(report: dict[str, Any]) -> None:
+    for problem in report["problems"]:
+        print(printable(str(Problem(**problem))))
+    left_out = sum(problem["left_out"] for problem in report["problems"])
+    bad = len(report["problems"]) - left_out
+    rows = [
+        (
+            "Records",
+            f"{report['total']:,}: {report['usable']:,} usable, {bad:,} bad, {left_out:,} left out",
+        ),
+        *((name.title(), _counts(report[name])) for name in ("datasets", "formats", "repairs")),
+        ("Template", report["template"]),
+        *(_measurements(report) if report["usable"] else ()),
+        (
+            "Result",
+            f"Training would stop. {report['would_stop']}"
+            if report["would_stop"]
+            else "Ready to train.",
+        ),
+    ]
+    print(
+        "\n" * bool(report["problems"])
+        + printable("\n".join(f"{name:<10}{text}" for name, text in rows))
+    )
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} ({count:,})" for name, count in counts.items()) or "none"
+
+
+def _measurements(report: dict[str, Any]) -> list[tuple[str, str]]:
+    lengths, ranks = report["lengths"], report["data_parallel_ranks"]
+    tallest = max(bar["count"] for bar in lengths["histogram"])
+    bars = [
+        (
+            "",
+            f"{bar['from']:>6} to {bar['to']:<6} {'#' * -(-_BAR_WIDTH * bar['count'] // tallest)} "
+            f"{bar['count']:,}",
+        )
+        for bar in lengths["histogram"]
+    ]
+    excess = report["busiest_rank"] - 1
+    balance = f"; the busiest of {ranks} ranks has {excess:.1%} more work than the mean"
+    trained = (
+        [("Trained", f"{report['trained_share']:.1%} of the tokens")]
+        if report["trained_share"]
+        else []
+    )
+    return [
+        (
+            "Tokens",
+            "min {min}, median {median}, 95% up to {p95}, max {max}, media included".format(
+                **lengths
+            ),
+        ),
+        *bars,
+        ("Cut", f"{report['cut_share']:.1%} of the samples, by model.encoder_seq_length"),
+        *trained,
+        (
+            "Packing",
+            f"{report['packing_efficiency']:.1%} of the computed tokens are real"
+            + balance * (ranks > 1),
+        ),
+    ]

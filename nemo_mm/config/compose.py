@@ -1,0 +1,178 @@
+"""From command-line overrides to a checked `Config`."""
+
+import logging
+import math
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nemo_mm.config import foreign_keys
+from nemo_mm.config.schema import Config
+from nemo_mm.config.typed import all_keys, build, nearest_key
+from nemo_mm.errors import ConfigError, first_line, suggest
+from nemo_mm.files import guess_encoding
+
+log = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).parents[1]
+# The wheel carries the folder inside the package; a checkout has it beside.
+RECIPES = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_MAX_FILE_BYTES = 1 << 20
+_USER_FILE = "_user_file_"
+# YAML would read 1:00:00:00 as a number in base 60, which is not one day.
+_CLOCK = re.compile(r"(\w: +)(\d+(?::\d\d){2,3})(?=[\s,}]|$)")
+_KEYS = list(all_keys(Config))
+_SECTIONS = {key[:at] for key in _KEYS for at, letter in enumerate(key) if letter == "."}
+
+OmegaConf.register_new_resolver("multiply", lambda *factors: math.prod(factors), replace=True)
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def load_config(overrides: Sequence[str], base: Config | None = None) -> Config:
+    """Compose `+conf=RECIPE_OR_FILE`, group choices such as `llm=smollm2_135m`, and `key=value`."""
+    settings = dict(map(_split, overrides))
+    recipe = settings.pop("conf", None)
+    groups = {key: settings.pop(key) for key in list(settings) if (RECIPES / key).is_dir()}
+    try:
+        tree = OmegaConf.merge(asdict(base or Config()), _compose(recipe, groups))
+        for key, text in settings.items():
+            _override(tree, key, text)
+        values = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException) as error:
+        place = getattr(error, "full_key", None) or recipe or "the overrides"
+        raise ConfigError(f"Cannot compose {place}: {first_line(error)}") from error
+    return build(Config, _nest(_own_keys(dict(_flatten(values)))))
+
+
+def _split(override: str) -> tuple[str, str | None]:
+    """Key and value; None for `~key`. Every key may be set, so `+` and `++` change nothing."""
+    key, equals, text = override.partition("=")
+    if key.startswith("~"):
+        return key[1:], None
+    if not equals or not key.lstrip("+"):
+        raise ConfigError(f"Cannot read the argument {override!r}. Settings look like key=value.")
+    return key.lstrip("+"), text
+
+
+def _override(tree: Any, key: str, text: str | None) -> None:
+    defaults = asdict(Config())
+    value = OmegaConf.select(OmegaConf.create(defaults), key) if text is None else _parse(text)
+    OmegaConf.update(tree, key, value, force_add=True)
+
+
+def _parse(text: str) -> Any:
+    """Hydra's grammar, but a path that it would refuse or read as a sweep stays text."""
+    try:
+        override = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        if text.startswith("[") and text.endswith("]"):
+            return [item.strip(" '\"") for item in text[1:-1].split(",")]
+        return text
+    return text if override.is_sweep_override() else override.value()
+
+
+def _compose(recipe: str | None, groups: dict[str, str | None]) -> DictConfig:
+    name, search = recipe, []
+    if recipe is not None and recipe not in recipe_names():
+        path = Path(recipe).expanduser()
+        ConfigStore.instance().store(name=_USER_FILE, node=_read_user_file(path))
+        name, search = _USER_FILE, [f"hydra.searchpath=['file://{path.resolve().parent}']"]
+    with initialize_config_dir(str(RECIPES), version_base="1.3"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Defaults list is missing `_self_`")
+        chosen = compose(name, search, return_hydra_config=True).hydra.runtime.choices
+        choices = [
+            _group_choice(group, choice, group in chosen) for group, choice in groups.items()
+        ]
+        return compose(name, search + choices)
+
+
+def _group_choice(group: str, choice: str | None, replaces: bool) -> str:
+    options = sorted(path.stem for path in (RECIPES / group).glob("*.yaml"))
+    if choice is None:
+        return f"~{group}"
+    if choice not in options:
+        raise ConfigError(f"{group}={choice} is unknown. Choices: {', '.join(options)}.")
+    return f"{group}={choice}" if replaces else f"+{group}={choice}"
+
+
+def _read_user_file(path: Path) -> DictConfig:
+    if not path.is_file():
+        names = recipe_names()
+        raise ConfigError(
+            f"+conf={path} is neither a file nor a recipe.{suggest(str(path), names)} "
+            f"Recipes: {', '.join(names)}."
+        )
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is over 1 MiB, too large for settings. Is it a data file?")
+    content = path.read_bytes()
+    try:
+        tree = OmegaConf.create(_CLOCK.sub(r'\1"\2"', content.decode(guess_encoding(content))))
+    except UnicodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    except (yaml.YAMLError, RecursionError, OSError, AssertionError) as error:
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise ConfigError(f"{path} is not valid YAML: {cause}") from error
+    if not isinstance(tree, DictConfig) or not tree:
+        raise ConfigError(f"{path} holds no settings. Expected keys such as `model:`.")
+    return OmegaConf.create(_without_empty_sections(tree))
+
+
+def _without_empty_sections(tree: DictConfig) -> dict[str, Any]:
+    flat = _flatten(OmegaConf.to_container(tree))
+    return _nest({key: value for key, value in flat if value is not None or key not in _SECTIONS})
+
+
+def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and key not in _KEYS:
+            yield from _flatten(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def _nest(flat: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+            if not isinstance(node, dict):
+                raise ConfigError(f"{key} is set, but {section} is also given as one value.")
+        node[name] = value
+    return tree
+
+
+def _own_keys(flat: dict[str, Any]) -> dict[str, Any]:
+    """Settle every key that is not in the schema."""
+    for copy, original in foreign_keys.COPIES.items():
+        value = flat.pop(copy, None)
+        if flat.get(original) is None:
+            flat[original] = value
+        elif value is not None and str(value) != str(flat[original]):
+            raise ConfigError(
+                f"{copy}={value} conflicts with {original}={flat[original]}. Set only the second."
+            )
+    foreign = [key for key in flat if key not in _KEYS and key not in _SECTIONS]
+    for key in foreign:
+        if not foreign_keys.is_ignored(key, flat.pop(key)):
+            known = [*_KEYS, *foreign_keys.FIXED, *foreign_keys.IGNORED]
+            raise ConfigError(f"Unknown key {key}.{nearest_key(key, known)}")
+    if idle := [key for key in foreign if key not in foreign_keys.FIXED]:
+        log.warning("These keys have no effect here: %s.", ", ".join(idle))
+    return flat

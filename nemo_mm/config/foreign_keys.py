@@ -1,0 +1,116 @@
+"""Keys of NeVA and of other tools that are not in our schema: ignored, refused or renamed."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from nemo_mm.errors import ConfigError
+
+
+def _under(prefix: str, names: str) -> list[str]:
+    return [prefix + name for name in names.split()]
+
+
+# They tune NeMo's, Lightning's or Apex's machinery, or ask for what always happens here.
+IGNORED = [
+    *_under("", "name cluster_type"),
+    *_under(
+        "trainer.",
+        """logger enable_checkpointing use_distributed_sampler limit_test_batches benchmark
+        enable_model_summary enable_progress_bar num_sanity_val_steps""",
+    ),
+    *_under(
+        "exp_manager.checkpoint_callback_params.",
+        "always_save_nemo save_nemo_on_train_end filename model_parallel_size",
+    ),
+    *_under("exp_manager.ema.", "decay validate_original_weights every_n_steps cpu_offload"),
+    *_under(
+        "model.",
+        """mcore_gpt max_position_embeddings use_scaled_init_method apply_query_key_layer_scaling
+        pre_process post_process persist_layer_norm overlap_p2p_comm batch_p2p_comm
+        num_micro_batches_with_partial_activation_checkpoints
+        activations_checkpoint_layers_per_pipeline fp16_lm_cross_entropy masked_softmax_fusion
+        bias_dropout_add_fusion use_cpu_initialization onnx_safe bias_activation_fusion
+        megatron_legacy fp8_hybrid fp8_interval use_emha megatron_amp_O2 async_grad_allreduce
+        grad_allreduce_chunk_size_mb grad_div_ar_fusion apex_transformer_log_level
+        gradient_as_bucket_view no_seqlen_plus_one_input_tokens posistion_embedding_type
+        moe_grouped_gemm moe_token_dispatcher_type moe_aux_loss_coeff moe_router_topk""",
+    ),
+    *_under("model.tokenizer.", "delimiter sentencepiece_legacy"),
+    *_under(
+        "model.data.",
+        """lazy_preprocess is_multimodal media_type image_token_len sep_token_between_frames
+        crop_size streaming preprocess_on_fly neat_packing use_fast_tokenizer""",
+    ),
+    *_under("model.nsys_profile.", "start_step end_step ranks gen_shape"),
+    *_under("model.mm_cfg.lita.", "lita_video_arch visual_token_format sample_frames"),
+    "model.mm_cfg.vision_encoder.from_hf",
+    "model.energon.data.*",
+    "model.peft.lora_tuning.*",
+]
+
+_TILING = "tiling and pan-and-scan are not supported"
+# Key -> the one value that asks for nothing we lack, and what is lacking otherwise.
+FIXED: dict[str, tuple[object, str]] = {
+    "restore_from_path": (None, "NeVA itself never reads it"),
+    "trainer.accumulate_grad_batches": (1, "accumulation follows from model.global_batch_size"),
+    "trainer.check_val_every_n_epoch": (None, "use trainer.val_check_interval=1.0"),
+    "exp_manager.ema.enable": (False, "averaged weights are not supported"),
+    "model.context_parallel_size": (1, "context parallelism is not supported"),
+    "model.expert_model_parallel_size": (1, "mixtures of experts are not supported"),
+    "model.num_moe_experts": (None, "mixtures of experts are not supported"),
+    "model.restore_from_path": (None, "starting from an assembled model is not supported"),
+    "model.peft.peft_scheme": (None, "LoRA is not supported"),
+    "model.peft.restore_from_path": (None, "LoRA is not supported"),
+    "model.position_embedding_type": ("rope", "only rotary positions are supported"),
+    "model.transformer_block_type": ("pre_ln", "only pre-norm layers are supported"),
+    "model.attention_type": ("multihead", "use model.num_query_groups"),
+    "model.normalize_attention_scores": (True, "attention scores are always scaled"),
+    "model.headscale": (False, "learned head scales are not supported"),
+    "model.openai_gelu": (False, "only the exact GELU is supported"),
+    "model.ffn_dropout": (0, "use model.hidden_dropout"),
+    "model.do_layer_norm_weight_decay": (False, "norms never decay"),
+    "model.fp32_residual_connection": (False, "residuals have the precision of the run"),
+    "model.nsys_profile.enabled": (False, "use exp_manager.profile_steps"),
+    "model.energon.use_energon": (False, "Energon datasets are not supported"),
+    "model.tokenizer.vocab_file": (None, "give a tokenizer's folder in model.tokenizer.type"),
+    "model.tokenizer.merge_file": (None, "give a tokenizer's folder in model.tokenizer.type"),
+    "model.mm_cfg.use_lita": (False, "LITA is not supported"),
+    "model.mm_cfg.pretrain_mm_mlp_adapter": (None, "projector files are not supported"),
+    "model.data.image_do_pan_and_scan": (False, _TILING),
+    "model.data.crop_to_patches": (False, _TILING),
+    "model.data.use_audio_in_video": (False, "a video's sound track is not used"),
+    "model.data.split_special_tokens": (False, "typed turn and media tokens always stay text"),
+}
+
+# NeVA's files repeat these keys by interpolation. Copy -> original.
+COPIES = {
+    "model.precision": "trainer.precision",
+    "model.resume_from_checkpoint": "exp_manager.resume_from_checkpoint",
+    "model.data.global_batch_size": "model.global_batch_size",
+    "model.data.micro_batch_size": "model.micro_batch_size",
+}
+
+# Other tools' names, wherever they stand.
+RENAMED = {
+    "dataset": "model.data.data_path",
+    "data_path_val": "model.data.val_dataset",
+    "template": "model.data.conv_template",
+    "cutoff_len": "model.encoder_seq_length",
+    "dataset_dir": "model.data.image_folder or model.data.video_folder",
+    "data_folder": "model.data.image_folder or model.data.video_folder",
+    "fps": "model.data.video_fps",
+    "sample_nframe": "model.data.num_frames",
+    "learning_rate": "model.optim.lr",
+}
+
+
+def is_ignored(key: str, value: Any) -> bool:
+    """Whether a key outside the schema can be left out. Raises if it asks for what we lack."""
+    if key in FIXED:
+        neutral, reason = FIXED[key]
+        if value not in (neutral, None, ""):
+            raise ConfigError(f"{key}={value} is refused: {reason}. Remove the key.")
+        return True
+    if ours := RENAMED.get(key.rpartition(".")[2]):
+        raise ConfigError(f"{key} is another tool's name. Here it is {ours}.")
+    return any(fnmatchcase(key, pattern) for pattern in IGNORED)

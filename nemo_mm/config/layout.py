@@ -1,0 +1,103 @@
+"""The parallel degrees, checked against the model and the number of processes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nemo_mm.config.decoder_shape import DecoderShape
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.schema import Config
+from nemo_mm.errors import ConfigError
+
+_TP = "model.tensor_model_parallel_size"
+_PP = "model.pipeline_model_parallel_size"
+_VPP = "model.virtual_pipeline_model_parallel_size"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+    chunks: int = 1
+    """Model chunks per pipeline stage; more than one means the interleaved schedule."""
+    sequence_parallel: bool = False
+
+    @classmethod
+    def of(cls, model: ModelConfig, processes: int) -> "Layout":
+        tensor, pipeline = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
+        chunks = model.virtual_pipeline_model_parallel_size or 1
+        if processes % (tensor * pipeline):
+            raise ConfigError(
+                f"{_TP}={tensor} and {_PP}={pipeline} need a multiple of {tensor * pipeline} "
+                f"processes, but the job has {processes}. Change them, or trainer.devices "
+                "(torchrun's --nproc-per-node)."
+            )
+        if chunks > 1 and pipeline == 1:
+            raise ConfigError(f"{_VPP}={chunks} needs {_PP} of 2 or more.")
+        return cls(
+            tensor=tensor,
+            pipeline=pipeline,
+            data=processes // (tensor * pipeline),
+            chunks=chunks,
+            sequence_parallel=model.sequence_parallel and tensor > 1,
+        )
+
+    @classmethod
+    def as_configured(cls, config: Config) -> "Layout":
+        """Without a launcher: on `trainer.devices` and `num_nodes`, or on the fewest processes."""
+        model, devices = config.model, config.trainer.devices
+        fewest = model.tensor_model_parallel_size * model.pipeline_model_parallel_size
+        is_given = isinstance(devices, int) and devices > 0
+        return cls.of(
+            model, int(devices or 1) * (config.trainer.num_nodes or 1) if is_given else fewest
+        )
+
+    def __str__(self) -> str:
+        tensor = f"TP{self.tensor}" + "+SP" * self.sequence_parallel
+        pipeline = f"PP{self.pipeline}" + f" ({self.chunks} chunks each)" * (self.chunks > 1)
+        return f"{tensor} x {pipeline} x DP{self.data}"
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline * self.chunks
+
+    def check_fits(self, shape: DecoderShape, layers: Sequence[int] | None) -> None:
+        divisor = math.gcd(shape.num_query_groups, shape.ffn_hidden_size)
+        if divisor % self.tensor:
+            choices = [str(size) for size in range(1, divisor + 1) if divisor % size == 0]
+            raise ConfigError(
+                f"{_TP}={self.tensor} does not divide the model's {shape.num_attention_heads} "
+                f"attention heads, {shape.num_query_groups} query groups and MLP width of "
+                f"{shape.ffn_hidden_size}. Choose from {', '.join(choices)}."
+            )
+        if self.stages > shape.num_layers:
+            raise ConfigError(
+                f"{_PP}={self.pipeline} with {self.chunks} chunk(s) each needs at least "
+                f"{self.stages} layers, but the model has {shape.num_layers}. Use fewer stages."
+            )
+        if layers and (len(layers) != self.stages or sum(layers) != shape.num_layers):
+            raise ConfigError(
+                f"model.pipeline_layers={list(layers)} must have {self.stages} entries that add up "
+                f"to the model's {shape.num_layers} layers. Null chooses a balanced split."
+            )
+
+    def split_layers(self, layers: int, first_extra: float, last_extra: float) -> list[int]:
+        """Layers per chunk, in order. The extras are the tower's and the head's work, in layers."""
+        counts = [1] * self.stages
+        extras = [0.0] * self.stages
+        extras[0] += first_extra
+        extras[-1] += last_extra
+
+        def load(stage: int) -> tuple[float, float, int]:
+            on_rank = range(stage % self.pipeline, self.stages, self.pipeline)
+            # On a tie the later stage takes the layer: it holds fewer activations.
+            return (
+                sum(counts[at] + extras[at] for at in on_rank),
+                counts[stage] + extras[stage],
+                -stage,
+            )
+
+        for _ in range(layers - self.stages):
+            counts[min(range(self.stages), key=load)] += 1
+        return counts

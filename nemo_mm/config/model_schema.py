@@ -1,0 +1,214 @@
+"""The settings under `model`. A null shape key follows from `from_pretrained`."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from nemo_mm.config.data_schema import DataConfig
+from nemo_mm.config.typed import Amount, Count, Fraction, Positive, Rate, Rule, Share
+from nemo_mm.errors import ConfigError
+
+Betas = Annotated[list[Fraction], Rule("two numbers below 1", lambda pair: len(pair) == 2)]
+Size = Annotated[list[Positive], Rule("[height, width]", lambda pair: len(pair) == 2)]
+
+
+@dataclass(kw_only=True, slots=True)
+class LlmConfig:
+    from_pretrained: str | None = None
+    """A hub name or a folder. Null draws random weights in the shape given under `model`."""
+    freeze: bool = True
+    """Covers the embeddings, the layers and the output layer."""
+    model_type: str | None = None
+    """NeVA's family name. It picks the media tokens and the default `conv_template`."""
+
+
+@dataclass(kw_only=True, slots=True)
+class VisionEncoderConfig:
+    from_pretrained: str | None = None
+    """A hub name or a folder. Null draws random weights, or with no shape means no tower."""
+    freeze: bool = True
+    """A frozen tower runs without a graph."""
+    model_type: str | None = None
+    """`clip` or `siglip`."""
+    vision_select_layer: int = -2
+    """The hidden state to use: 0 is the embeddings, -1 the last. Later layers are not built."""
+    vision_select_feature: Literal["patch", "cls_patch"] = "patch"
+    """`patch` drops the class token, if there is one."""
+    class_token_length: Count | None = None
+    """1 for CLIP, 0 for SigLIP."""
+    patch_dim: Positive | None = None
+    """Side of a patch, in pixels."""
+    crop_size: Size | None = None
+    """The tower's input, in pixels."""
+    hidden_size: Positive | None = None
+    """The tower's width."""
+    num_layers: Positive | None = None
+    """The tower's depth."""
+    num_attention_heads: Positive | None = None
+    """The tower's heads."""
+
+
+@dataclass(kw_only=True, slots=True)
+class MultimodalConfig:
+    llm: LlmConfig = field(default_factory=LlmConfig)
+    vision_encoder: VisionEncoderConfig = field(default_factory=VisionEncoderConfig)
+    mm_mlp_adapter_type: str = "linear"
+    """The projector: `identity`, `linear`, `mlp{N}x_gelu` or `mlp_downsample`."""
+    freeze_mm_mlp_adapter: bool = False
+    """Whether the projector is frozen."""
+    use_im_start_end: bool = False
+    """Keep the start and end tokens around a picture's features, instead of overwriting them."""
+
+
+@dataclass(kw_only=True, slots=True)
+class TokenizerConfig:
+    library: Literal["huggingface", "sentencepiece", "builtin", "megatron"] | None = None
+    """`builtin` is the byte-level tokenizer of the demos. Null follows from `type` or `model`."""
+    type: str | None = None
+    """A hub name or a folder. Null is the language model's own tokenizer."""
+    model: str | None = None
+    """A SentencePiece file."""
+    additional_special_tokens: list[str] | None = None
+    """Added if missing, and recognised inside messages."""
+
+
+@dataclass(kw_only=True, slots=True)
+class ScheduleConfig:
+    name: Literal["CosineAnnealing", "WarmupAnnealing", "Constant"] = "CosineAnnealing"
+    """After the warm-up: a half cosine to `min_lr`, a straight line to it, or no decay."""
+    warmup_steps: Count | None = None
+    """Step s of the warm-up has the rate `lr * s / (warmup_steps + 1)`."""
+    warmup_ratio: Share | None = None
+    """The warm-up as a share of all steps. If set, it wins over `warmup_steps`."""
+    constant_steps: Count = 0
+    """Steps at `min_lr` that end the run."""
+    min_lr: Amount = 0.0
+    """The final rate."""
+
+
+@dataclass(kw_only=True, slots=True)
+class OptimizerConfig:
+    name: Literal["fused_adam", "distributed_fused_adam", "adamw"] = "fused_adam"
+    """All mean AdamW, with its state sharded over the data-parallel ranks."""
+    lr: Rate = 2e-3
+    """The peak learning rate."""
+    weight_decay: Amount = 0.0
+    """Not applied to biases and norms."""
+    betas: Betas = field(default_factory=lambda: [0.9, 0.95])
+    """Adam's decay rates."""
+    eps: Rate = 1e-8
+    """Adam's epsilon."""
+    overlap_grad_sync: bool = False
+    """Reduce gradients over the data-parallel ranks during the backward pass."""
+    overlap_param_sync: bool = False
+    """Gather updated weights during the next forward pass. Needs `overlap_grad_sync`."""
+    bucket_cap_mb: Rate | None = None
+    """Float32 gradients per overlapped reduction, in MiB. Null is Megatron's choice."""
+    sched: ScheduleConfig = field(default_factory=ScheduleConfig)
+
+    def __post_init__(self) -> None:
+        if self.overlap_param_sync and not self.overlap_grad_sync:
+            raise ConfigError(
+                "model.optim.overlap_param_sync needs model.optim.overlap_grad_sync=true."
+            )
+
+
+@dataclass(kw_only=True, slots=True)
+class ModelConfig:
+    objective: Literal["sft"] = "sft"
+    """What is trained for."""
+    seed: Count = 1234
+    """Fixes the order of the data, the random initial weights and dropout."""
+    global_batch_size: Positive = 128
+    """Samples per step."""
+    micro_batch_size: Positive = 16
+    """Samples per forward pass. Counts only with `model.data.packing=false`."""
+    micro_batch_tokens: Positive | None = None
+    """Most tokens per forward pass; a longer sample goes alone. Null is `encoder_seq_length`."""
+    micro_batch_frames: Positive = 256
+    """Most pictures and video frames per forward pass; a sample with more goes alone."""
+    encoder_seq_length: Positive = 4096
+    """Most tokens per sample, media included."""
+
+    tensor_model_parallel_size: Positive = 1
+    """Ranks that share each layer."""
+    sequence_parallel: bool = False
+    """Also split norms and residuals over the tensor-parallel ranks."""
+    pipeline_model_parallel_size: Positive = 1
+    """Pipeline stages. The first also holds the tower and the projector."""
+    virtual_pipeline_model_parallel_size: Positive | None = None
+    """Model chunks per stage, for the interleaved schedule."""
+    pipeline_layers: list[Positive] | None = None
+    """Layers in each stage (or chunk), in order. Null balances the work, the tower included."""
+    activations_checkpoint_granularity: Literal["selective", "full"] | None = None
+    """Recompute attention, or whole layers, in the backward pass."""
+    activations_checkpoint_method: Literal["uniform", "block"] | None = None
+    """With `full`: all layers in groups (the default), or only the first of each stage."""
+    activations_checkpoint_num_layers: Positive | None = None
+    """The size of a group or of the block. Null is 1."""
+
+    transformer_engine: bool | Literal["auto"] = "auto"
+    """`auto` uses Transformer Engine when it and a GPU are present."""
+    use_flash_attention: bool = True
+    """False computes attention with plain SDPA, one sample at a time, as on CPUs."""
+    fp8: bool = False
+    """FP8 matrix products in the decoder. Needs Transformer Engine and Ada, Hopper or later."""
+    fp8_e4m3: bool = False
+    """Use E4M3 for gradients too, instead of the hybrid format."""
+    fp8_margin: Count = 0
+    """Margin of the FP8 scaling factor."""
+    fp8_amax_history_len: Positive = 1024
+    """Steps that FP8 scaling remembers."""
+    fp8_amax_compute_algo: Literal["max", "most_recent"] = "max"
+    """How the scaling factor follows from that history."""
+    gradient_accumulation_fusion: bool = False
+    """Add up weight gradients inside the matrix product. Needs Apex or Transformer Engine."""
+    native_amp_init_scale: Rate = 65536
+    """The first loss scale under fp16."""
+    native_amp_growth_interval: Positive = 1000
+    """Steps without overflow before the loss scale doubles."""
+    hysteresis: Positive = 2
+    """Overflows before the loss scale halves."""
+
+    num_layers: Positive | None = None
+    """The language model's depth."""
+    hidden_size: Positive | None = None
+    """Its width."""
+    ffn_hidden_size: Positive | None = None
+    """The width inside its MLPs."""
+    num_attention_heads: Positive | None = None
+    """Its query heads."""
+    num_query_groups: Positive | None = None
+    """Its key and value heads."""
+    kv_channels: Positive | None = None
+    """The width of a head."""
+    normalization: Literal["rmsnorm", "layernorm", "layernorm1p"] | None = None
+    """Its norms."""
+    layernorm_epsilon: Rate | None = None
+    """Their epsilon."""
+    activation: Literal["swiglu", "fast-swiglu", "squared-relu", "gelu"] | None = None
+    """The activation of its MLPs."""
+    bias: bool | None = None
+    """Whether all its linear layers have a bias."""
+    share_embeddings_and_output_weights: bool | None = None
+    """Whether the output layer is the embedding."""
+    rotary_base: Rate | None = None
+    """The base of the rotary angles."""
+    rotary_percentage: Share | None = None
+    """The share of each head that rotates."""
+    seq_len_interpolation_factor: Rate | None = None
+    """Divide positions by this, to stretch the context."""
+    override_vocab_size: Positive | None = None
+    """Least number of tokens in the softmax."""
+    make_vocab_size_divisible_by: Positive = 128
+    """Each rank's embedding rows are padded to a multiple of this; padding enters no softmax."""
+    init_method_std: Rate = 0.02
+    """Spread of the language model's random initial weights."""
+    hidden_dropout: Fraction = 0.0
+    """Dropout on the embeddings and the residual branches."""
+    attention_dropout: Fraction = 0.0
+    """Dropout on attention weights. Without Transformer Engine it rules out flash attention."""
+
+    mm_cfg: MultimodalConfig = field(default_factory=MultimodalConfig)
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    optim: OptimizerConfig = field(default_factory=OptimizerConfig)

@@ -1,0 +1,115 @@
+"""The root of the configuration, with the settings of the loop and of the run's folder."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.typed import Amount, Count, Positive, Rate, Rule, Share
+
+_CLOCK = re.compile(r"\d+(:\d+){2,3}|\d+(\.\d+)?")
+Duration = Annotated[
+    str, Rule("seconds or [DD:]HH:MM:SS", lambda text: _CLOCK.fullmatch(text) is not None)
+]
+
+
+def seconds(duration: str) -> float:
+    parts = reversed(duration.split(":"))
+    return sum(float(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+
+
+@dataclass(kw_only=True, slots=True)
+class TrainerConfig:
+    devices: Positive | Literal[-1, "auto"] | None = None
+    """Processes per node; -1 is one per GPU. Null follows the launcher, or is 1 without one."""
+    num_nodes: Positive | None = None
+    """Null follows the launcher."""
+    accelerator: Literal["auto", "gpu", "cpu"] = "auto"
+    """`auto` takes GPUs if there are any."""
+    precision: Literal["bf16", "bf16-mixed", "16", "16-mixed", "32", "32-true"] | None = None
+    """Null is bf16 on GPUs and 32 on CPUs. Master weights are always float32."""
+    max_steps: Positive | Literal[-1] | None = None
+    """Optimizer steps. With `max_epochs` too, the lower limit counts; with neither, one epoch."""
+    max_epochs: Rate | Literal[-1] | None = None
+    """Passes over the data; may be fractional."""
+    max_time: Duration | None = None
+    """Save and stop after this long in one job."""
+    gradient_clip_val: Amount | None = 1.0
+    """Largest gradient norm; 0 or null turns clipping off."""
+    log_every_n_steps: Positive = 1
+    """The first and the last step are always logged."""
+    val_check_interval: Positive | Share | None = 100
+    """Steps between validations and checkpoints, or a share of an epoch. Null: at the end only."""
+    limit_val_batches: Count | Share | None = 50
+    """Global batches per validation, or a share of the validation data. Null is all."""
+    max_skipped_steps: Positive = 5
+    """Stop after this many steps in a row with a non-finite loss or gradient."""
+    timeout_seconds: Rate = 600
+    """How long a rank waits for the others before it ends the job."""
+    startup_timeout_seconds: Rate = 3600
+    """The same while the ranks meet and load, when some may still be indexing or downloading."""
+    slurm_margin_seconds: Amount = 300
+    """Save and stop this long before the end of the Slurm allocation."""
+
+
+@dataclass(kw_only=True, slots=True)
+class CheckpointConfig:
+    monitor: Literal["val_loss", "loss", "step"] = "val_loss"
+    """What ranks the checkpoints. Those without the value rank last, the newer first."""
+    mode: Literal["min", "max"] = "min"
+    """Whether a low or a high value is better."""
+    save_top_k: Count | Literal[-1] = 10
+    """How many of the best to keep beside the latest; -1 keeps all."""
+    every_n_train_steps: Count | None = None
+    """Also save at multiples of this step."""
+    train_time_interval: Duration | None = None
+    """Also save this long after the previous save."""
+    async_save: bool = True
+    """Write while training goes on, from a copy of each rank's own share in host memory."""
+
+
+@dataclass(kw_only=True, slots=True)
+class WandbConfig:
+    project: str | None = None
+    """The Weights & Biases project."""
+    name: str | None = None
+    """The run's name there."""
+
+
+@dataclass(kw_only=True, slots=True)
+class ExpManagerConfig:
+    explicit_log_dir: str | None = None
+    """The run's folder. Null is `{exp_dir}/{name}`."""
+    exp_dir: str | None = None
+    """Null is `nemo_experiments`."""
+    name: str = "nemo_neva"
+    """The run's name."""
+    resume_if_exists: bool = True
+    """Continue from the folder's newest whole checkpoint. If false, a used folder is refused."""
+    resume_ignore_no_checkpoint: bool = True
+    """If false, a folder without a checkpoint is refused."""
+    resume_from_checkpoint: str | None = None
+    """A checkpoint or another run to continue from, until this run has a later checkpoint."""
+    create_checkpoint_callback: bool = True
+    """Whether to save checkpoints at all."""
+    checkpoint_callback_params: CheckpointConfig = field(default_factory=CheckpointConfig)
+    create_tensorboard_logger: bool = True
+    """Write TensorBoard events to `RUN/tensorboard`."""
+    create_wandb_logger: bool = False
+    """Log to Weights & Biases; needs the `wandb` extra."""
+    wandb_logger_kwargs: WandbConfig = field(default_factory=WandbConfig)
+    profile_steps: list[Positive] | None = None
+    """Steps of which to write a profiler trace to `RUN/profile`."""
+
+    @property
+    def run_folder(self) -> Path:
+        default = Path(self.exp_dir or "nemo_experiments") / self.name
+        return Path(self.explicit_log_dir or default).expanduser()
+
+
+@dataclass(kw_only=True, slots=True)
+class Config:
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    exp_manager: ExpManagerConfig = field(default_factory=ExpManagerConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)

@@ -1,0 +1,154 @@
+"""Turn plain values into dataclasses, with errors that name the key."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from difflib import get_close_matches
+from functools import cache
+from types import NoneType, UnionType
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
+
+from nemo_mm.errors import ConfigError
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    wording: str
+    holds: Callable[[Any], bool]
+
+
+Positive = Annotated[int, Rule("a whole number from 1", lambda value: value >= 1)]
+Count = Annotated[int, Rule("a whole number from 0", lambda value: value >= 0)]
+Amount = Annotated[float, Rule("a number from 0", lambda value: value >= 0)]
+Rate = Annotated[float, Rule("a number above 0", lambda value: value > 0)]
+Share = Annotated[float, Rule("a number from 0 to 1", lambda value: 0 <= value <= 1)]
+Fraction = Annotated[float, Rule("a number from 0 to below 1", lambda value: 0 <= value < 1)]
+Text = Annotated[str, Rule("text", lambda value: True)]
+"""Empty text is a value here. Elsewhere it means null, as NeVA's files leave paths empty."""
+
+_WORDING = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class _MismatchError(Exception):
+    """A value is not of the type that was tried."""
+
+
+def build(kind: type[T], values: object, key: str = "") -> T:
+    """An instance of the dataclass `kind`; `key` is its place in the configuration."""
+    if not isinstance(values, dict):
+        raise ConfigError(f"{key} is a group of settings, but was given {values!r}.")
+    hints, arguments = _hints(cast(type, kind)), {}
+    for name, value in values.items():
+        path = f"{key}.{name}" if key else str(name)
+        if name not in hints:
+            raise ConfigError(f"Unknown key {path}.{nearest_key(path, all_keys(kind, key))}")
+        if value is None and dataclasses.is_dataclass(hints[name]):
+            continue  # an empty section
+        try:
+            arguments[name] = _convert(hints[name], value, path)
+        except _MismatchError:
+            raise ConfigError(f"{path} must be {describe(hints[name])}, not {value!r}.") from None
+    return kind(**arguments)
+
+
+def all_keys(kind: Any, prefix: str = "") -> Iterator[str]:
+    """The dotted name of every setting in a dataclass."""
+    for name, hint in _hints(kind).items():
+        path = f"{prefix}.{name}" if prefix else name
+        yield from all_keys(hint, path) if dataclasses.is_dataclass(hint) else [path]
+
+
+def nearest_key(key: str, known: Iterator[str] | list[str]) -> str:
+    """A sentence that offers the key meant: the same name elsewhere, else the nearest spelling."""
+    keys = list(known)
+    last = key.lower().rpartition(".")[2]
+    namesakes = [other for other in keys if other.lower().rpartition(".")[2] == last]
+    nearest = get_close_matches(key.lower(), namesakes or keys, n=1, cutoff=0)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def describe(hint: Any) -> str:
+    """A type, in words."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return str(arguments[1].wording)
+    if origin is Literal:
+        return " or ".join(map(str, arguments))
+    if origin in (Union, UnionType):
+        return " or ".join(map(describe, arguments))
+    if origin is list:
+        return f"a list (each {describe(arguments[0])})"
+    return "null" if hint is NoneType else _WORDING.get(hint, "a group of settings")
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind, include_extras=True)
+
+
+def _convert(hint: Any, value: Any, key: str) -> Any:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return _convert_union(arguments, value, key)
+    if origin is Annotated and arguments[1].holds(converted := _convert(arguments[0], value, key)):
+        return converted
+    if origin is Literal:
+        for choice in arguments:
+            if str(choice).lower() == str(value).strip().lower():
+                return choice
+    if origin is list and isinstance(value, list):
+        return [_convert(arguments[0], item, f"{key}[{at}]") for at, item in enumerate(value)]
+    if origin is dict and isinstance(value, dict):
+        return value
+    if origin is not None:
+        raise _MismatchError
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return build(hint, value, key)
+    return _convert_scalar(hint, value)
+
+
+def _convert_union(options: tuple[Any, ...], value: Any, key: str) -> Any:
+    if NoneType in options and (value is None or (value == "" and Text not in options)):
+        return None
+    if isinstance(value, float) and get_origin(options[0]) is Annotated:
+        # 1.0 is a share where 1 is a count, so a float goes to the option made for it.
+        options = tuple(sorted(options, key=lambda option: float not in get_args(option)))
+    for option in options:
+        if dataclasses.is_dataclass(option) and not isinstance(value, dict):
+            continue
+        try:
+            return _convert(option, value, key)
+        except _MismatchError:
+            continue
+    raise _MismatchError
+
+
+def _convert_scalar(hint: Any, value: Any) -> Any:
+    if hint is bool and str(value).lower() in _BOOLEANS:
+        return _BOOLEANS[str(value).lower()]
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise _MismatchError
+    if hint is str:
+        return str(value)
+    if hint is int and isinstance(value, int):
+        return value
+    try:
+        number = float(value)  # YAML 1.1 reads 2e-5 as text
+    except ValueError:
+        raise _MismatchError from None
+    if math.isfinite(number) and (hint is float or (hint is int and number.is_integer())):
+        return hint(number)
+    raise _MismatchError

@@ -1,0 +1,47 @@
+"""The normal form that every file format is converted to."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nemo_mm.errors import DataError
+
+ASKING_ROLES = ("user", "observation")
+ANSWERING_ROLES = ("assistant", "function")
+PLACEHOLDERS = {"image": "<image>", "video": "<video>", "audio": "<audio>"}
+
+
+class LeftOutError(DataError):
+    """A sound record that gives no sample: nothing is left to train, or media would be cut."""
+
+
+class Message(NamedTuple):
+    role: str
+    """`user`, `observation` (a tool's result), `assistant` or `function` (a call of a tool)."""
+    content: str
+    label: str | None = None
+    """SteerLM attributes of an answer."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Conversation:
+    prompt: list[Message]
+    """Questions and answers in turn, ending with a question. Empty for a plain text."""
+    response: list[Message]
+    """The last answer, or a chosen and a rejected one."""
+    system: str = ""
+    tools: str = ""
+    """Function schemas, as JSON."""
+    images: list[Any] = field(default_factory=list)
+    """Names or bytes, in the order of their placeholders."""
+    videos: list[Any] = field(default_factory=list)
+    """Names, bytes or lists of frames."""
+    audios: list[Any] = field(default_factory=list)
+    raw: bool = False
+    """The text is used as it stands, without the chat template."""
+
+    def media(self) -> list[tuple[str, Any]]:
+        """Kind and reference of every medium."""
+        lists = (self.images, self.videos, self.audios)
+        return [
+            (kind, item) for kind, items in zip(PLACEHOLDERS, lists, strict=True) for item in items
+        ]

@@ -1,0 +1,198 @@
+"""Several indexed files as one numbered collection, and the run's training and validation sets."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_mm.config.data_schema import DataConfig, DatasetConfig
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.data import drawings
+from nemo_mm.data.batches.order import permutation
+from nemo_mm.data.index.file_index import FileIndex
+from nemo_mm.data.media.library import MediaLibrary
+from nemo_mm.data.packs.stored import StoredPacks
+from nemo_mm.data.processor import Processor
+from nemo_mm.data.records import Problem, RecordReader
+from nemo_mm.data.sample import Ids, Sample
+from nemo_mm.data.sources.source import find_files
+from nemo_mm.errors import ConfigError, DataError
+from nemo_mm.files import cache_folder
+
+log = logging.getLogger(__name__)
+
+
+class Part(Protocol):
+    """An indexed file, whose items are samples, or stored packs, whose items are packs."""
+
+    name: str
+    digest: str
+    library: MediaLibrary
+
+    @property
+    def facts(self) -> Mapping[str, NDArray[Any]]: ...
+    @property
+    def notes(self) -> Mapping[str, Any]: ...
+    def __len__(self) -> int: ...
+    def samples(self, item: int) -> list[Sample]: ...
+    def problem(self, item: int, message: str) -> Problem: ...
+    def problems(self) -> list[Problem]: ...
+
+
+class Corpus:
+    """Items are numbered through all parts of all datasets."""
+
+    def __init__(self, datasets: Mapping[str, Sequence[Part]]) -> None:
+        self.names = list(datasets)
+        self.parts = [part for parts in datasets.values() for part in parts]
+        self._part_starts = np.cumsum([0, *map(len, self.parts)])
+        self.dataset_starts = np.cumsum([0, *(sum(map(len, parts)) for parts in datasets.values())])
+        self.lengths, self.frames = self.fact("length"), self.fact("frames")
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def fact(self, name: str) -> Ids:
+        return np.concatenate([np.empty(0, np.int32), *(part.facts[name] for part in self.parts)])
+
+    def tally(self, name: str) -> Counter[str]:
+        """The count of `repairs` or of `formats`."""
+        return sum((Counter(part.notes.get(name, {})) for part in self.parts), Counter())
+
+    def locate(self, item: int) -> tuple[Part, int]:
+        at = int(self._part_starts.searchsorted(item, "right")) - 1
+        return self.parts[at], int(item - self._part_starts[at])
+
+    def dataset_of(self, items: Ids) -> Ids:
+        return self.dataset_starts.searchsorted(items, "right") - 1
+
+    def problem(self, item: int, message: str) -> Problem:
+        part, local = self.locate(item)
+        return part.problem(local, message)
+
+    def problems(self) -> list[Problem]:
+        return [problem for part in self.parts for problem in part.problems()]
+
+
+@dataclass(frozen=True)
+class RunData:
+    corpus: Corpus
+    training: list[Ids]
+    """The items of each training dataset."""
+    validation: Ids
+    bad_records: int
+    """How much of `skip_bad_records` is used up before step 1."""
+
+
+def validation_entries(data: DataConfig) -> list[DatasetConfig]:
+    """A built-in dataset brings its own, unless the settings ask for another."""
+    if data.val_dataset or data.val_rate or data.valid_size:
+        return data.validation_sets()
+    drawn = [entry for entry in data.training_sets() if entry.path.startswith(drawings.PREFIX)]
+    return [replace(entry, max_samples=data.val_max_samples, split="validation") for entry in drawn]
+
+
+def open_corpus(data: DataConfig, processor: Processor) -> Corpus:
+    """The training datasets, then those for validation. Bad records do not raise here."""
+    training, validation = data.training_sets(), validation_entries(data)
+    if not training:
+        raise ConfigError("There is no data. Set model.data.data_path.")
+    datasets: dict[str, Sequence[Part]] = {}
+    for split, entries in (("train", training), ("validation", validation)):
+        for entry in entries:
+            name = entry.name or Path(entry.path).name.partition(".")[0] or "data"
+            name += f"_{len(datasets)}" if name in datasets else ""
+            datasets[name] = _open_parts(entry, split, data, processor)
+    return Corpus(datasets)
+
+
+def open_readers(
+    entry: DatasetConfig, split: str, data: DataConfig, processor: Processor
+) -> list[RecordReader]:
+    files = find_files(entry, split, cache_folder(data.cache_dir))
+    return [RecordReader(file, entry, data, processor) for file in files]
+
+
+def _open_parts(
+    entry: DatasetConfig, split: str, data: DataConfig, processor: Processor
+) -> list[Part]:
+    if data.packed_sequence and (split == "train" or Path(f"{entry.path}.idx").exists()):
+        return [StoredPacks(entry, data, processor)]
+    parts: list[Part] = []
+    for reader in open_readers(entry, split, data, processor):
+        if entry.max_samples:  # the limit is the dataset's, not each file's
+            remaining = entry.max_samples - sum(part.notes["total"] for part in parts)
+            if not remaining:
+                break
+            reader.dataset = replace(entry, max_samples=remaining)
+        parts.append(FileIndex.open(reader, data))
+    return parts
+
+
+def open_run_data(model: ModelConfig, processor: Processor) -> RunData:
+    data = model.data
+    corpus = open_corpus(data, processor)
+    bad_records = enforce_limits(corpus.problems(), len(corpus), data)
+    starts, count = corpus.dataset_starts, len(data.training_sets())
+    for name, size in zip(corpus.names, np.diff(starts), strict=True):
+        if not size:
+            raise DataError(f"The dataset {name} has no usable record. See `nemo-mm data check`.")
+    training = [np.arange(starts[at], starts[at + 1]) for at in range(count)]
+    validation = np.arange(starts[count], starts[-1])[: data.valid_size]
+    if len(validation) and data.val_rate:
+        log.warning("model.data.val_rate is not used, since model.data.val_dataset is set.")
+    if not len(validation) and (data.val_rate or data.valid_size):
+        validation = _held_out(int(starts[count]), data, model.seed)
+        training = [np.setdiff1d(items, validation, assume_unique=True) for items in training]
+        if not all(map(len, training)):
+            raise ConfigError(
+                f"Holding out {len(validation)} of {starts[count]} samples leaves a dataset with "
+                "none to train on. Lower model.data.val_rate or valid_size."
+            )
+    return RunData(corpus, training, validation, bad_records)
+
+
+def _held_out(total: int, data: DataConfig, seed: int) -> Ids:
+    by_rate = max(round(total * data.val_rate), 1) if data.val_rate else total
+    return permutation(total, seed, stream=-1)[: min(by_rate, data.valid_size or total)]
+
+
+def enforce_limits(problems: list[Problem], usable: int, data: DataConfig) -> int:
+    """As `count_skipped`, with a warning about what is passed over."""
+    skipped = count_skipped(problems, usable, data)
+    if problems:
+        log.warning("Passing over %d record(s):\n%s", len(problems), list_problems(problems))
+    return skipped
+
+
+def count_skipped(problems: list[Problem], usable: int, data: DataConfig) -> int:
+    """How much of `skip_bad_records` these problems use. Raises if the settings forbid them."""
+    bad = [problem for problem in problems if not problem.left_out]
+    left_out = [problem for problem in problems if problem.left_out]
+    if len(bad) > data.skip_bad_records:
+        raise DataError(
+            f"{len(bad)} bad record(s):\n{list_problems(bad)}\nMend them, or pass over them with "
+            f"model.data.skip_bad_records={len(bad)}. `nemo-mm data check` lists them all."
+        )
+    share = len(left_out) / max(usable + len(problems), 1)
+    too_many = share > data.max_dropped_share
+    if too_many and len(problems) > data.skip_bad_records:
+        raise DataError(
+            f"{len(left_out)} record(s), or {share:.1%}, give no "
+            f"sample:\n{list_problems(left_out)}\n"
+            "Mend them, raise model.encoder_seq_length if they are too long, or allow more than "
+            f"model.data.max_dropped_share={data.max_dropped_share}."
+        )
+    return len(problems) if too_many else len(bad)
+
+
+def list_problems(problems: Sequence[Problem], limit: int = 10) -> str:
+    lines = [f"  {problem}" for problem in problems[:limit]]
+    if more := len(problems) - len(lines):
+        lines.append(f"  and {more} more")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Records of many layouts become conversations."""

@@ -1,0 +1,1 @@
+"""The on-disk index: every dataset is tokenised once, and then only mapped."""

@@ -1,0 +1,132 @@
+"""Tokenise a file in parallel, into columns. An interrupted build goes on where it stopped."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_mm.config.data_schema import DataConfig
+from nemo_mm.data.index import codec
+from nemo_mm.data.index.columns import ColumnWriter, Stored
+from nemo_mm.data.progress import counting
+from nemo_mm.data.records import Problem, RecordReader, Tally
+from nemo_mm.data.sources.text_files import Row
+from nemo_mm.data.workers import Ahead, usable_cpus
+from nemo_mm.errors import DataError
+
+FACTS = ("record", "line", "length", "targets", "frames", "was_cut", "is_pair")
+"""Columns with one number per sample."""
+_COMMIT_SECONDS = 5.0
+_MOST_WORKERS = 16
+_CHUNK_BYTES = 16 << 20
+_COUNTERS = ("repairs", "formats", "columns")
+
+Rows = list[tuple[int, Row]]
+
+
+class _Chunk(NamedTuple):
+    records: int
+    arrays: dict[str, NDArray[Any]]
+    counters: dict[str, Counter[str]]
+
+
+def modified(path: Path | str) -> int | None:
+    try:
+        return Path(path).stat().st_mtime_ns
+    except (OSError, ValueError):
+        return None
+
+
+def build_index(reader: RecordReader, folder: Path, data: DataConfig) -> Stored:
+    writer = ColumnWriter(folder, resume=not data.overwrite_cache)
+    writer.append(_tokenise(reader, []).arrays)  # an empty file has all columns too
+    notes = writer.notes
+    notes.setdefault("total", 0)
+    chunks = _chunks(islice(reader.rows(), notes["total"], None), data.preprocessing_batch_size)
+    first = list(islice(chunks, 2))
+    workers = data.preprocessing_num_workers or min(usable_cpus(), _MOST_WORKERS)
+    _ = reader.processor.tokenizer.backend  # made once, before the workers fork
+    work = Ahead(
+        partial(_tokenise, reader),
+        chain(first, chunks),
+        workers if workers > 1 and first[1:] else 0,
+    )
+    with work, counting(f"Indexing {reader.file.name}", "records", notes["total"]) as advance:
+        committed = time.monotonic()
+        for chunk in work:
+            _append(writer, chunk)
+            advance(chunk.records)
+            if time.monotonic() - committed >= _COMMIT_SECONDS:
+                writer.commit()
+                committed = time.monotonic()
+    _check_named_columns(reader, notes)
+    notes["built"] = time.time()
+    return writer.finish()
+
+
+def _chunks(rows: Iterable[tuple[int, Row]], size: int) -> Iterator[Rows]:
+    """Bounded in bytes too, since records may hold pictures."""
+    chunk: Rows = []
+    weight = 0
+    for index, row in rows:
+        chunk.append((index, row))
+        weight += row.size
+        if len(chunk) == size or weight > _CHUNK_BYTES:
+            yield chunk
+            chunk, weight = [], 0
+    if chunk:
+        yield chunk
+
+
+def _tokenise(reader: RecordReader, rows: Rows) -> _Chunk:
+    tally, facts, problems, encoded = Tally(), [], [], []
+    for index, row in rows:
+        for outcome in reader.read(index, row, tally):
+            if isinstance(outcome, Problem):
+                problems.append(outcome[1:])  # the file may move; its content is in the key
+                continue
+            sample = outcome.sample
+            sizes = (sample.length, sample.target_count, sample.frames)
+            facts.append((index, row.line or 0, *sizes, sample.was_cut, bool(sample.answer_starts)))
+            encoded.append(codec.encode(sample))
+    table = np.array(facts, np.int64).reshape(-1, len(FACTS))
+    arrays: dict[str, NDArray[Any]] = {
+        name: table[:, at].astype(np.int32) for at, name in enumerate(FACTS)
+    }
+    for name, kind in zip(codec.STREAMS, (np.int32, np.int32, np.uint8), strict=True):
+        arrays[name] = np.concatenate([np.empty(0, kind), *(item[name] for item in encoded)])
+        arrays[f"{name}_end"] = np.cumsum([len(item[name]) for item in encoded], dtype=np.int64)
+    arrays["problems"] = _json_lines(problems)
+    arrays["watched"] = _json_lines([str(path), modified(path)] for path in tally.watched if path)
+    return _Chunk(len(rows), arrays, {name: getattr(tally, name) for name in _COUNTERS})
+
+
+def _json_lines(items: Iterable[object]) -> NDArray[np.uint8]:
+    return np.frombuffer("".join(json.dumps(item) + "\n" for item in items).encode(), np.uint8)
+
+
+def _append(writer: ColumnWriter, chunk: _Chunk) -> None:
+    ends = {
+        f"{name}_end": chunk.arrays[f"{name}_end"] + writer.rows(name) for name in codec.STREAMS
+    }
+    writer.append(chunk.arrays | ends)
+    writer.notes["total"] += chunk.records
+    for name, counts in chunk.counters.items():
+        writer.notes[name] = Counter(writer.notes.get(name, {})) + counts
+
+
+def _check_named_columns(reader: RecordReader, notes: dict[str, Any]) -> None:
+    """A misspelt name would otherwise read as a column that is always empty."""
+    for name, role in reader.named_columns.items():
+        if notes["total"] and name not in notes["columns"]:
+            raise DataError(
+                f"No record of {reader.file.name} has the column {name!r}, which model.data.{role} "
+                "names. Correct it, or set it only for the datasets that have it."
+            )

@@ -1,0 +1,55 @@
+"""How a sample is stored. Runs of equal ids, as of media and untrained labels, become counts."""
+
+import base64
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_mm.data.sample import IGNORED, Ids, Medium, Sample, Slot
+
+STREAMS = ("tokens", "labels", "extras")
+"""The ragged columns. A sample has one stretch of each."""
+
+
+def pack_runs(ids: Ids) -> NDArray[np.int32]:
+    """Ids are shifted to be positive; -n stands for n more of the id before it."""
+    starts = np.flatnonzero(np.diff(ids, prepend=IGNORED - 1))
+    pairs = np.empty((len(starts), 2), np.int32)
+    pairs[:, 0] = ids[starts] - IGNORED + 1
+    pairs[:, 1] = starts + 1 - np.append(starts[1:], len(ids))
+    return pairs[pairs != 0]
+
+
+def unpack_runs(codes: NDArray[np.int32]) -> Ids:
+    is_count = codes < 0
+    ids = np.where(is_count, np.roll(codes, 1), codes).astype(np.int64) + IGNORED - 1
+    return ids.repeat(np.where(is_count, -codes, 1))
+
+
+def encode(sample: Sample) -> dict[str, NDArray[Any]]:
+    extras = json.dumps([sample.media, sample.slots, sample.answer_starts], default=_bytes_as_json)
+    return {
+        "tokens": pack_runs(sample.tokens),
+        "labels": pack_runs(sample.labels),
+        "extras": np.frombuffer(extras.encode(), np.uint8),
+    }
+
+
+def decode(tokens: NDArray[Any], labels: NDArray[Any], extras: NDArray[Any]) -> Sample:
+    media, slots, answer_starts = decode_extras(extras)
+    return Sample(unpack_runs(tokens), unpack_runs(labels), media, slots, answer_starts)
+
+
+def decode_extras(extras: NDArray[Any]) -> tuple[list[Medium], list[Slot], tuple[int, ...]]:
+    media, slots, answer_starts = json.loads(extras.tobytes(), object_hook=_json_as_bytes)
+    return [Medium(*item) for item in media], [Slot(*item) for item in slots], tuple(answer_starts)
+
+
+def _bytes_as_json(value: bytes) -> dict[str, str]:
+    return {"base64": base64.b64encode(value).decode()}
+
+
+def _json_as_bytes(value: dict[str, str]) -> bytes:
+    return base64.b64decode(value["base64"])

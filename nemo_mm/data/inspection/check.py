@@ -1,0 +1,145 @@
+"""Find every bad record, decoding all media, and measure what training would see."""
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nemo_mm.config.costs import Costs
+from nemo_mm.config.layout import Layout
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.data.batches.micro_batch import ALIGNMENT
+from nemo_mm.data.batches.order import SampleOrder
+from nemo_mm.data.batches.plan import BatchLayout, plan_step
+from nemo_mm.data.dataset import Corpus, count_skipped, open_corpus
+from nemo_mm.data.processor import Processor
+from nemo_mm.data.progress import counting
+from nemo_mm.data.records import Problem
+from nemo_mm.data.sample import Ids
+from nemo_mm.data.workers import Ahead, usable_cpus
+from nemo_mm.errors import DataError
+
+_ITEMS_PER_TASK = 256
+_PLANNED_STEPS = 200
+_BARS = 10
+
+
+def check_data(model: ModelConfig, processor: Processor, layout: Layout) -> dict[str, Any]:
+    """The report of `data check --json`."""
+    corpus = open_corpus(model.data, processor)
+    broken = _find_broken(corpus, model.data.preprocessing_num_workers or usable_cpus())
+    problems = corpus.problems() + [corpus.problem(item, why) for item, why in broken.items()]
+    problems.sort(key=lambda problem: (problem.file, problem.index))
+    usable = np.setdiff1d(np.arange(len(corpus)), list(broken))
+    per_dataset = np.bincount(corpus.dataset_of(usable), minlength=len(corpus.names))
+    report = {
+        "total": sum(part.notes["total"] for part in corpus.parts),
+        "usable": len(usable),
+        "problems": [problem._asdict() for problem in problems],
+        "would_stop": _verdict(problems, len(usable), model),
+        "datasets": dict(zip(corpus.names, per_dataset.tolist(), strict=True)),
+        "formats": dict(corpus.tally("formats")),
+        "repairs": dict(corpus.tally("repairs")),
+        "template": processor.template.name,
+    }
+    if not len(usable):
+        return report
+    costs = Costs.of(processor.architecture, model, processor.vocabulary(model).size)
+    planned = measure_packing(
+        corpus, usable, model, BatchLayout.of(model, layout, costs), _PLANNED_STEPS
+    )
+    return report | _measure_samples(corpus, usable, model.data.packed_sequence) | planned
+
+
+def _verdict(problems: list[Problem], usable: int, model: ModelConfig) -> str | None:
+    """Why training would stop, with the way out."""
+    try:
+        count_skipped(problems, usable, model.data)
+    except DataError as error:
+        first, *_, last = str(error).splitlines()
+        return f"{first.removesuffix(':')}. {last}".removesuffix(
+            " `nemo-mm data check` lists them all."
+        )
+    return None if usable else "No record is usable."
+
+
+def _find_broken(corpus: Corpus, workers: int) -> dict[int, str]:
+    items = np.flatnonzero(corpus.frames)
+    tasks = [
+        items[start : start + _ITEMS_PER_TASK].tolist()
+        for start in range(0, len(items), _ITEMS_PER_TASK)
+    ]
+    broken: dict[int, str] = {}
+    with (
+        Ahead(partial(_decode, corpus), tasks, workers if tasks[1:] else 0) as work,
+        counting("Decoding media", "samples") as advance,
+    ):
+        for task, found in zip(tasks, work, strict=True):
+            broken |= found
+            advance(len(task))
+    return broken
+
+
+def _decode(corpus: Corpus, items: list[int]) -> dict[int, str]:
+    broken, sound = {}, set()
+    for item in items:
+        part, local = corpus.locate(item)
+        try:
+            for medium in (medium for sample in part.samples(local) for medium in sample.media):
+                key = (part, medium) if isinstance(medium.source, str) else object()
+                if key not in sound:
+                    part.library.load(medium)
+                    sound.add(key)
+        except DataError as error:
+            broken[item] = str(error)
+    return broken
+
+
+def _measure_samples(corpus: Corpus, usable: Ids, are_packs: bool) -> dict[str, Any]:
+    lengths = corpus.lengths[usable]
+    shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100]).astype(int).tolist()
+    width = -(-(longest - shortest + 1) // _BARS)
+    counts = Counter(((lengths - shortest) // width).tolist())
+    bars = [
+        {"from": shortest + at * width, "to": shortest + (at + 1) * width - 1, "count": counts[at]}
+        for at in range(max(counts) + 1)
+    ]
+    trained = corpus.fact("targets")[usable].sum(dtype=np.int64) / lengths.sum(dtype=np.int64)
+    return {
+        "lengths": {
+            "min": shortest,
+            "median": median,
+            "p95": high,
+            "max": longest,
+            "histogram": bars,
+        },
+        "cut_share": float(corpus.fact("was_cut")[usable].mean()),
+        "trained_share": None if are_packs else float(trained),
+    }
+
+
+def measure_packing(
+    corpus: Corpus, items: Ids, model: ModelConfig, layout: BatchLayout, most_steps: int
+) -> dict[str, float]:
+    """Plan the first steps, as training would."""
+    order, size = SampleOrder([items], None, model.seed, shuffle=True), model.global_batch_size
+    real = computed = 0
+    busiest = mean = 0.0
+    for step in range(min(-(-len(items) // size), most_steps)):
+        taken = order.take(step * size, size)
+        lengths, frames = corpus.lengths[taken], corpus.frames[taken]
+        plan = plan_step(lengths, frames, layout)
+        sizes = [int(lengths[batch].sum()) for rank in plan for batch in rank]
+        real += sum(sizes)
+        computed += sum(-(-max(size, 1) // ALIGNMENT) * ALIGNMENT for size in sizes)
+        costs = [
+            sum(layout.cost(int(lengths[at]), int(frames[at])) for batch in rank for at in batch)
+            for rank in plan
+        ]
+        busiest, mean = busiest + max(costs), mean + sum(costs) / len(costs)
+    return {
+        "packing_efficiency": real / computed,
+        "data_parallel_ranks": layout.ranks,
+        "busiest_rank": busiest / mean,
+    }

@@ -1,0 +1,97 @@
+"""Usable records, as the model will see them. They are read from the files, not from the index."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby, islice
+from typing import Any
+
+from PIL import Image
+
+from nemo_mm.config.data_schema import DataConfig
+from nemo_mm.data.conversation import Conversation
+from nemo_mm.data.dataset import open_readers, validation_entries
+from nemo_mm.data.excerpts import Span, spans
+from nemo_mm.data.media.store import label
+from nemo_mm.data.processor import Processor
+from nemo_mm.data.records import Problem, Tally
+from nemo_mm.data.sample import Sample
+from nemo_mm.data.text.render import Turn, text_of
+from nemo_mm.errors import ConfigError, DataError
+
+
+@dataclass(frozen=True)
+class Shown:
+    file: str
+    index: int
+    conversation: Conversation
+    sample: Sample
+    frames: list[list[Image.Image]]
+    """Of each medium."""
+    processor: Processor
+
+    @property
+    def title(self) -> str:
+        cut = ", cut short" if self.sample.was_cut else ""
+        sizes = f"{len(self.sample.tokens)} tokens, {self.sample.target_count} trained{cut}"
+        return f"{self.file}, record {self.index}: {sizes}"
+
+    def spans(self) -> list[Span]:
+        return spans(self.sample, self.processor.tokenizer)
+
+    def as_json(self) -> dict[str, Any]:
+        turns = self.processor.render(self.conversation, self.sample.media)
+        names: dict[str, list[Any]] = {"image": [], "video": [], "audio": []}
+        for kind, source, *_ in self.sample.media:
+            names[kind].append(
+                list(map(label, source)) if isinstance(source, list) else label(source)
+            )
+        answers = [answer.content for answer in self.conversation.response]
+        return {
+            "index": self.index,
+            "file": self.file,
+            "text": text_of(turns),
+            "trained_text": self._trained_text(turns),
+            **{f"{kind}s": found for kind, found in names.items()},
+            "tokens": len(self.sample.tokens),
+            **({"chosen": answers[0], "rejected": answers[1]} if self.sample.answer_starts else {}),
+        }
+
+    def _trained_text(self, turns: list[Turn]) -> list[str]:
+        """In the spelling of `text`, unless the trained tokens are not simply the answers."""
+        rules = self.processor.supervision
+        if self.sample.was_cut or rules.train_on_prompt:
+            return [span.text for span in self.spans() if span.style not in ("plain", "media")]
+        targets = [turn.target for turn in turns if turn.target]
+        if self.sample.answer_starts or rules.mask_history:
+            targets = targets[-len(self.conversation.response) :]
+        runs = (
+            run for target in targets for run in groupby(target, lambda piece: piece.medium is None)
+        )
+        texts = ("".join(piece.text for piece in pieces) for is_text, pieces in runs if is_text)
+        return [text for text in texts if text]
+
+
+def read_for_showing(
+    data: DataConfig, processor: Processor, split: str, start: int = 0
+) -> Iterator[Shown | Problem]:
+    entries = data.training_sets() if split == "train" else validation_entries(data)
+    if not entries or data.packed_sequence:
+        key = "data_path" if split == "train" else "val_dataset"
+        raise ConfigError(
+            f"There are no records to show. Name their file in model.data.{key}; stored packs keep "
+            "none."
+        )
+    for reader in (
+        reader for entry in entries for reader in open_readers(entry, split, data, processor)
+    ):
+        for index, row in islice(reader.rows(), max(start, 0), None):
+            for outcome in reader.read(index, row, Tally()):
+                if isinstance(outcome, Problem):
+                    yield outcome
+                    continue
+                try:
+                    frames = [reader.library.frames(medium) for medium in outcome.sample.media]
+                except DataError as error:
+                    yield Problem(reader.file.name, index, row.line, str(error))
+                else:
+                    yield Shown(reader.file.name, index, *outcome, frames, processor)

@@ -1,0 +1,54 @@
+"""The optional decord reader. It runs in a process of its own, since some files hang it."""
+
+import importlib.util
+import multiprocessing
+from multiprocessing.connection import Connection
+from typing import BinaryIO
+
+from PIL import Image
+
+from nemo_mm.data.media import video
+from nemo_mm.data.media.containers import Deadline
+from nemo_mm.errors import ConfigError, DataError, first_line
+
+
+def require() -> None:
+    if importlib.util.find_spec("decord") is None:
+        raise ConfigError(
+            "model.data.video_reader=decord needs `pip install decord` (x86-64 only). "
+            "The default, pyav, needs nothing."
+        )
+
+
+def decode(file: BinaryIO, name: str, sampling: video.Sampling) -> list[Image.Image]:
+    deadline = Deadline(name)
+    timeline = video.probe(file, name)  # refuses broken files, and counts as the index did
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    indices = sampling.indices(timeline.total, timeline.seconds)
+    child = context.Process(target=_read, args=(file, indices, sender))
+    child.start()
+    sender.close()
+    try:
+        if not receiver.poll(deadline.remaining()):
+            raise deadline.error()
+        frames = receiver.recv()
+    except EOFError:
+        frames = "the reader crashed"
+    finally:
+        child.kill()
+        child.join()
+        receiver.close()
+    if isinstance(frames, str):
+        raise DataError(f"decord cannot read {name} ({frames}); use model.data.video_reader=pyav")
+    return [Image.fromarray(frame) for frame in frames]
+
+
+def _read(file: BinaryIO, indices: list[int], sender: Connection) -> None:
+    try:
+        import decord
+
+        file.seek(0)
+        sender.send(decord.VideoReader(file, num_threads=1).get_batch(indices).asnumpy())
+    except Exception as error:  # decord raises several kinds
+        sender.send(first_line(error))

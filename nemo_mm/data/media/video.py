@@ -1,0 +1,156 @@
+"""Take frames from a clip as a player shows it. Counts in headers are never trusted."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from nemo_mm.data.media.containers import Deadline, opened
+from nemo_mm.data.media.images import check_pixels
+from nemo_mm.errors import DataError
+
+MAX_SECONDS = 12 * 3600
+MAX_FRAMES = 3_000_000
+_ATTACHED_PICTURE = 0x400  # the disposition of a sound file's cover
+_T = Image.Transpose
+# Signs of the display matrix's upper left corner -> what makes the frame upright.
+_TURNS = {
+    (0, 1, -1, 0): _T.ROTATE_270,
+    (0, -1, 1, 0): _T.ROTATE_90,
+    (-1, 0, 0, -1): _T.ROTATE_180,
+    (-1, 0, 0, 1): _T.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): _T.FLIP_TOP_BOTTOM,
+    (0, 1, 1, 0): _T.TRANSPOSE,
+    (0, -1, -1, 0): _T.TRANSVERSE,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    num_frames: int | None = None
+    """-1 takes all, and None goes by `fps`."""
+    fps: float = 2.0
+    most_frames: int = 128
+    single_frame: str | None = None
+
+    @property
+    def fixed_count(self) -> int | None:
+        """The number of frames, if it is the same for every clip."""
+        if self.single_frame:
+            return 1
+        return self.num_frames if self.num_frames != -1 else None
+
+    def indices(self, total: int, seconds: float) -> list[int]:
+        if self.single_frame:
+            return [{"first": 0, "middle": total // 2, "last": total - 1}[self.single_frame]]
+        by_rate = min(total, self.most_frames, max(1, int(seconds * self.fps + 1e-6)))
+        count = total if self.num_frames == -1 else self.num_frames or by_rate
+        spread = np.linspace(0, total - 1, min(total, count)).astype(int).tolist()
+        return spread + spread[-1:] * (count - len(spread))
+
+
+class Timeline(NamedTuple):
+    stamps: list[int]
+    """Of the frames that are shown, in order; empty if the container does not say."""
+    key_stamps: list[int]
+    total: int
+    seconds: float
+
+
+def probe(file: BinaryIO, name: str) -> Timeline:
+    """Read the packets, without decoding them."""
+    deadline, stamps, keys, total, ticks = Deadline(name), [], [], 0, 0
+    with opened(file, name) as container:
+        stream = _video_stream(container, name)
+        for packet in container.demux(stream):
+            deadline.remaining()
+            if packet.is_keyframe and packet.pts is not None:
+                keys.append(packet.pts)
+            if packet.size and not packet.is_discard:  # a trimmed clip keeps frames it never shows
+                total, ticks = total + 1, packet.duration or ticks
+                stamps += [packet.pts] if packet.pts is not None else []
+            if total > MAX_FRAMES:
+                raise DataError(f"{name} is over the limit of {MAX_FRAMES:,} frames; cut it")
+        if not total:
+            raise DataError(f"{name} has a video stream without frames")
+        if len(set(stamps)) < total or container.format.name == "avi":  # AVI stamps decoding order
+            return Timeline([], [], total, total / float(stream.guessed_rate or 25))
+        seconds = float((max(stamps) - min(stamps) + ticks) * stream.time_base)
+    return Timeline(sorted(stamps), sorted(keys), total, seconds)
+
+
+def decode(file: BinaryIO, name: str, sampling: Sampling) -> list[Image.Image]:
+    timeline = probe(file, name)
+    indices = sampling.indices(timeline.total, timeline.seconds)
+    found = _by_stamp(file, name, timeline, indices) if timeline.stamps else {}
+    if len(found) < len(set(indices)):  # packets and frames do not pair up: count real frames
+        total = sum(1 for _ in _all_frames(file, name))
+        if not total:
+            raise DataError(f"{name} is damaged: none of its frames can be decoded")
+        indices = Sampling(num_frames=len(indices), single_frame=sampling.single_frame).indices(
+            total, 0
+        )
+        wanted, frames = set(indices), enumerate(_all_frames(file, name))
+        found = {at: _upright(*frame) for at, frame in frames if at in wanted}
+    size = found[indices[0]].size  # a recorded call may change its size midway
+    return [found[at] if found[at].size == size else found[at].resize(size) for at in indices]
+
+
+def _video_stream(container: Any, name: str) -> Any:
+    moving = [s for s in container.streams.video if not int(s.disposition) & _ATTACHED_PICTURE]
+    if not moving:
+        raise DataError(f"{name} has no video stream")
+    if (container.duration or 0) > MAX_SECONDS * 1e6:
+        raise DataError(f"{name} is longer than the limit of {MAX_SECONDS // 3600} hours; cut it")
+    stream = moving[0]
+    if stream.codec_context is None:
+        raise DataError(f"{name} uses a video codec that cannot be decoded; encode it as H.264")
+    check_pixels(stream.codec_context.width, stream.codec_context.height, name)
+    stream.codec_context.thread_count = 1  # the loader's workers are the parallelism
+    return stream
+
+
+def _all_frames(file: BinaryIO, name: str) -> Iterator[tuple[Any, Any]]:
+    deadline = Deadline(name)
+    with opened(file, name) as container:
+        stream = _video_stream(container, name)
+        for frame in container.decode(stream):
+            deadline.remaining()
+            yield frame, stream
+
+
+def _by_stamp(
+    file: BinaryIO, name: str, timeline: Timeline, indices: list[int]
+) -> dict[int, Image.Image]:
+    """Decode only from the key frame before each wanted frame."""
+    deadline, found, reached = Deadline(name), {}, timeline.stamps[0]
+    with opened(file, name) as container:
+        stream = _video_stream(container, name)
+        frames = container.decode(stream)
+        for index in sorted(set(indices)):
+            stamp = timeline.stamps[index]
+            keys_before = bisect_right(timeline.key_stamps, stamp)
+            if keys_before and timeline.key_stamps[keys_before - 1] > reached:
+                container.seek(timeline.key_stamps[keys_before - 1], stream=stream)
+                frames = container.decode(stream)
+            frame = next(
+                (f for f in frames if deadline.remaining() and (f.pts or 0) >= stamp), None
+            )
+            if frame is None or frame.pts != stamp:
+                break
+            found[index], reached = _upright(frame, stream), stamp
+    return found
+
+
+def _upright(frame: Any, stream: Any) -> Image.Image:
+    image = frame.to_image()
+    if (ratio := stream.sample_aspect_ratio) and ratio != 1:  # pixels that are not square
+        image = image.resize((max(round(image.width * ratio), 1), image.height))
+    if matrix := frame.side_data.get("DISPLAYMATRIX"):
+        corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]
+        if (turn := _TURNS.get(tuple(np.sign(corner).tolist()))) is not None:
+            return image.transpose(turn)
+    return image

@@ -1,0 +1,179 @@
+"""NeVA's packed IndexedDataset. A document is a pack: bounds, tokens, labels and pixels."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_mm.config.data_schema import DataConfig, DatasetConfig, SourceOptions
+from nemo_mm.data.media.library import MediaLibrary
+from nemo_mm.data.media_tokens import features_per_frame
+from nemo_mm.data.processor import Processor
+from nemo_mm.data.records import Problem
+from nemo_mm.data.sample import IGNORED, Ids, Medium, Sample, Slot
+from nemo_mm.errors import ConfigError, DataError
+from nemo_mm.files import atomic_path, cache_folder, file_digest, fingerprint, read_json, write_json
+
+FORMAT = 1  # of the settings file beside the packs
+MODES = (0, 0, 0, 1)  # of a pack's four items
+_SAME_SETTINGS = "Pack and train with the same tokenizer, tower, projector and use_im_start_end."
+
+
+class StoredPacks:
+    def __init__(self, entry: DatasetConfig, data: DataConfig, processor: Processor) -> None:
+        self.name = str(Path(entry.path).expanduser()).removesuffix(".idx").removesuffix(".bin")
+        self._stored, self._processor = _open(self.name), processor
+        self._side = _image_side(processor)
+        _check_settings(Path(f"{self.name}.json"), processor)
+        self.digest = file_digest(Path(f"{self.name}.idx"), cache_folder(data.cache_dir))
+        self.library = MediaLibrary(data, SourceOptions(), Path(), processor.architecture.tower)
+        sizes = self._stored.sequence_lengths.reshape(-1, len(MODES))[: entry.max_samples]
+        none = np.zeros(len(sizes), np.int32)
+        frames = sizes[:, 3] // (3 * self._side**2)
+        self.facts = {"length": sizes[:, 1], "frames": frames, "is_pair": none, "was_cut": none}
+        self.facts["targets"] = sizes[:, 1] // 4  # for balancing only; the index does not say
+        self.notes = {"total": len(sizes), "formats": {"packs": len(sizes)}}
+        self._check_sizes(sizes, processor.supervision.limit)
+
+    def __len__(self) -> int:
+        return len(self.facts["length"])
+
+    def problem(self, item: int, message: str) -> Problem:
+        return Problem(self.name, item, None, message)
+
+    def problems(self) -> list[Problem]:
+        return []
+
+    def samples(self, item: int) -> list[Sample]:
+        bounds, tokens, labels, pixels = (self._stored[4 * item + at][0] for at in range(4))
+        images = list(pixels.reshape(-1, 1, 3, self._side, self._side).transpose(0, 1, 3, 4, 2))
+        try:
+            spans = pairwise(bounds.astype(int))
+            samples = [self._sample(tokens[a:b], labels[a:b]) for a, b in spans]
+            # A sample without a picture still uses up one stored image, of zeros.
+            if (needed := sum(max(len(s.slots), 1) for s in samples)) != len(images):
+                raise DataError(f"its samples need {needed} pictures, but it holds {len(images)}")
+        except DataError as error:
+            raise DataError(f"{self.name}, pack {item}: {error}. {_SAME_SETTINGS}") from error
+        for sample in samples:
+            own = [images.pop(0) for _ in range(max(len(sample.slots), 1))][: len(sample.slots)]
+            sample.media = [Medium("image", image, 1, self._side, self._side) for image in own]
+        return samples
+
+    def _sample(self, stored_tokens: NDArray[Any], stored_labels: NDArray[Any]) -> Sample:
+        """Undo the shift. The last token is no input, so only its label matters."""
+        tokens = np.append(stored_tokens, stored_labels[-1]).clip(0).astype(np.int64)
+        labels = np.append(-1, stored_labels).astype(np.int64)
+        labels[labels < 0] = IGNORED
+        processor = self._processor
+        if max(tokens.max(), labels.max()) >= max(
+            len(processor.tokenizer), processor.architecture.decoder.vocab_size
+        ):
+            raise DataError(f"it holds the id {tokens.max()}, which the tokenizer lacks")
+        return Sample(tokens, labels, slots=self._slots(tokens[:-1]))
+
+    def _slots(self, tokens: Ids) -> list[Slot]:
+        """The format records no places, so here alone media are found by their tokens."""
+        marks, find = self._processor.media_tokens, self._processor.tokenizer.token_id
+        starts, ends = (np.flatnonzero(tokens == find(m)) for m in (marks.start[0], marks.end[0]))
+        features = features_per_frame(self._processor.architecture, self._side, self._side)
+        expected = features + 2 * marks.keeps_ends
+        if len(ends) == len(starts) - 1 and len(tokens) - starts[-1] == expected - 1:
+            ends = np.append(ends, len(tokens))  # the shift took the end of a closing picture
+        if len(starts) != len(ends) or any(ends - starts + 1 != expected):
+            found = (ends - starts[: len(ends)] + 1).tolist() if len(starts) >= len(ends) else "?"
+            raise DataError(
+                f"its media blocks have {found} tokens, but this model needs {expected}"
+            )
+        return [
+            Slot(at, int(start) + marks.keeps_ends, features) for at, start in enumerate(starts)
+        ]
+
+    def _check_sizes(self, sizes: NDArray[Any], limit: int) -> None:
+        if any(sizes[:, 3] % (3 * self._side**2)):
+            raise DataError(
+                f"{self.name} holds no pictures of {self._side} pixels. {_SAME_SETTINGS}"
+            )
+        if len(sizes) and sizes[:, 1].max() > limit:
+            raise DataError(
+                f"{self.name} holds packs of up to {sizes[:, 1].max()} tokens. Raise "
+                "model.encoder_seq_length to that, or pack again."
+            )
+        for item in range(min(len(sizes), 16)):  # settings that do not fit show at once
+            self.samples(item)
+
+
+def _image_side(processor: Processor) -> int:
+    if processor.architecture.tower is None:
+        raise ConfigError("Stored packs hold pictures, so they need a model with a vision encoder.")
+    return processor.architecture.tower.image_size
+
+
+def _open(prefix: str) -> Any:
+    index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+    for path in (index, data):
+        if not path.is_file():
+            raise DataError(
+                f"{path} does not exist. With model.data.packed_sequence=true, data_path is the "
+                "prefix of a .bin and an .idx file, as `nemo-mm data pack` writes them."
+            )
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    try:
+        stored = IndexedDataset(prefix, multimodal=True)
+    except (AssertionError, ValueError, KeyError, AttributeError, IndexError) as error:
+        raise DataError(f"{index} is cut short, or is no index of NeVA's packs.") from error
+    lengths, modes = stored.sequence_lengths, stored.sequence_modes
+    if len(lengths) % 4 or (modes.reshape(-1, 4) != MODES).any():
+        raise DataError(f"{index} does not hold NeVA's packs, which have four items each.")
+    if data.stat().st_size != 4 * lengths.sum(dtype=np.int64):
+        raise DataError(
+            f"{data} is cut short, or does not belong to {index}. Copy or pack it again."
+        )
+    return stored
+
+
+def write_packs(prefix: Path, packs: Iterable[list[NDArray[Any]]], processor: Processor) -> None:
+    """The index is renamed last, and the reader checks the data's size against it."""
+    import torch
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    with atomic_path(Path(f"{prefix}.idx")) as index, atomic_path(Path(f"{prefix}.bin")) as data:
+        builder = IndexedDatasetBuilder(str(data), dtype=np.float32, multimodal=True)
+        for items in packs:
+            for item, mode in zip(items, MODES, strict=True):
+                builder.add_item(torch.from_numpy(item.astype(np.float32)), mode)
+            builder.end_document()
+        builder.finalize(str(index))
+    write_json(Path(f"{prefix}.json"), {"format": FORMAT, "settings": _settings(processor)})
+
+
+def _settings(processor: Processor) -> dict[str, Any]:
+    """NeVA's files record none of this, so a mismatch would train in silence."""
+    tower, vocabulary = processor.architecture.tower, processor.tokenizer.pretrained.get_vocab()
+    assert tower is not None
+    return {
+        "tokenizer": fingerprint(vocabulary),
+        "picture size": tower.image_size,
+        "pixel normalisation": [tower.mean, tower.std],
+    }
+
+
+def _check_settings(path: Path, processor: Processor) -> None:
+    """Packs that NeVA wrote have no such file."""
+    if not path.exists():
+        return
+    try:
+        recorded = read_json(path)
+        version, settings = recorded["format"], recorded["settings"]
+    except (ValueError, KeyError, TypeError):
+        return  # another file of that name
+    if version > FORMAT:
+        raise DataError(
+            f"{path} has format {version}, and this nemo_mm reads {FORMAT}. Upgrade it."
+        )
+    if others := [name for name, value in _settings(processor).items() if settings[name] != value]:
+        raise DataError(f"{path} says that the packs have another {others[0]}. {_SAME_SETTINGS}")

@@ -1,0 +1,120 @@
+"""From one file's records to samples, or to the reasons why they give none."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nemo_mm.config.data_schema import DataConfig, DatasetConfig
+from nemo_mm.data import plugins
+from nemo_mm.data.conversation import Conversation, LeftOutError
+from nemo_mm.data.formats.converters import BUILT_IN, CONVERTERS
+from nemo_mm.data.formats.recognise import USUAL_NAMES, column_name, to_conversation
+from nemo_mm.data.media.library import MediaLibrary
+from nemo_mm.data.processor import Processor
+from nemo_mm.data.sample import Sample
+from nemo_mm.data.sources.source import RecordFile
+from nemo_mm.data.sources.text_files import Row
+from nemo_mm.errors import DataError, look_up
+
+
+class Problem(NamedTuple):
+    file: str
+    index: int  # type: ignore[assignment]
+    """Of the record in its file, from 0."""
+    line: int | None
+    message: str
+    left_out: bool = False
+    """The record is sound, but has nothing to train or is too long."""
+
+    def __str__(self) -> str:
+        line = f" (line {self.line})" if self.line else ""
+        return f"{self.file}, record {self.index}{line}: {self.message}"
+
+
+class Usable(NamedTuple):
+    conversation: Conversation
+    sample: Sample
+
+
+@dataclass
+class Tally:
+    """What was seen on the way through some records."""
+
+    repairs: Counter[str] = field(default_factory=Counter)
+    formats: Counter[str] = field(default_factory=Counter)
+    columns: Counter[str] = field(default_factory=Counter)
+    """How often each column that the settings name was present."""
+    watched: set[Path | None] = field(default_factory=set)
+
+
+class RecordReader:
+    def __init__(
+        self, file: RecordFile, dataset: DatasetConfig, data: DataConfig, processor: Processor
+    ) -> None:
+        self.file, self.dataset, self.processor = file, dataset, processor
+        self.library = MediaLibrary(data, dataset, file.home, processor.architecture.tower)
+        self.named_columns = {
+            column_name(name): role for role in USUAL_NAMES if (name := getattr(dataset, role))
+        }
+        self._converter = self._hook = None
+        if dataset.formatting and dataset.formatting not in BUILT_IN:
+            self._converter = look_up(CONVERTERS, dataset.formatting, "model.data.formatting")
+        if name := data.pre_tokenization_hook:
+            self._hook = plugins.find_function(name, "model.data.pre_tokenization_hook")
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides what comes out of `read`."""
+        # The path and the folders count by their content; the suffix takes part in the format.
+        settings = asdict(self.dataset) | {"path": Path(self.file.name).suffixes}
+        for unused in ("name", "image_folder", "video_folder"):
+            del settings[unused]
+        return {
+            "content": self.file.digest,
+            "dataset": settings,
+            "media": self.library.identity(),
+            "processor": self.processor.identity(),
+            "code": plugins.code_identity([self._converter, self._hook]),
+        }
+
+    def rows(self) -> Iterator[tuple[int, Row]]:
+        return enumerate(islice(self.file.rows(), self.dataset.max_samples))
+
+    def read(self, index: int, row: Row, tally: Tally) -> list[Usable | Problem]:
+        """One outcome per record, unless the hook makes several records of it, or none."""
+        try:
+            if row.error:
+                raise DataError(row.error)
+            records = self._apply_hook(row.value)
+        except DataError as error:
+            return [Problem(self.file.name, index, row.line, str(error))]
+        outcomes: list[Usable | Problem] = []
+        for record in records:
+            try:
+                outcomes.append(self._convert(record, tally))
+            except DataError as error:
+                left_out = isinstance(error, LeftOutError)
+                outcomes.append(Problem(self.file.name, index, row.line, str(error), left_out))
+        return outcomes
+
+    def _apply_hook(self, record: Any) -> list[Any]:
+        if self._hook is None:
+            return [record]
+        try:
+            result = self._hook(record)
+        except Exception as error:  # a user's code, failing on this record
+            raise DataError(f"the hook raised {error!r}") from error
+        return [] if result is None else result if isinstance(result, list) else [result]
+
+    def _convert(self, record: Any, tally: Tally) -> Usable:
+        if self.named_columns and isinstance(record, dict):
+            tally.columns.update(self.named_columns.keys() & map(column_name, record))
+        repairs: Counter[str] = Counter()
+        conversation, format_name = to_conversation(record, self.dataset, repairs)
+        media = [self.library.describe(*medium, tally.watched) for medium in conversation.media()]
+        sample = self.processor.sample(conversation, media)
+        tally.repairs.update(repairs)
+        tally.formats["preference" if sample.answer_starts else format_name] += 1
+        return Usable(conversation, sample)

@@ -1,0 +1,76 @@
+"""Read tables as spreadsheets save them: any usual separator, titles above the header, gaps."""
+
+import csv
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+from nemo_mm.data.formats.recognise import column_name
+from nemo_mm.data.sources.text_files import (
+    MAX_RECORD_CHARACTERS,
+    Row,
+    bounded_lines,
+    encoding_problem,
+    open_text,
+)
+from nemo_mm.errors import DataError
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN_LINES = 30
+
+
+def read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[Row]:
+    """The header is the early line with the most `known` column names."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    with open_text(path, encoding) as file:
+        skipped, separator, spaced = _find_header(file, path, known)
+        file.seek(0)
+        lines = islice(bounded_lines(file, path), skipped, None)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+        line = skipped + 1
+        try:
+            header = _check_header(next(reader, []), path)
+            line = skipped + reader.line_num + 1
+            for cells in reader:
+                names = [column_name(cell.lstrip("\ufeff")) for cell in cells]
+                if any(name.strip("\x1a") for name in names) and names != header:
+                    yield _row(line, header, cells, separator)
+                line = skipped + reader.line_num + 1
+        except csv.Error as error:
+            raise DataError(
+                f"{path}, line {line}: a cell's quotes do not pair up ({error}). Put a cell with "
+                'quotes in quotes, and write each inner one as "".'
+            ) from error
+
+
+def _find_header(file: TextIO, path: Path, known: Collection[str]) -> tuple[int, str, bool]:
+    """Lines before the header, the separator, and whether a space follows each separator."""
+    best, choice = (-1, 0), (0, ",", False)
+    for number, line in enumerate(islice(bounded_lines(file, path), _HEADER_WITHIN_LINES)):
+        if not line.strip() or line.lower().lstrip('"').startswith("sep="):  # Excel's own hint
+            continue
+        for separator in _SEPARATORS:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            hits = len({column_name(cell) for cell in cells} & set(known))
+            score = (hits, len(cells) if hits or number == choice[0] or best[0] < 0 else 0)
+            if score > best and (score[0] > best[0] or number == choice[0]):
+                spaced = line.count(f"{separator} ") == line.count(separator) > 0
+                best, choice = score, (number, separator, spaced)
+    return choice
+
+
+def _check_header(cells: list[str], path: Path) -> list[str]:
+    header = [column_name(cell) for cell in cells]
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise DataError(f"{path} has two columns named {repeated[0]!r}. Rename one of them.")
+    return header
+
+
+def _row(line: int, header: list[str], cells: list[str], separator: str) -> Row:
+    named = max((at + 1 for at, name in enumerate(header) if name), default=0)
+    if any(cell.strip() for cell in cells[named:]):
+        cause = f"the row has more cells than the header; put text with {separator!r} in quotes"
+        return Row(line, None, cause)
+    record = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+    return Row(line, record, encoding_problem("".join(cells)), sum(map(len, cells)))

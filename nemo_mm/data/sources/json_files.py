@@ -1,0 +1,174 @@
+"""Read JSON and JSON Lines record by record, in constant memory. The content tells which it is."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from nemo_mm.data.sources.text_files import (
+    MAX_RECORD_CHARACTERS,
+    TOO_LARGE,
+    Row,
+    bounded_lines,
+    encoding_problem,
+    open_text,
+)
+from nemo_mm.errors import DataError
+
+MAX_NESTING = 100
+_TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels"
+_BLOCK = 1 << 20
+_FILLER = " \t\n,\ufeff\x1a"  # with byte order marks of joined files, and the end mark of DOS
+_NEXT_VALUE = re.compile(f"[^{_FILLER}]")
+_WRAPPERS = ("data", "records", "examples", "annotations", "train")
+
+
+class _Decoder:
+    def __init__(self) -> None:
+        self._repeated: str | None = None
+        self._json = json.JSONDecoder(strict=False, object_pairs_hook=self._object)
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        built = dict(pairs)
+        if len(built) < len(pairs):
+            self._repeated = next((k for k, v in pairs if built[k] != v), self._repeated)
+        return built
+
+    def rows(self, text: str, start: int, line: int) -> tuple[list[Row], int]:
+        """The records of the value at `start`, and where it ends."""
+        self._repeated = None
+        value, end = self._json.raw_decode(text, start)
+        source = text[start:end]
+        error = encoding_problem(source)
+        if self._repeated is not None:
+            error = f"the key {self._repeated!r} appears twice, with different values"
+        if source.count("[") + source.count("{") > MAX_NESTING and _is_too_deep(value):
+            return [Row(line, None, _TOO_DEEP)], end
+        records = _unwrap(value)
+        return [Row(line, record, error, len(source) // len(records)) for record in records], end
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        inner = (
+            item.values() if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
+        )
+        level = [
+            child for children in inner for child in children if isinstance(child, dict | list)
+        ]
+    return bool(level)
+
+
+def _unwrap(value: Any) -> list[Any]:
+    """Some exports put all records under one key, as in {"data": [...]}."""
+    if isinstance(value, dict):
+        lists = [key for key, item in value.items() if isinstance(item, list)]
+        if len(lists) == 1 and lists[0] in _WRAPPERS and not value.keys() & {"text", "output"}:
+            return value[lists[0]]
+    return [value]
+
+
+def read_json_records(path: Path, encoding: str | None) -> Iterator[Row]:
+    with open_text(path, encoding) as file:
+        by_line = _has_a_record_per_line(file)
+        file.seek(0)
+        yield from _read_lines(file, path) if by_line else _Stream(file, path).rows()
+
+
+def _has_a_record_per_line(file: TextIO) -> bool:
+    lines = (
+        line.rstrip(_FILLER).lstrip("\ufeff") for line in iter(lambda: file.readline(_BLOCK), "")
+    )
+    head = list(islice(filter(None, lines), 5))
+    if not head or head[0].lstrip().startswith("["):
+        return False
+    return any(
+        line.startswith("{") and (line.endswith("}") or len(line) > _BLOCK // 2) for line in head
+    )
+
+
+def _read_lines(file: TextIO, path: Path) -> Iterator[Row]:
+    decoder = _Decoder()
+    for number, line in enumerate(bounded_lines(file, path), 1):
+        position = 0
+        try:
+            while start := _NEXT_VALUE.search(line, position):
+                rows, position = decoder.rows(line, start.start(), number)
+                yield from rows
+        except RecursionError:
+            yield Row(number, None, _TOO_DEEP)
+        except ValueError as error:
+            yield Row(number, None, f"line {number} is not valid JSON ({_cause(error)})")
+
+
+def _cause(error: ValueError) -> str:
+    return error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else str(error)
+
+
+class _Stream:
+    """Records in an array, or one after another. After a syntax error nothing can be trusted."""
+
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self._file, self._path, self._decoder = file, path, _Decoder()
+        self._text, self._position, self._line = "", 0, 1
+
+    def rows(self) -> Iterator[Row]:
+        in_array = False
+        while letter := self._peek():
+            if letter == ("]" if in_array else "["):
+                in_array = not in_array
+                self._move_to(self._position + 1)
+            else:
+                yield from self._value()
+        if in_array:
+            raise self._refusal("the file is cut short: its array is never closed")
+
+    def _peek(self) -> str:
+        while not (match := _NEXT_VALUE.search(self._text, self._position)):
+            self._move_to(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move_to(match.start())
+        return match[0]
+
+    def _value(self) -> list[Row]:
+        while True:
+            try:
+                rows, end = self._decoder.rows(self._text, self._position, self._line)
+            except RecursionError:
+                raise self._refusal(_TOO_DEEP) from None
+            except ValueError as error:
+                self._go_on_after(error)
+            else:
+                self._move_to(end)
+                return rows
+
+    def _go_on_after(self, error: ValueError) -> None:
+        """Read more if the record merely runs past the buffer; else raise."""
+        at = getattr(error, "pos", self._position)
+        ran_out = "Unterminated" in str(error) or len(self._text) - at < 16
+        if ran_out and len(self._text) - self._position > MAX_RECORD_CHARACTERS:
+            raise self._refusal(TOO_LARGE)
+        if not ran_out or not self._read_more():
+            self._move_to(at)
+            hint = "; is it cut short?" if ran_out else ""
+            raise self._refusal(f"the file is not valid JSON ({_cause(error)}){hint}")
+
+    def _read_more(self) -> bool:
+        pending = len(self._text) - self._position
+        more = self._file.read(max(_BLOCK, min(pending, MAX_RECORD_CHARACTERS + 1 - pending)))
+        if more:
+            self._text, self._position = self._text[self._position :] + more, 0
+        return bool(more)
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _refusal(self, cause: str) -> DataError:
+        return DataError(f"{self._path}, line {self._line}: {cause}")

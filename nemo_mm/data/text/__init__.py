@@ -1,0 +1,1 @@
+"""Conversations become text, and text becomes tokens."""

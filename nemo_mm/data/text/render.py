@@ -1,0 +1,198 @@
+"""The one renderer. It notes what is trained as it writes, so nothing is searched for later."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from nemo_mm.data.conversation import PLACEHOLDERS, Conversation, Message
+from nemo_mm.data.text.templates import CONTENT, RAW, Template
+from nemo_mm.data.text.tools import TOOL_FORMATS, read_calls, read_schemas
+from nemo_mm.errors import DataError
+
+_PLACEHOLDER = re.compile(f"({'|'.join(PLACEHOLDERS.values())})")
+_THOUGHT = re.compile(r"<think>.*?</think>\n*", re.DOTALL)
+_EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
+
+
+class Piece(NamedTuple):
+    text: str
+    typed: bool = False
+    """From a record, not from the template: protected tokens in it stay text."""
+    holds_media: bool = False
+    """Placeholders in it count."""
+    medium: int | None = None
+    """For a token of a media block: which medium. `text` is then that one token."""
+    repeat: int = 1
+    overwritten: bool = False
+    """Features take the place of its embeddings."""
+
+
+class Turn(NamedTuple):
+    source: list[Piece]
+    target: list[Piece]
+
+
+def text_of(turns: list[Turn]) -> str:
+    return "".join(piece.text * piece.repeat for turn in turns for side in turn for piece in side)
+
+
+@dataclass(frozen=True)
+class Renderer:
+    template: Template
+    tool_format: str | None = None
+    enable_thinking: bool | None = True
+    sep_image_conv_front: bool = False
+
+    def render(self, conversation: Conversation) -> list[Turn]:
+        """Every round of a conversation with one last answer."""
+        if conversation.raw:
+            return self._render_raw(conversation)
+        turns = self._rounds(conversation, conversation.response[0], train_history=True)
+        return [*turns, Turn([Piece(self.template.end)], [])] if self.template.end else turns
+
+    def render_prompt(self, conversation: Conversation, label: str | None = None) -> list[Turn]:
+        """The text that a model continues: a prefix of the training text."""
+        if self.template.layout == "document":
+            return self._render_raw(replace(conversation, response=[]))
+        # Only a thought that every answer gets belongs in the prompt.
+        renderer = replace(self, enable_thinking=self.enable_thinking is not False)
+        *turns, last = renderer._rounds(conversation, Message("assistant", "", label), True)
+        return [*turns, Turn(last.source, [])]
+
+    def render_pair(self, conversation: Conversation) -> tuple[list[Turn], list[list[Piece]]]:
+        """The shared prompt, and the chosen and the rejected answer."""
+        renderer = self
+        if self.enable_thinking is None and any(
+            "<think>" in a.content for a in conversation.response
+        ):
+            renderer = replace(self, enable_thinking=True)  # both sides need the same prompt
+        sides = [
+            self._render_raw(replace(conversation, response=[answer]))
+            if conversation.raw
+            else renderer._rounds(conversation, answer, train_history=False)
+            for answer in conversation.response
+        ]
+        *history, last = sides[0]
+        return [*history, Turn(last.source, [])], [side[-1].target for side in sides]
+
+    def chat_messages(self, conversation: Conversation) -> list[dict[str, str]]:
+        """The conversation with its tools written out, as `apply_chat_template` takes it."""
+        system = self._system_text(conversation)
+        messages = [{"role": "system", "content": system}] if system else []
+        for position, message in enumerate([*conversation.prompt, *conversation.response[:1]]):
+            content = (
+                self._answer_text(message) if position % 2 else self._question(message, position)[1]
+            )
+            messages.append({"role": "assistant" if position % 2 else "user", "content": content})
+        return messages
+
+    def _render_raw(self, conversation: Conversation) -> list[Turn]:
+        source = [Piece(m.content, True, True) for m in conversation.prompt]
+        pattern = CONTENT if self.template.layout == "document" else RAW.answer
+        is_document = not source and bool(conversation.media())
+        target = [_fill(pattern, answer.content, is_document) for answer in conversation.response]
+        return [Turn(source, target[0] if target else [])]
+
+    def _rounds(self, conversation: Conversation, last: Message, train_history: bool) -> list[Turn]:
+        template, messages = self.template, [*conversation.prompt, last]
+        self._check_layout(conversation)
+        turns, source = [], self._opening(conversation)
+        for position in range(0, len(messages), 2):
+            answer, is_last = messages[position + 1], position + 2 == len(messages)
+            source += _fill(*self._question(messages[position], position), holds_media=True)
+            if template.label and (label := answer.label or template.default_label):
+                source += _fill(template.label, label)
+            thought, text = self._think(self._answer_text(answer), train_history or is_last)
+            target = _fill(template.answer, text)
+            turns.append(Turn([*source, Piece(thought)], target))
+            source = []
+            if not is_last:
+                (target if template.trains_separator else source).append(Piece(template.separator))
+        return turns
+
+    def _check_layout(self, conversation: Conversation) -> None:
+        name, layout = self.template.name, self.template.layout
+        if layout == "document":
+            raise DataError(f"the template {name} takes one text, not a conversation")
+        if layout == "caption" and (len(conversation.prompt) > 1 or conversation.tools):
+            raise DataError(
+                f"the template {name} takes one question and one answer, without tools; "
+                "choose another model.data.conv_template"
+            )
+
+    def _system_text(self, conversation: Conversation) -> str:
+        system = conversation.system or self.template.default_system
+        if conversation.tools and (schemas := read_schemas(conversation.tools)):
+            tools = TOOL_FORMATS[self._tool_format].describe(schemas)
+            return f"{system.rstrip()}\n\n{tools}".lstrip()
+        return system
+
+    def _opening(self, conversation: Conversation) -> list[Piece]:
+        system = self._system_text(conversation)
+        if system and self.template.system:
+            return _fill(self.template.system, system.strip() if self._strips_all else system)
+        return [Piece(self.template.start)]
+
+    @property
+    def _strips_all(self) -> bool:
+        return self.template.strips_questions and self.template.strips_answers
+
+    @property
+    def _tool_format(self) -> str:
+        return self.tool_format or self.template.tool_format
+
+    def _question(self, message: Message, position: int) -> tuple[str, str]:
+        """The pattern for a question, and its content."""
+        template, content = self.template, message.content
+        if message.role == "observation":
+            if template.observation and self._tool_format == template.tool_format:
+                return template.observation, content
+            content = TOOL_FORMATS[self._tool_format].write_result(content)
+        placeholders = "".join(_PLACEHOLDER.findall(content))
+        if placeholders and template.layout == "caption":
+            content = placeholders
+        elif placeholders and self.sep_image_conv_front and position == 0:
+            content = f"{placeholders} USER: {_PLACEHOLDER.sub('', content).strip()}"
+        pattern = (position == 0 and template.first_user) or template.user
+        return pattern, content.strip() if template.strips_questions else content
+
+    def _answer_text(self, message: Message) -> str:
+        if message.role == "function":
+            thought = match[0] if (match := _THOUGHT.match(message.content)) else ""
+            calls = read_calls(message.content.removeprefix(thought))
+            return thought + TOOL_FORMATS[self._tool_format].write_calls(calls)
+        return message.content.strip() if self.template.strips_answers else message.content
+
+    def _think(self, answer: str, keep_thoughts: bool) -> tuple[str, str]:
+        """The untrained thought that ends the source, and the answer to train."""
+        if not self.template.reasoning:
+            return "", answer
+        if not keep_thoughts or self.enable_thinking is False:
+            return _EMPTY_THOUGHT if keep_thoughts else "", _THOUGHT.sub("", answer)
+        if _THOUGHT.search(answer):
+            return "", answer
+        return ("", _EMPTY_THOUGHT + answer) if self.enable_thinking else (_EMPTY_THOUGHT, answer)
+
+
+def _fill(pattern: str, content: str, holds_media: bool = False) -> list[Piece]:
+    before, _, after = pattern.partition(CONTENT)
+    return [Piece(before), Piece(content, True, holds_media), Piece(after)]
+
+
+def expand_media(turns: list[Turn], blocks: list[tuple[str, list[Piece]]]) -> list[Turn]:
+    """Put each medium's block, given with its kind, in the place of its placeholder."""
+    waiting = {
+        placeholder: [block for its_kind, block in reversed(blocks) if its_kind == kind]
+        for kind, placeholder in PLACEHOLDERS.items()
+    }
+
+    def expand(pieces: list[Piece]) -> Iterator[Piece]:
+        for piece in pieces:
+            if not piece.holds_media:
+                yield piece
+                continue
+            for part in _PLACEHOLDER.split(piece.text):
+                yield from waiting[part].pop() if waiting.get(part) else [Piece(part, typed=True)]
+
+    return [Turn(list(expand(source)), list(expand(target))) for source, target in turns]

@@ -1,0 +1,1 @@
+"""Fixed-length tokenised tables and an endless loader, in the manner of TorchRL, over our store."""

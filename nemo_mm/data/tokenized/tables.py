@@ -1,0 +1,154 @@
+"""Tokenise a text dataset once into memory-mapped arrays of one length."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_mm.data.index.columns import FORMAT, ColumnWriter, open_columns
+from nemo_mm.data.media.store import Location
+from nemo_mm.data.plugins import code_identity
+from nemo_mm.data.sources.arrow_files import load_split
+from nemo_mm.data.workers import Ahead, usable_cpus
+from nemo_mm.errors import ConfigError, DataError
+from nemo_mm.files import cache_folder, file_digest, fingerprint, locked
+from nemo_mm.hub import locate
+
+Table = dict[str, NDArray[Any]]
+_ROWS_AT_ONCE = 1000
+_DROPPED = ("text", "prompt", "label", "valid_sample")
+
+
+@dataclass
+class TextTokenizer:
+    """The stock `tokenizer_fn`: the column `key`, a text or a list of them, padded with EOS."""
+
+    tokenizer: Any
+    max_length: int
+    key: str = "text"
+
+    def __call__(self, rows: Mapping[str, Any]) -> Table:
+        texts = rows[self.key]
+        encoded = self.tokenizer(
+            texts, max_length=self.max_length, padding="max_length", truncation=True
+        )
+        return {name: np.array(encoded[name], np.int64) for name in ("input_ids", "attention_mask")}
+
+
+def tokenized_dataset(
+    split: str,
+    max_length: int,
+    dataset_name: Location,
+    tokenizer_fn: Callable[
+        [Any, int], Callable[[Mapping[str, Any]], Mapping[str, Any]]
+    ] = TextTokenizer,
+    *,
+    pre_tokenization_hook: Callable[[Any], Any] | None = None,
+    root_dir: Location | None = None,
+    from_disk: bool = False,
+    valid_size: int = 2000,
+    num_workers: int | None = None,
+    tokenizer_class: Any = None,
+    tokenizer_model_name: str = "openai-community/gpt2",
+) -> Table:
+    """One read-only array per numeric column.
+
+    `tokenizer_fn(tokenizer, max_length)` gives the function that tokenises a batch of rows. Rows
+    whose `valid_sample` is false are dropped.
+    """
+    cache, dataset = (
+        cache_folder(root_dir),
+        load_split(str(dataset_name), split, from_disk=from_disk),
+    )
+    tokenizer = _load_tokenizer(tokenizer_model_name, tokenizer_class)
+    content = [file_digest(Path(part["filename"]), cache) for part in dataset.cache_files]
+    size = min(valid_size, len(dataset)) if split.startswith("valid") else len(dataset)
+    code = code_identity([tokenizer, tokenizer.eos_token, tokenizer_fn, pre_tokenization_hook])
+    folder = cache / "tables" / fingerprint([FORMAT, content, split, size, max_length, code])
+    with locked(folder.with_suffix(".lock")):
+        if found := open_columns(folder):
+            return found.columns
+        dataset = dataset.select(range(size)) if size < len(dataset) else dataset
+        dataset = pre_tokenization_hook(dataset) if pre_tokenization_hook else dataset
+        tokenise = tokenizer_fn(tokenizer, max_length)
+
+        def batch(start: int) -> Table:
+            rows = dataset[start : start + _ROWS_AT_ONCE]
+            columns = {name: values for name, values in rows.items() if _is_numeric(values)} | dict(
+                tokenise(rows)
+            )
+            kept = [name for name in columns if name not in _DROPPED]
+            return _select(columns, kept, "valid_sample" if "valid_sample" in columns else None)
+
+        starts = range(0, len(dataset), _ROWS_AT_ONCE)
+        workers = num_workers or max(usable_cpus() // 2, 1)
+        with Ahead(batch, starts, workers if workers > 1 and starts[1:] else 0) as batches:
+            return _write(folder, batches)
+
+
+def store_table(
+    table: Mapping[str, Any],
+    folder: Location,
+    columns: Sequence[str] | None = None,
+    prefix: Sequence[str] = (),
+    filter_column: str | None = None,
+) -> Table:
+    """Store equal-length numeric columns in `folder/prefix...`, in place of an earlier table."""
+    path = Path(folder, *prefix, "table")
+    names = [name for name in table if name != filter_column] if columns is None else columns
+    with locked(path.with_suffix(".lock")):
+        return _write(path, [_select(table, names, filter_column)])
+
+
+def load_table(folder: Location, prefix: Sequence[str] = ()) -> Table:
+    if (found := open_columns(Path(folder, *prefix, "table"))) is None:
+        raise DataError(f"{Path(folder, *prefix)} holds no whole table. Store it again.")
+    return found.columns
+
+
+def _load_tokenizer(name: str, tokenizer_class: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    tokenizer = (tokenizer_class or AutoTokenizer).from_pretrained(
+        locate(name, "tokenizer_model_name").folder()
+    )
+    if tokenizer.eos_token is None:
+        raise ConfigError(f"The tokenizer {name} has no EOS token to pad with.")
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
+    return tokenizer
+
+
+def _is_numeric(values: list[Any]) -> bool:
+    first = values[0]
+    while isinstance(first, list) and first:
+        first = first[0]
+    return isinstance(first, int | float)
+
+
+def _select(table: Mapping[str, Any], names: Sequence[str], filter_column: str | None) -> Table:
+    arrays = {}
+    for name in [*names, *([filter_column] if filter_column else [])]:
+        try:
+            arrays[name] = np.asarray(table[name])
+        except (KeyError, ValueError) as error:
+            raise DataError(
+                f"The column {name!r} is missing, or its rows differ in length."
+            ) from error
+        if arrays[name].dtype.kind not in "biuf" or len(arrays[name]) != len(
+            next(iter(arrays.values()))
+        ):
+            raise DataError(
+                f"The column {name!r} must hold numbers, and as many rows as the others."
+            )
+    kept = arrays[filter_column].astype(bool) if filter_column else slice(None)
+    return {name: arrays[name][kept] for name in names}
+
+
+def _write(folder: Path, batches: Iterable[Table]) -> Table:
+    writer = ColumnWriter(folder)
+    for batch in batches:
+        writer.append(batch)
+    return writer.finish().columns

@@ -1,0 +1,167 @@
+"""Attention over the segments of one flat row. Each kernel aligns its causal mask bottom right.
+
+T queries, K keys, H heads, G key heads, D per head.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
+
+from nemo_mm.engine.key_value_cache import KeyValueCache
+
+
+@dataclass
+class Segments(PackedSeqParams):
+    """`qkv_format` stays unset: with `thd`, Megatron would derive positions of its own."""
+
+    query_lengths: list[int] = field(default_factory=list)
+    key_lengths: list[int] = field(default_factory=list)
+    key_rows: Tensor | None = None
+    cache: KeyValueCache | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSettings:
+    kernel: str
+    scale: float
+    window: int | None = None
+    """A query sees this many keys at most, its own included."""
+
+    @property
+    def window_size(self) -> tuple[int, int]:
+        return (self.window - 1 if self.window else -1), 0
+
+
+class PackedAttention(torch.nn.Module):
+    """Megatron's `core_attention`, with and without Transformer Engine."""
+
+    def __init__(self, settings: AttentionSettings, config: Any, layer_number: int, **_: Any):
+        super().__init__()
+        self.settings, self.layer_number = settings, layer_number
+        self._dropout: float = config.attention_dropout
+        # Without sequence parallelism the default generator is the same on all tensor ranks.
+        self._forks_generator = bool(self._dropout) and not config.sequence_parallel
+        self.te = _te_attention(settings, config, layer_number) if settings.kernel == "te" else None
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: None,
+        *,
+        packed_seq_params: Segments,
+        **_: Any,
+    ) -> Tensor:
+        segments = packed_seq_params
+        query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)  # [T, H or G, D]
+        if segments.cache is not None:
+            key, value = segments.cache.extend(self.layer_number, key, value)
+        if segments.key_rows is not None:
+            key, value = key[segments.key_rows], value[segments.key_rows]  # [K, G, D]
+        return self._attend(query, key, value, segments).reshape(len(query), 1, -1)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+        if self.te is not None:
+            return self.te(
+                *(tensor.contiguous() for tensor in (query, key, value)),
+                cu_seqlens_q=segments.cu_seqlens_q,
+                cu_seqlens_kv=segments.cu_seqlens_kv,
+                max_seqlen_q=segments.max_seqlen_q,
+                max_seqlen_kv=segments.max_seqlen_kv,
+            )
+        if self.settings.kernel == "flash":
+            return flash_attention(query, key, value, segments, self.settings)
+        with (
+            tensor_parallel.get_cuda_rng_tracker().fork()
+            if self._forks_generator
+            else nullcontext()
+        ):
+            return plain_attention(
+                query, key, value, segments, self.settings, self._dropout * self.training
+            )
+
+
+def plain_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    settings: AttentionSettings,
+    dropout: float = 0.0,
+) -> Tensor:
+    """SDPA, one segment at a time: the CPU's kernel, and the reference for the others."""
+    lengths = (segments.query_lengths, segments.key_lengths, segments.key_lengths)
+    parts = (
+        x.transpose(0, 1)[None].split(n, 2)
+        for x, n in zip((query, key, value), lengths, strict=True)
+    )
+    outputs = []
+    for q, k, v in zip(*parts, strict=True):  # [1, H or G, length, D]
+        mask = _visible(q.shape[2], k.shape[2], settings.window, q.device)
+        output = F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=mask is None, scale=settings.scale, enable_gqa=True
+        )
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor | None:
+    """None where SDPA's own causal mask will do; that one is aligned top left."""
+    if queries == keys <= (window or keys):
+        return None
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return mask.triu(keys - queries - window + 1) if window else mask
+
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, settings: AttentionSettings
+) -> Tensor:
+    kernel, knows_groups = _varlen_kernel()
+    if not knows_groups:  # torch 2.11 neither checks nor documents grouped queries
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    return kernel(
+        *(tensor.contiguous() for tensor in (query, key, value)),
+        *(segments.cu_seqlens_q, segments.cu_seqlens_kv),
+        *(segments.max_seqlen_q, segments.max_seqlen_kv),
+        scale=settings.scale,
+        window_size=settings.window_size,
+        **({"enable_gqa": True} if knows_groups else {}),
+    )
+
+
+@cache
+def _varlen_kernel() -> tuple[Callable[..., Any], bool]:
+    from torch.nn.attention.varlen import varlen_attn
+
+    return varlen_attn, "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+def _te_attention(settings: AttentionSettings, config: Any, layer_number: int) -> Any:
+    """Megatron's wrapper cannot ask for the bottom-right mask, so we use TE's class itself."""
+    from transformer_engine.pytorch import DotProductAttention
+
+    return DotProductAttention(
+        config.num_attention_heads,
+        config.kv_channels,
+        num_gqa_groups=config.num_query_groups,
+        attention_dropout=config.attention_dropout,
+        qkv_format="thd",
+        attn_mask_type="padding_causal_bottom_right",
+        window_size=settings.window_size,
+        sequence_parallel=config.sequence_parallel,
+        tp_size=config.tensor_model_parallel_size,
+        tp_group=parallel_state.get_tensor_model_parallel_group(),
+        get_rng_state_tracker=tensor_parallel.get_cuda_rng_tracker,
+        layer_number=layer_number,
+        softmax_scale=settings.scale,
+    )

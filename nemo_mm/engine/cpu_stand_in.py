@@ -1,0 +1,103 @@
+"""Run Megatron without a GPU: its modules get a `torch` in which "cuda" means the CPU.
+
+Other code keeps the real `torch`. Two tensor methods cannot be swapped per module, so they are
+replaced for the process, and act differently only for callers inside Megatron.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+
+DEVICE = torch.device("cpu")
+FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
+# A module that Megatron first imports after `install` would keep the real `torch`.
+_USED_PACKAGES = ("distributed", "models.gpt", "optimizer", "pipeline_parallel")
+
+
+class _Patched(ModuleType):
+    def __init__(self, original: ModuleType, names: dict[str, Any]) -> None:
+        super().__init__(original.__name__)
+        self.__dict__.update(names, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+class _InOrder:
+    """Stands for streams and events: work on a CPU is done when its call returns."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Callable[..., "_InOrder"]:
+        return _InOrder
+
+
+class _DeviceClass(type):
+    """`torch.device` is used both to make devices and in `isinstance`."""
+
+    def __call__(cls, kind: Any, *index: Any) -> torch.device:
+        return DEVICE if kind == "cuda" else torch.device(kind, *index)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.device)
+
+
+def _redirected(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create(*arguments: Any, **options: Any) -> torch.Tensor:
+        redirect = {"device": DEVICE} if options.get("device") == "cuda" else {}
+        return factory(*arguments, **options | redirect)
+
+    return create
+
+
+def _for_callers_in(package: str, name: str, replacement: Callable[[torch.Tensor], Any]) -> None:
+    original = getattr(torch.Tensor, name)
+
+    def method(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        return (
+            replacement(tensor)
+            if caller.startswith(package)
+            else original(tensor, *arguments, **options)
+        )
+
+    setattr(torch.Tensor, name, method)
+
+
+@cache
+def install() -> None:
+    for package in _USED_PACKAGES:
+        importlib.import_module(f"megatron.core.{package}")
+    cuda: dict[str, Any] = {
+        "current_device": lambda: DEVICE,
+        "get_rng_state": lambda *_, **__: torch.get_rng_state(),
+        "set_rng_state": lambda state, *_, **__: torch.set_rng_state(state),
+        "manual_seed": torch.default_generator.manual_seed,
+        "is_current_stream_capturing": lambda: False,
+        "stream": lambda _: nullcontext(),
+        **dict.fromkeys(("Event", "Stream", "current_stream", "synchronize"), _InOrder),
+    }
+    names: dict[str, Any] = {name: _redirected(getattr(torch, name)) for name in FACTORIES}
+    names |= {"cuda": _Patched(torch.cuda, cuda), "device": _DeviceClass("device", (), {})}
+    stand_in = _Patched(torch, names)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = stand_in
+    # These two reach past `torch.cuda`, to the device's generator.
+    vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
+        _get_cuda_rng_state=cuda["get_rng_state"], _set_cuda_rng_state=cuda["set_rng_state"]
+    )
+    _for_callers_in("megatron.core", "cuda", lambda tensor: tensor)
+    # The optimizer sorts parameters by names such as `torch.cuda.FloatTensor`.
+    _for_callers_in(
+        "megatron.core.optimizer", "type", lambda t: t.type().replace("torch.", "torch.cuda.")
+    )
+    # Megatron compiles small functions, which takes a CPU a minute and gains it nothing.
+    torch.compiler.set_stance("force_eager")

@@ -1,0 +1,46 @@
+"""A micro-batch as tensors on the device. Nothing here waits for the device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nemo_mm.data.batches.micro_batch import MicroBatch
+from nemo_mm.engine.attention import Segments
+from nemo_mm.engine.key_value_cache import KeyValueCache
+
+
+@dataclass(frozen=True)
+class DeviceBatch:
+    """Each stage moves only the arrays that it asks for."""
+
+    host: MicroBatch
+    device: torch.device
+    cache: KeyValueCache | None = None
+    wants_logits: bool = False
+    """The head gives whole rows of logits, for generation, instead of the targets' scores."""
+
+    def put(self, array: NDArray[Any]) -> Tensor:
+        tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        if self.device.type == "cuda":
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
+
+    def segments(self) -> Segments:
+        host = self.host
+        queries, keys = np.diff(host.query_bounds).tolist(), np.diff(host.key_bounds).tolist()
+        query_bounds = self.put(host.query_bounds)
+        return Segments(
+            cu_seqlens_q=query_bounds,
+            # torch may choose cuDNN only if both bounds are the same object.
+            cu_seqlens_kv=query_bounds if queries == keys else self.put(host.key_bounds),
+            max_seqlen_q=max(queries),
+            max_seqlen_kv=max(keys),
+            query_lengths=queries,
+            key_lengths=keys,
+            key_rows=None if host.key_rows is None else self.put(host.key_rows),
+            cache=self.cache,
+        )

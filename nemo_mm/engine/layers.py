@@ -1,0 +1,143 @@
+"""Megatron's configuration and layer spec for a decoder shape, a layout and a machine."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.activations import squared_relu
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor
+
+from nemo_mm.config.decoder_shape import DecoderShape
+from nemo_mm.config.layout import Layout
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.engine.attention import AttentionSettings, PackedAttention
+from nemo_mm.engine.machine import Machine
+
+_ACTIVATIONS = {"swiglu": F.silu, "squared-relu": squared_relu, "gelu": F.gelu}
+
+
+class Norm(torch.nn.Module):
+    """Megatron's own norms without TE know neither sequence parallelism nor `layernorm1p`."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__()
+        self._epsilon, self._zero_centred = eps, config.layernorm_zero_centered_gamma
+        self.weight = torch.nn.Parameter(torch.empty(hidden_size))
+        has_bias = config.normalization == "LayerNorm"
+        self.bias = torch.nn.Parameter(torch.empty(hidden_size)) if has_bias else None
+        for parameter in self.parameters():  # each rank sees a part of the tokens
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        weight = self.weight + 1 if self._zero_centred else self.weight
+        if self.bias is None:
+            return F.rms_norm(hidden, weight.shape, weight, self._epsilon)
+        return F.layer_norm(hidden, weight.shape, weight, self.bias, self._epsilon)
+
+
+def block_spec(
+    shape: DecoderShape, layers: int, attention: AttentionSettings, machine: Machine
+) -> TransformerBlockSubmodules:
+    if machine.transformer_engine:
+        from megatron.core.extensions.transformer_engine import TENorm as final_norm
+
+        layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
+            qk_layernorm=shape.qk_norm
+        )
+    else:
+        layer, final_norm = gpt_layer_specs.get_gpt_layer_local_spec(), Norm
+        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+        if shape.qk_norm:
+            inside = layer.submodules.self_attention.submodules
+            inside.q_layernorm = inside.k_layernorm = Norm
+    layer.submodules.self_attention.submodules.core_attention = partial(PackedAttention, attention)
+    return TransformerBlockSubmodules([layer] * layers, final_norm)
+
+
+def megatron_config(
+    shape: DecoderShape, model: ModelConfig, layout: Layout, layers: Sequence[int], machine: Machine
+) -> TransformerConfig:
+    """`layers` holds the number of layers in each pipeline chunk."""
+    return TransformerConfig(
+        **_shape_options(shape),
+        **_layout_options(layout, layers),
+        **_recompute_options(model),
+        **_speed_options(shape, model, machine),
+        hidden_dropout=model.hidden_dropout,
+        attention_dropout=model.attention_dropout,
+        params_dtype=machine.dtype,
+        pipeline_dtype=machine.dtype,
+        bf16=machine.dtype == torch.bfloat16,
+        fp16=machine.dtype == torch.float16,
+        perform_initialization=False,  # every weight is filled by name afterwards
+        calculate_per_token_loss=True,  # gradients are divided once, by the whole step's count
+        finalize_model_grads_func=finalize_model_grads,
+    )
+
+
+def _shape_options(shape: DecoderShape) -> dict[str, Any]:
+    same = (
+        "num_layers",
+        "hidden_size",
+        "ffn_hidden_size",
+        "num_attention_heads",
+        "num_query_groups",
+    )
+    return {name: getattr(shape, name) for name in (*same, "kv_channels", "layernorm_epsilon")} | {
+        "normalization": "RMSNorm" if shape.normalization == "rmsnorm" else "LayerNorm",
+        "layernorm_zero_centered_gamma": shape.normalization == "layernorm1p",
+        "activation_func": _ACTIVATIONS[shape.activation],
+        "gated_linear_unit": shape.gated,
+        "add_bias_linear": shape.bias,
+        "add_qkv_bias": shape.qkv_bias,
+        "qk_layernorm": shape.qk_norm,
+    }
+
+
+def _layout_options(layout: Layout, layers: Sequence[int]) -> dict[str, Any]:
+    stages = [["decoder"] * count for count in layers]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    return {
+        "tensor_model_parallel_size": layout.tensor,
+        "sequence_parallel": layout.sequence_parallel,
+        "pipeline_model_parallel_size": layout.pipeline,
+        "virtual_pipeline_model_parallel_size": layout.chunks if layout.chunks > 1 else None,
+        "pipeline_model_parallel_layout": stages if layout.pipeline > 1 else None,
+        # Groups of this size always work, as the plan gives a multiple of it.
+        "microbatch_group_size_per_vp_stage": layout.pipeline,
+        "variable_seq_lengths": True,
+        "moe_token_dispatcher_type": "alltoall",  # variable lengths demand it of dense models too
+        "batch_p2p_comm": False,
+    }
+
+
+def _recompute_options(model: ModelConfig) -> dict[str, Any]:
+    granularity = model.activations_checkpoint_granularity
+    if granularity != "full":
+        return {"recompute_granularity": granularity}
+    return {
+        "recompute_granularity": granularity,
+        "recompute_method": model.activations_checkpoint_method or "uniform",
+        "recompute_num_layers": model.activations_checkpoint_num_layers or 1,
+    }
+
+
+def _speed_options(shape: DecoderShape, model: ModelConfig, machine: Machine) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "bias_activation_fusion": machine.on_gpu and shape.gated,
+        "bias_dropout_fusion": machine.on_gpu and bool(shape.bias or model.hidden_dropout),
+        "apply_rope_fusion": machine.transformer_engine,
+        "gradient_accumulation_fusion": model.gradient_accumulation_fusion,
+    }
+    if model.fp8:
+        same = ("fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo")
+        options |= {name: getattr(model, name) for name in same}
+        options["fp8"] = "e4m3" if model.fp8_e4m3 else "hybrid"
+    return options

@@ -1,0 +1,107 @@
+"""Where a rank's share of a parameter lies in the whole tensor.
+
+Initial weights, pretrained weights and checkpoints all go through this one description, so none
+of them depends on the layout.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+class Shard(NamedTuple):
+    key: str
+    whole_shape: Shape
+    offsets: Shape
+    data: Tensor
+    """A view, so that writing to it fills the parameter."""
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        pairs = zip(self.offsets, self.data.shape, strict=True)
+        return tuple(slice(offset, offset + size) for offset, size in pairs)
+
+
+class Band(NamedTuple):
+    """Neighbouring rows of a parameter that are neighbours in the whole tensor too."""
+
+    first_row: int
+    rows: int
+    offsets: Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    key: str
+    whole_shape: Shape
+    local_shape: Shape
+    bands: list[Band]
+    """Rows in no band are padding."""
+    is_copy: bool
+    """Another tensor or pipeline rank holds the same values, and saves them."""
+
+    def shards(self, values: Tensor, start: int = 0, prefix: str = "") -> list[Shard]:
+        """`values` are the parameter's elements from `start` on, as the optimizer splits them."""
+        flat, row = values.detach().view(-1), self.local_shape[1:]
+        shards = []
+        for band in self.bands:
+            first = band.first_row * math.prod(row)
+            begin, end = (
+                max(start - first, 0),
+                min(start + len(flat) - first, band.rows * math.prod(row)),
+            )
+            at = first + begin - start
+            for corner, sizes in _boxes((band.rows, *row), begin, end):
+                offsets = tuple(map(sum, zip(band.offsets, corner, strict=True)))
+                data = flat[at : at + math.prod(sizes)].view(sizes)
+                shards.append(Shard(prefix + self.key, self.whole_shape, offsets, data))
+                at += data.numel()
+        return shards
+
+
+def _boxes(shape: Shape, begin: int, end: int) -> Iterator[tuple[Shape, Shape]]:
+    """Corner and sizes of the boxes that cover a flat range of an array, in order."""
+    width = math.prod(shape[1:])
+    while begin < end:
+        row, column = divmod(begin, width)
+        if not column and (rows := (end - begin) // width):
+            yield (row, *[0] * len(shape[1:])), (rows, *shape[1:])
+            begin += rows * width
+        else:
+            stop = min(end - row * width, width)
+            for corner, sizes in _boxes(shape[1:], column, stop):
+                yield (row, *corner), (1, *sizes)
+            begin += stop - column
+
+
+def place(
+    key: str,
+    shape: Shape,
+    axis: int | None,
+    rank: int,
+    ranks: int,
+    stacked: int = 1,
+    limit: int | None = None,
+) -> Placement:
+    """Split evenly along `axis`, or not at all.
+
+    `stacked` matrices lie on top of each other, each split by itself.
+    Rows from `limit` on are padding.
+    """
+    whole, offsets = list(shape), [0] * len(shape)
+    if axis is not None:
+        whole[axis], offsets[axis] = shape[axis] * ranks, shape[axis] // stacked * rank
+    rows, bands = shape[0] // stacked, []
+    whole[0] = min(whole[0], limit or whole[0])
+    for part in range(stacked):
+        first = offsets[0] + part * rows * ranks
+        bands.append(Band(part * rows, max(min(rows, whole[0] - first), 0), (first, *offsets[1:])))
+    is_copy = axis is None and rank > 0
+    return Placement(
+        key=key, whole_shape=tuple(whole), local_shape=shape, bands=bands, is_copy=is_copy
+    )

@@ -1,0 +1,169 @@
+"""Shards to and from a folder in Megatron's `torch_dist` format.
+
+We hand each rank's own shards straight to torch's writer. Megatron's save would first gather the
+optimizer's state on every rank, and with torch's AdamW it cannot resume.
+"""
+
+import dataclasses
+import pickle
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint import metadata as meta
+from torch.distributed.checkpoint import planner
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from nemo_mm.engine.shards import Shape, Shard
+from nemo_mm.errors import WeightsError, first_line
+from nemo_mm.files import write_json
+
+_MEGATRON_HEADER = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+
+
+def _chunk(shard: Shard) -> meta.ChunkStorageMetadata:
+    return meta.ChunkStorageMetadata(torch.Size(shard.offsets), shard.data.shape)
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._shards = {(shard.key, shard.offsets): shard for shard in shards}
+
+    def create_local_plan(self) -> planner.SavePlan:
+        items = [
+            planner.WriteItem(
+                index=meta.MetadataIndex(shard.key, shard.offsets),
+                type=planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(
+                    _chunk(shard),
+                    meta.TensorProperties(shard.data.dtype),
+                    torch.Size(shard.whole_shape),
+                ),
+            )
+            for shard in self._shards.values()
+        ]
+        return planner.SavePlan(items)
+
+    def resolve_data(self, write_item: planner.WriteItem) -> Tensor:
+        return self._shards[write_item.index.fqn, tuple(write_item.index.offset or ())].data
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        super().__init__()
+        self._shards = {(shard.key, shard.offsets): shard for shard in shards}
+
+    def plan(self, stored: dict[str, Any]) -> planner.LoadPlan:
+        items = []
+        for shard in self._shards.values():
+            items += create_read_items_for_chunk_list(shard.key, stored[shard.key], [_chunk(shard)])
+        return planner.LoadPlan(items)
+
+    def resolve_tensor(self, read_item: planner.ReadItem) -> Tensor:
+        index = read_item.dest_index
+        return self.transform_tensor(
+            read_item, self._shards[index.fqn, tuple(index.offset or ())].data
+        )
+
+
+def write_shards(folder: Path, shards: Sequence[Shard], group: Any) -> None:
+    """A collective of `group`. It fails on all ranks if it fails on one."""
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    try:
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(shards), process_group=group)
+    except CheckpointException as error:
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise OSError(f"rank {rank} reports: {first_line(cause)}") from None
+    if group.rank() == 0:  # what Megatron's own loader looks for
+        write_json(folder / "metadata.json", _MEGATRON_HEADER)
+        with (folder / "common.pt").open("wb") as file:
+            torch.save({}, file)
+
+
+class _Properties:
+    """Newer versions of torch store more tensor properties than older ones can unpickle."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.dtype = state["dtype"] if isinstance(state, dict) else state[0]
+
+
+class _Opaque:
+    """Stands for an object that we have no use for. Making one runs nothing."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """The list of a checkpoint's contents is a pickle. Only plain records come out of it."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "TensorProperties":
+            return _Properties
+        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
+            return vars(torch)[name]
+        homes = {meta.__name__: meta, dcp.filesystem.__name__: dcp.filesystem}
+        found = vars(homes[module]).get(name) if module in homes else None
+        return found if isinstance(found, type) and dataclasses.is_dataclass(found) else _Opaque
+
+
+class StoredTensors:
+    """Reading needs no process group: each rank takes the stretches that it wants."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            with (folder / ".metadata").open("rb") as file:
+                self._metadata = _MetadataUnpickler(file).load()
+            self._tensors = {
+                key: entry
+                for key, entry in self._metadata.state_dict_metadata.items()
+                if isinstance(entry, meta.TensorStorageMetadata)
+            }
+        except Exception as error:  # a damaged pickle raises almost anything
+            raise WeightsError(f"{folder}/.metadata is damaged: {first_line(error)}") from error
+        self.shapes: dict[str, Shape] = {
+            key: tuple(entry.size) for key, entry in self._tensors.items()
+        }
+
+    def fill(self, shards: Sequence[Shard]) -> None:
+        for shard in shards:
+            if (found := self.shapes.get(shard.key)) != shard.whole_shape:
+                cause = (
+                    "is missing"
+                    if found is None
+                    else f"has the shape {found}, not {shard.whole_shape}"
+                )
+                raise WeightsError(
+                    f"In the checkpoint {self._folder}, the weight {shard.key} {cause}."
+                )
+        reader, loader = dcp.FileSystemReader(self._folder), _LoadPlanner(shards)
+        reader.set_up_storage_reader(self._metadata, is_coordinator=False)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                reader.read_data(loader.plan(self._tensors), loader).wait()
+        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            raise WeightsError(
+                f"The checkpoint {self._folder} is damaged ({first_line(error)}). "
+                "Move it away to use an earlier one."
+            ) from error
+
+    def read(self, key: str) -> Tensor:
+        shape = self.shapes[key]
+        whole = torch.empty(shape, dtype=self._tensors[key].properties.dtype)
+        self.fill([Shard(key, shape, (0,) * len(shape), whole)])
+        return whole

@@ -1,0 +1,91 @@
+"""Find a pretrained model's files, in a folder or on the Hugging Face hub."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_mm.errors import WeightsError, first_line
+from nemo_mm.files import file_digest, fingerprint, read_json
+
+_DESCRIPTION_FILES = ["*.json", "*.model", "*.txt", "*.jinja"]
+_WEIGHT_FORMATS = (["model*.safetensors"], ["pytorch_model*.bin"])  # in order of preference
+_SUBFOLDERS = ["*/*"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where pretrained files come from: a folder, or one revision of a hub model."""
+
+    name: str
+    revision: str | None = None
+
+    def folder(self) -> Path:
+        """The folder with the configuration and the tokenizer. No weights are fetched."""
+        return self._fetch(_DESCRIPTION_FILES)
+
+    def weight_files(self) -> list[Path]:
+        for patterns in _WEIGHT_FORMATS:
+            folder = self._fetch(patterns)
+            if files := sorted(path for pattern in patterns for path in folder.glob(pattern)):
+                return files
+        raise WeightsError(
+            f"{self.name} holds no weights: expected model*.safetensors or pytorch_model*.bin."
+        )
+
+    def digest(self, cache: Path) -> str:
+        """Of the weights. The hub names its files by their hash; other files are read, once."""
+        files = self.weight_files()
+        if self.revision and all(file.is_symlink() for file in files):
+            return fingerprint([file.readlink().name for file in files])
+        return fingerprint([file_digest(file, cache) for file in files])
+
+    def read(self, file: str) -> dict[str, Any] | None:
+        """The content of one of the JSON files, or None if there is no such file."""
+        path = self.folder() / file
+        try:
+            return read_json(path) if path.exists() else None
+        except ValueError as error:
+            raise WeightsError(f"{path} is not valid JSON ({error}). Fetch it again.") from error
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        if self.revision is None:
+            if not Path(self.name).is_dir():
+                raise WeightsError(f"The model folder {self.name} is missing. Put it back.")
+            return Path(self.name)
+        return _snapshot(self.name, self.revision, patterns)
+
+
+def locate(name: str, key: str) -> Source:
+    """Pin the folder or hub model that the setting `key` names."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return Source(str(path.resolve()))
+    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        cause = "is a file" if path.exists() else "does not exist"
+        raise WeightsError(f"{key}={name} {cause}. Give a model's folder or its name on the hub.")
+    try:
+        return Source(name, revision=_snapshot(name, None, _DESCRIPTION_FILES).name)
+    except WeightsError as error:
+        raise WeightsError(f"{key}: {error}") from error
+
+
+_snapshots: dict[tuple[str, str, str], Path] = {}
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if revision and (known := _snapshots.get((name, revision, patterns[0]))):
+        return known
+    try:
+        found = snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS
+        )
+    except Exception as error:  # the client raises its own, its HTTP library's and OS errors
+        raise WeightsError(
+            f"{name} is no folder, and the hub did not deliver it ({first_line(error)}). "
+            "Check the name, log in with `hf auth login` if the model is gated, or run "
+            "`nemo-mm data prepare` on a machine with a network first."
+        ) from error
+    folder = _snapshots[name, Path(found).name, patterns[0]] = Path(found)
+    return folder

@@ -1,0 +1,1 @@
+"""Use a trained model in one process: generation and evaluation."""

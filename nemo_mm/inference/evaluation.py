@@ -1,0 +1,166 @@
+"""Loss, exact match and every answer of a trained model on a dataset."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.data.batches.micro_batch import collate
+from nemo_mm.data.batches.order import permutation
+from nemo_mm.data.conversation import Conversation
+from nemo_mm.data.dataset import enforce_limits, open_readers, open_run_data, validation_entries
+from nemo_mm.data.media.library import MediaLibrary
+from nemo_mm.data.progress import counting
+from nemo_mm.data.records import Problem, RecordReader, Tally
+from nemo_mm.errors import ConfigError, DataError
+from nemo_mm.inference.generation import Sampling, generate
+from nemo_mm.inference.prompts import prompt_sample
+from nemo_mm.inference.trained_model import TrainedModel
+
+
+class _Case(NamedTuple):
+    reader: RecordReader
+    record: int
+    conversation: Conversation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """For one record. The answer is to its last question, given the true earlier rounds."""
+
+    file: str
+    index: int
+    question: str
+    expected: str
+    answer: str
+    exact_match: bool
+    loss: float
+    """Mean over the record's trained tokens."""
+    trained_tokens: int
+
+
+def summarise(results: Sequence[Result]) -> dict[str, float]:
+    weights = [result.trained_tokens for result in results]
+    return {
+        "records": len(results),
+        "loss": float(np.average([result.loss for result in results], weights=weights)),
+        "exact_match": float(np.mean([result.exact_match for result in results])),
+    }
+
+
+def evaluate(
+    model: TrainedModel,
+    data_path: str | None,
+    sampling: Sampling,
+    batch_size: int,
+    shuffle_media: bool = False,
+) -> list[Result]:
+    """On `data_path`, or else on the run's validation data.
+
+    With `shuffle_media` each record gets another's pictures: what is left is guessed from the text.
+    """
+    results = []
+    for cases in _cases_by_file(model, data_path):
+        stream = iter(_with_shuffled_media(cases) if shuffle_media else cases)
+        with counting("Evaluating", "records") as advance:
+            while batch := list(islice(stream, batch_size)):
+                results += _run_batch(model, batch, sampling)
+                advance(len(batch))
+    if not results:
+        raise DataError("There is no usable record to evaluate. See `nemo-mm data check`.")
+    return results
+
+
+def _cases_by_file(model: TrainedModel, data_path: str | None) -> Iterator[list[_Case]]:
+    data = model.config.model.data
+    entries: list[DatasetConfig] = validation_entries(
+        replace(data, val_dataset=data_path or data.val_dataset)
+    )
+    if not entries:
+        yield from _held_out_cases(model)
+    for entry in entries:
+        for reader in open_readers(entry, "validation", data, model.processor):
+            cases, problems = _read(reader)
+            enforce_limits(problems, len(cases), data)
+            yield cases
+
+
+def _held_out_cases(model: TrainedModel) -> Iterator[list[_Case]]:
+    data = model.config.model.data
+    if not (data.val_rate or data.valid_size) or data.packed_sequence:
+        raise ConfigError("The run has no validation records. Name a dataset with --data.")
+    run_data = open_run_data(model.config.model, model.processor)
+    places = (run_data.corpus.problem(item, "") for item in run_data.validation)
+    wanted = {(place.file, place.index) for place in places}
+    for entry in data.training_sets():
+        for reader in open_readers(entry, "train", data, model.processor):
+            yield _read(reader, {index for file, index in wanted if file == reader.file.name})[0]
+
+
+def _read(reader: RecordReader, only: set[int] | None = None) -> tuple[list[_Case], list[Problem]]:
+    cases, problems = [], []
+    for index, row in reader.rows():
+        for outcome in reader.read(index, row, Tally()) if only is None or index in only else ():
+            if isinstance(outcome, Problem):
+                problems.append(outcome)
+            else:  # of a pair, the chosen answer is the expected one
+                single = replace(outcome.conversation, response=outcome.conversation.response[:1])
+                cases.append(_Case(reader, index, single))
+    return cases, problems
+
+
+def _with_shuffled_media(cases: list[_Case]) -> list[_Case]:
+    """Media go round in a ring, among the records that have equally many."""
+    rings: dict[tuple[int, int], list[int]] = {}
+    for at in permutation(len(cases), seed=0, stream=0).tolist():
+        own = cases[at].conversation
+        rings.setdefault((len(own.images), len(own.videos)), []).append(at)
+    shuffled = list(cases)
+    for ring in rings.values():
+        for at, donor in zip(ring, ring[1:] + ring[:1], strict=True):
+            other = cases[donor].conversation
+            swapped = replace(cases[at].conversation, images=other.images, videos=other.videos)
+            shuffled[at] = cases[at]._replace(conversation=swapped)
+    return shuffled
+
+
+def _run_batch(model: TrainedModel, cases: list[_Case], sampling: Sampling) -> list[Result]:
+    reader, processor = cases[0].reader, model.processor
+    losses = [_loss(model, case, reader.library) for case in cases]
+    askable = [case for case in cases if case.conversation.prompt]  # a plain text has only a loss
+    prompts = [prompt_sample(case.conversation, processor, reader.library) for case in askable]
+    answers = iter(
+        generate(model.logits, processor, reader.library, prompts, sampling) if prompts else ()
+    )
+    results = []
+    for (_, index, conversation), (loss, count) in zip(cases, losses, strict=True):
+        expected = conversation.response[0].content
+        answer = next(answers) if conversation.prompt else ""
+        results.append(
+            Result(
+                file=reader.file.name,
+                index=index,
+                question=conversation.prompt[-1].content if conversation.prompt else "",
+                expected=expected,
+                answer=answer,
+                exact_match=answer == expected.strip(),
+                loss=loss,
+                trained_tokens=count,
+            )
+        )
+    return results
+
+
+def _loss(model: TrainedModel, case: _Case, library: MediaLibrary) -> tuple[float, int]:
+    try:
+        media = [library.describe(*medium, set()) for medium in case.conversation.media()]
+        batch = collate([(0, model.processor.sample(case.conversation, media))], alignment=1)
+        batch = replace(batch, pixels=[library.load(medium) for medium in batch.media])
+    except DataError as error:
+        raise DataError(
+            str(Problem(case.reader.file.name, case.record, None, str(error)))
+        ) from error
+    return -model.log_probs(batch).mean().item(), len(batch.targets)

@@ -1,0 +1,79 @@
+"""The two ends of the language model: the embedding and the output layer."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor, nn
+
+from nemo_mm.data.text.vocabulary import Vocabulary
+from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.head import VocabularyShard, target_log_probs
+
+
+def _row_changes(vocabulary: Vocabulary, width: int) -> nn.Parameter | None:
+    count = len(vocabulary.trained_ids)
+    return nn.Parameter(torch.empty(count, width)) if count else None
+
+
+class Embedding(nn.Module):
+    def __init__(self, vocabulary: Vocabulary, config: Any) -> None:
+        super().__init__()
+        ranks = config.tensor_model_parallel_size
+        self.word_embeddings = tensor_parallel.VocabParallelEmbedding(
+            vocabulary.rows_per_rank(ranks) * ranks,
+            config.hidden_size,
+            init_method=config.init_method,
+            config=config,
+        )
+        self.row_changes = _row_changes(vocabulary, config.hidden_size)
+        self.trained_ids: Tensor
+        self.register_buffer("trained_ids", torch.tensor(vocabulary.trained_ids), persistent=False)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.word_embeddings.weight
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        hidden = self.word_embeddings(tokens)  # [tokens, width], whole on every tensor rank
+        if self.row_changes is None:
+            return hidden
+        return hidden + (tokens[:, None] == self.trained_ids).to(hidden.dtype) @ self.row_changes
+
+
+class OutputLayer(nn.Module):
+    def __init__(
+        self, vocabulary: Vocabulary, config: Any, device: torch.device, tied_to: Embedding | None
+    ):
+        super().__init__()
+        group = parallel_state.get_tensor_model_parallel_group()
+        rows = vocabulary.rows_per_rank(group.size())
+        first = rows * group.rank()
+        self._size = vocabulary.size
+        if tied_to is None:
+            self.weight: Tensor = nn.Parameter(torch.empty(rows, config.hidden_size, device=device))
+            self.row_changes = _row_changes(vocabulary, config.hidden_size)
+        else:
+            self.weight, self.row_changes = tied_to.weight, tied_to.row_changes
+        ids = torch.tensor(vocabulary.trained_ids, dtype=torch.long)
+        is_here = (ids >= first) & (ids < first + rows)
+        self._own_changes = is_here.nonzero()[:, 0].to(device)
+        self._shard = VocabularyShard(
+            first=first,
+            real_rows=max(vocabulary.size - first, 0),
+            group=group,
+            extra_columns=(ids[is_here] - first).to(device),
+        )
+
+    def forward(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
+        """[targets, width] to log-probabilities [targets], or logits [targets, vocabulary]."""
+        extra = None
+        if self.row_changes is not None:  # each rank makes the gradient of the rows that it holds
+            changes = tensor_parallel.copy_to_tensor_model_parallel_region(self.row_changes)
+            extra = hidden @ changes[self._own_changes].T
+        if batch.wants_logits:
+            logits = self._shard.logits(hidden, self.weight, extra)
+            return tensor_parallel.gather_from_tensor_model_parallel_region(logits)[:, : self._size]
+        return target_log_probs(
+            hidden, self.weight, batch.put(batch.host.targets), self._shard, extra
+        )

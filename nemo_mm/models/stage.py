@@ -1,0 +1,109 @@
+"""One pipeline chunk of the model. With one stage, that is the whole model."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.enums import ModelType
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.transformer_block import TransformerBlock, get_num_layers_to_build
+from torch import Tensor
+
+from nemo_mm.config.architecture import Architecture
+from nemo_mm.data.text.vocabulary import Vocabulary
+from nemo_mm.engine import workarounds
+from nemo_mm.engine.attention import AttentionSettings
+from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.layers import block_spec
+from nemo_mm.engine.machine import Machine
+from nemo_mm.models.ends import Embedding, OutputLayer
+from nemo_mm.models.media_encoder import MediaEncoder
+from nemo_mm.models.rotary import Rotary
+
+
+class Stage(MegatronModule):
+    """Megatron's schedules read `model_type`, the two `*_process` flags and the shared weight."""
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        vocabulary: Vocabulary,
+        config: Any,
+        machine: Machine,
+        chunk: int | None,
+    ) -> None:
+        super().__init__(config)
+        shape, device = architecture.decoder, machine.device
+        self.vp_stage = chunk
+        self.pre_process: bool = parallel_state.is_pipeline_first_stage(False, chunk)
+        self.post_process: bool = parallel_state.is_pipeline_last_stage(False, chunk)
+        self.share_embeddings_and_output_weights = shape.share_embeddings_and_output_weights
+        self.rotary = Rotary(shape, device)
+        self.attention = AttentionSettings(
+            kernel=machine.attention, scale=self.rotary.softmax_scale, window=shape.sliding_window
+        )
+        # Parameters are registered in the order of their use, which Megatron's buckets follow.
+        self.embedding = Embedding(vocabulary, config) if self.pre_process else None
+        has_media, recompute = (
+            self.pre_process and architecture.tower,
+            config.recompute_granularity == "full",
+        )
+        self.media = MediaEncoder(architecture, device, recompute) if has_media else None
+        self.decoder = TransformerBlock(
+            config,
+            block_spec(shape, get_num_layers_to_build(config, chunk), self.attention, machine),
+            pre_process=self.pre_process,
+            post_process=self.post_process,
+            vp_stage=chunk,
+        )
+        tied_to = self.embedding if self.share_embeddings_and_output_weights else None
+        self.output_layer = (
+            OutputLayer(vocabulary, config, device, tied_to) if self.post_process else None
+        )
+        self.to(device, machine.dtype)
+
+    def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
+        self.decoder.set_input_tensor(tensors[0])
+
+    def shared_embedding_or_output_weight(self) -> Tensor | None:
+        """The trained tensor of which the first and the last stage each hold a copy."""
+        end = self.embedding or self.output_layer
+        if end is None:
+            return None
+        return end.weight if end.weight.requires_grad else end.row_changes
+
+    def forward(self, batch: DeviceBatch) -> Tensor:
+        """Hidden states [tokens, 1, width] for the next stage, or the output layer's result."""
+        hidden = self.decoder(
+            self._embed(batch) if self.pre_process else None,
+            None,
+            rotary_pos_emb=self.rotary.angles(batch.put(batch.host.positions)),
+            packed_seq_params=batch.segments(),
+        )
+        if self.output_layer is None:
+            return hidden
+        return self.output_layer(self._target_rows(hidden, batch), batch)
+
+    def _embed(self, batch: DeviceBatch) -> Tensor:
+        assert self.embedding is not None
+        host, config = batch.host, self.config
+        hidden = self.embedding(batch.put(host.tokens))
+        if self.media is not None:  # before the scatter, so that every rank gets whole gradients
+            features = self.media(batch)[batch.put(host.feature_rows)]
+            hidden = hidden.index_copy(0, batch.put(host.media_rows), features)
+        hidden = F.dropout(hidden, config.hidden_dropout, self.training)[:, None]  # sequence first
+        if config.sequence_parallel:
+            hidden = tensor_parallel.scatter_to_sequence_parallel_region(hidden)
+        if config.recompute_granularity == "full" and torch.is_grad_enabled():
+            hidden = workarounds.keep_recomputed_layers_in_the_graph(hidden)
+        return hidden
+
+    def _target_rows(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
+        """[targets, width]. Either way, the backward pass adds up the tensor ranks' gradients."""
+        rows = batch.put(batch.host.target_rows)
+        if self.config.sequence_parallel:
+            return tensor_parallel.gather_from_sequence_parallel_region(hidden)[rows, 0]
+        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden[rows, 0])

@@ -1,0 +1,1 @@
+"""What is trained for: pure functions of log-probabilities."""

@@ -1,0 +1,77 @@
+"""This rank's batches, loaded ahead, and what all ranks do about a file that turns out broken."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from nemo_mm.data.batches.loader import BatchLoader, StepBatch
+from nemo_mm.data.batches.micro_batch import ALIGNMENT
+from nemo_mm.data.batches.plan import BatchLayout
+from nemo_mm.data.dataset import list_problems
+from nemo_mm.data.sample import Ids
+from nemo_mm.data.workers import Ahead, usable_cpus
+from nemo_mm.engine.runtime import Runtime
+from nemo_mm.errors import DataError
+from nemo_mm.training.job import Job
+from nemo_mm.training.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+class Batches:
+    def __init__(self, job: Job, runtime: Runtime, progress: Progress) -> None:
+        self._job, self._runtime, self._progress = job, runtime, progress
+        layout, decodes = job.layout, runtime.pipeline_rank == 0
+        self._loader = BatchLoader(
+            job.data.corpus,
+            BatchLayout.of(job.config.model, layout, job.costs),
+            runtime.data_rank,
+            decodes,
+            alignment=math.lcm(ALIGNMENT, layout.tensor if layout.sequence_parallel else 1),
+        )
+        own_cpus = max(usable_cpus() // job.ranks.local_size, 1)
+        self._workers = min(job.config.model.data.num_workers, own_cpus if decodes else 1)
+
+    def training(self) -> Ahead[Ids, StepBatch]:
+        """From the run's present position to its last step."""
+        size, start = self._job.config.model.global_batch_size, self._progress.consumed_samples
+        steps = range(self._job.schedule.steps - self._progress.step)
+        return self._load(self._job.order.take(start + step * size, size) for step in steps)
+
+    def validation(self) -> Iterator[StepBatch]:
+        with self._load(self._job.validation_batches()) as batches:
+            yield from map(self.settle, batches)
+
+    def settle(self, batch: StepBatch) -> StepBatch:
+        """Only the first stage sees a broken file, but the last must give its sample no weight."""
+        if not self._runtime.add_up([len(batch.broken)])[0]:
+            return batch
+        broken = {
+            item: why for found in self._runtime.gather(batch.broken) for item, why in found.items()
+        }
+        self._count(broken)
+        return replace(
+            batch, micro_batches=[micro.without(broken) for micro in batch.micro_batches]
+        )
+
+    def _load(self, steps: Iterable[Ids]) -> Ahead[Ids, StepBatch]:
+        return Ahead(self._loader, steps, self._workers)
+
+    def _count(self, broken: dict[int, str]) -> None:
+        known, data = self._progress.broken_records, self._job.data
+        problems = (data.corpus.problem(item, why) for item, why in sorted(broken.items()))
+        new = {name: p for p in problems if (name := f"{p.file}:{p.index}") not in known}
+        total, allowed = (
+            data.bad_records + len(known) + len(new),
+            self._job.config.model.data.skip_bad_records,
+        )
+        if total > allowed:
+            raise DataError(
+                f"Broken media:\n{list_problems(list(new.values()))}\nMend the files, or pass over "
+                f"them with model.data.skip_bad_records={total} or more (it is {allowed}). "
+                "`nemo-mm data check` finds all such files."
+            )
+        known += new
+        for problem in new.values():
+            log.warning("Passing over %s (%d of %d allowed).", problem, total, allowed)

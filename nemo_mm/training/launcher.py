@@ -1,0 +1,80 @@
+"""Start the ranks of a one-node job, when neither torchrun nor srun did."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Sequence
+from types import FrameType
+
+from nemo_mm.config.schema import TrainerConfig
+from nemo_mm.errors import JobError
+
+_FORWARDED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_GRACE_SECONDS = 15.0  # for the other ranks to finish a save, and to say what went wrong
+
+
+def process_count(trainer: TrainerConfig) -> int:
+    if trainer.devices not in (-1, "auto"):
+        return int(trainer.devices or 1)
+    from nemo_mm.engine.machine import gpu_count
+
+    return max(gpu_count(trainer), 1)
+
+
+def launch(command: Sequence[str], processes: int) -> int:
+    """Run `command` once per rank. Returns the job's exit status."""
+    shared = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(_free_port()),
+        "WORLD_SIZE": str(processes),
+        "TORCHELASTIC_RUN_ID": str(os.getpid()),
+    }
+    # In sessions of their own, the ranks get a Ctrl-C once, from us.
+    ranks = [
+        subprocess.Popen(
+            command,
+            env=shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+            start_new_session=True,
+        )
+        for rank in range(processes)
+    ]
+
+    def forward(number: int, frame: FrameType | None) -> None:
+        for process in ranks:
+            process.send_signal(number)
+
+    for number in _FORWARDED:
+        signal.signal(number, forward)
+    try:
+        return _wait(ranks)
+    finally:
+        for process in ranks:
+            process.kill()
+            process.wait()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
+    failure, deadline = None, float("inf")
+    while True:
+        statuses = [process.poll() for process in ranks]
+        if failure is None and any(statuses):
+            failure = min((status, rank) for rank, status in enumerate(statuses) if status)
+            deadline = time.monotonic() + _GRACE_SECONDS
+        if None not in statuses or time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    if failure and failure[0] < 0:
+        name = signal.Signals(-failure[0]).name
+        hint = ", often for lack of memory" if name == "SIGKILL" else ""
+        raise JobError(
+            f"Rank {failure[1]} was ended by {name}{hint}. The same command resumes the run."
+        )
+    return failure[0] if failure else 0

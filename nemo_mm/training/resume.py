@@ -1,0 +1,122 @@
+"""Choose the checkpoint to go on from, and say how this job differs from the one that saved it."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from nemo_mm.config.schema import Config
+from nemo_mm.errors import ConfigError
+from nemo_mm.files import fingerprint
+from nemo_mm.training.job import Job
+from nemo_mm.weights.checkpoint import Checkpoint, find_checkpoint, newest_checkpoint
+
+log = logging.getLogger(__name__)
+_FRESH_START = "To start afresh, choose another folder with exp_manager.explicit_log_dir."
+# Settings that change what later steps do, and so are worth a word.
+_NOTED = (
+    "model.seed model.global_batch_size model.encoder_seq_length model.optim.lr model.optim.sched "
+    "model.data.concat_sampling_probabilities model.data.dataloader_type trainer.max_steps "
+    "trainer.max_epochs"
+)
+
+
+def choose_checkpoint(config: Config) -> Checkpoint | None:
+    manager, run = config.exp_manager, config.exp_manager.run_folder
+    own = newest_checkpoint(run)
+    if own and not manager.resume_if_exists:
+        raise ConfigError(
+            f"{run} holds a run, and exp_manager.resume_if_exists is false. {_FRESH_START}"
+        )
+    if manager.resume_from_checkpoint:
+        named = find_checkpoint(manager.resume_from_checkpoint)
+        if own is None or own.folder.samefile(named.folder):
+            return named
+        # A requeued job has the same command line, and must not go back to its start.
+        if own.config.exp_manager.resume_from_checkpoint != manager.resume_from_checkpoint:
+            raise ConfigError(
+                f"exp_manager.resume_from_checkpoint names {named.folder}, but {run} has gone its "
+                f"own way up to step {own.step}. Choose another exp_manager.explicit_log_dir."
+            )
+    if own is None and not manager.resume_ignore_no_checkpoint:
+        raise ConfigError(
+            f"{run} holds no checkpoint, and exp_manager.resume_ignore_no_checkpoint is false."
+        )
+    return own
+
+
+def data_identity(job: Job) -> dict[str, Any]:
+    corpus = job.data.corpus
+    return {
+        "files": [[part.name, part.digest, len(part)] for part in corpus.parts],
+        "training_samples": job.order.epoch_size,
+        "tokens": int(corpus.lengths.sum(dtype="int64")),
+    }
+
+
+def compare_with(saved: Checkpoint, job: Job) -> None:
+    """Refuse another model or objective. Other changes are allowed, and named."""
+    before = _model_facts(saved.config, asdict(saved.architecture), asdict(saved.vocabulary))
+    now = _model_facts(job.config, asdict(job.architecture), asdict(job.vocabulary))
+    before["tokenizer"], now["tokenizer"] = (
+        fingerprint(processor.tokenizer.pretrained.get_vocab())[:8]
+        for processor in (saved.processor(saved.config), job.processor)
+    )
+    if refused := list(_differences(before, now)):
+        raise ConfigError(
+            f"{saved.folder} belongs to another model or objective: {'; '.join(refused)}. "
+            f"{_FRESH_START}"
+        )
+    changes = [*_differences(_noted(saved.config), _noted(job.config)), *_data_changes(saved, job)]
+    if changes:
+        log.warning("Changed since step %d: %s.", saved.step, "; ".join(changes))
+
+
+def _model_facts(
+    config: Config, architecture: dict[str, Any], vocabulary: dict[str, Any]
+) -> dict[str, Any]:
+    parts = config.model.mm_cfg
+    # A source may move; the hash of its weights is checked when they are read.
+    shapes = {name: value for name, value in architecture.items() if not name.endswith("_source")}
+    shapes["decoder"] |= {"max_positions": None}
+    return shapes | {
+        "vocabulary": vocabulary | {"multiple": None},
+        "model.objective": config.model.objective,
+        "model.mm_cfg.llm.freeze": parts.llm.freeze,
+        "model.mm_cfg.vision_encoder.freeze": parts.vision_encoder.freeze,
+        "model.mm_cfg.freeze_mm_mlp_adapter": parts.freeze_mm_mlp_adapter,
+    }
+
+
+def _noted(config: Config) -> dict[str, Any]:
+    values: dict[str, Any] = dict.fromkeys(_NOTED.split(), asdict(config))
+    for key in values:
+        for name in key.split("."):
+            values[key] = values[key][name]
+    return values
+
+
+def _data_changes(saved: Checkpoint, job: Job) -> Iterator[str]:
+    before, now = dict(saved.manifest["data"]), data_identity(job)
+    files_before, files_now = before.pop("files"), now.pop("files")
+    for verb, these, others in (
+        ("is new or changed", files_now, files_before),
+        ("is gone", files_before, files_now),
+    ):
+        for name, digest, _ in these:
+            was_edited = verb == "is gone" and any(name == other[0] for other in others)
+            if not was_edited and all(digest != other[1] for other in others):
+                yield f"the data in {name} {verb}"
+    yield from _differences({"data": before}, {"data": now})
+    yield from _differences(
+        {"template": saved.manifest["template"]["name"]}, {"template": job.processor.template.name}
+    )
+
+
+def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in now.items():
+        old = before.get(name)
+        if isinstance(value, dict) and isinstance(old, dict):
+            yield from _differences(old, value, f"{prefix}{name}.")
+        elif value != old:
+            yield f"{prefix}{name} was {old} and is {value}"

@@ -1,0 +1,118 @@
+"""Set up one rank for a prepared job, run the loop, and take all down again."""
+
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import NoReturn
+
+import yaml
+
+from nemo_mm.engine.kernel_check import check_attention
+from nemo_mm.engine.machine import Machine
+from nemo_mm.engine.runtime import Runtime
+from nemo_mm.engine.tensor_files import StoredTensors
+from nemo_mm.errors import JobError
+from nemo_mm.files import locked, write_json, write_text
+from nemo_mm.models.assembly import Model, build_model
+from nemo_mm.training import resume
+from nemo_mm.training.batches import Batches
+from nemo_mm.training.job import Job
+from nemo_mm.training.loop import Loop
+from nemo_mm.training.progress import Progress
+from nemo_mm.training.reports.reporter import Reporter
+from nemo_mm.training.reports.summary import announce
+from nemo_mm.training.saver import Saver
+from nemo_mm.training.stepper import Stepper
+from nemo_mm.training.stopping import StopRequests
+from nemo_mm.weights.checkpoint import Checkpoint
+from nemo_mm.weights.loading import load_weights
+
+log = logging.getLogger(__name__)
+
+
+def run_job(job: Job, machine: Machine) -> None:
+    config, run = job.config, job.config.exp_manager.run_folder
+    with ExitStack() as stack:
+        runtime = stack.enter_context(Runtime(job.ranks, job.layout, machine, config.trainer))
+        with runtime.together():
+            if runtime.is_leader:
+                _claim(run, stack)
+        with runtime.together():
+            saved = resume.choose_checkpoint(config)
+            if saved:
+                resume.compare_with(saved, job)
+        progress = Progress(**saved.manifest["progress"]) if saved else Progress()
+        if saved and progress.step >= job.schedule.steps:
+            log.info(
+                "%s has reached step %d already. Raise trainer.max_steps to go on.",
+                saved.folder,
+                saved.step,
+            )
+            return
+        stops = stack.enter_context(StopRequests(config.trainer, run, runtime.is_leader))
+        batches = Batches(job, runtime, progress)
+        stream = stack.enter_context(batches.training())  # workers fork while memory is small
+        model, stepper, referred = _build(job, runtime, saved)
+        announce(job, runtime, model, saved)
+        with runtime.together():
+            saver = stack.enter_context(
+                closing(Saver(job, runtime, model, stepper.optimizer, referred))
+            )
+            reporter = stack.enter_context(closing(Reporter(job, progress.step, runtime.is_leader)))
+        _note_state(job, "running", progress)
+        reason = Loop(job, runtime, progress, batches, stepper, saver, reporter, stops).run(stream)
+        stops.honoured()
+        _note_state(job, "stopped" if reason else "finished", progress, reason)
+    if reason:
+        log.info(
+            "Stopped after step %d for %s. The same command goes on from there.",
+            progress.step,
+            reason,
+        )
+    else:
+        log.info("Finished %d steps. The run is in %s", progress.step, run)
+
+
+def _claim(run: Path, stack: ExitStack) -> None:
+    def refuse() -> NoReturn:
+        raise JobError(
+            f"Another job is running in {run}. Stop it, or choose another "
+            "exp_manager.explicit_log_dir."
+        )
+
+    try:
+        stack.enter_context(locked(run / ".lock", refuse))
+    except OSError as error:
+        raise JobError(
+            f"Cannot use {run} as the run's folder: {error.strerror}. Set "
+            "exp_manager.explicit_log_dir."
+        ) from error
+
+
+def _build(
+    job: Job, runtime: Runtime, saved: Checkpoint | None
+) -> tuple[Model, Stepper, dict[str, str]]:
+    settings, machine = job.config.model, runtime.machine
+    model = build_model(job.architecture, job.vocabulary, settings, job.layers, runtime)
+    with runtime.together():
+        if machine.attention != "sdpa":
+            check_attention(model.chunks[0].attention, model.chunks[0].config, machine.device)
+        digests = load_weights(model, settings, saved, settings.data.cache_dir)
+    stepper = Stepper(job, runtime, model)
+    with runtime.together():
+        if saved:
+            StoredTensors(saved.folder).fill(
+                stepper.optimizer.shards(model.placements, with_copies=True)
+            )
+            stepper.optimizer.restore_counters(saved.manifest["optimizer"])
+    referred = {part: digest for found in runtime.gather(digests) for part, digest in found.items()}
+    return model, stepper, referred
+
+
+def _note_state(job: Job, state: str, progress: Progress, reason: str | None = None) -> None:
+    """Batch scripts read `status.json` to decide on a requeue."""
+    if job.ranks.rank == 0:
+        run = job.config.exp_manager.run_folder
+        write_text(run / "config.yaml", yaml.safe_dump(asdict(job.config), sort_keys=False))
+        write_json(run / "status.json", {"state": state, "step": progress.step, "reason": reason})

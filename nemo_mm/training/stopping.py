@@ -1,0 +1,76 @@
+"""Reasons to save and stop at the end of a step: signals, a stop file and time limits."""
+
+import os
+import signal
+import time
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import psutil
+
+from nemo_mm.config.schema import TrainerConfig, seconds
+
+STOP_FILE = "STOP"
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+REASONS = (
+    None,
+    *(number.name for number in _SIGNALS),
+    "the stop file",
+    "trainer.max_time",
+    "the end of the Slurm allocation",
+    "the end of the launcher",
+)
+"""Ranks agree on a reason by its position here."""
+_REPEAT_SECONDS = 1.0  # a launcher passes on the Ctrl-C that the terminal has sent already
+
+
+class StopRequests:
+    """A context that catches the signals. A second Ctrl-C ends the process at once."""
+
+    def __init__(self, trainer: TrainerConfig, run: Path, is_leader: bool) -> None:
+        self._file = run / STOP_FILE if is_leader else None
+        self._signalled: tuple[str, float] | None = None
+        self._started = psutil.Process().create_time()
+        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self._deadlines = {}
+        if trainer.max_time:
+            self._deadlines["trainer.max_time"] = time.time() + seconds(trainer.max_time)
+        if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit():
+            margin = min(
+                trainer.slurm_margin_seconds, (int(end) - time.time()) / 2
+            )  # short jobs train too
+            self._deadlines["the end of the Slurm allocation"] = int(end) - margin
+
+    def __enter__(self) -> "StopRequests":
+        self._earlier: dict[int, Any] = {
+            number: signal.signal(number, self._note) for number in _SIGNALS
+        }
+        if self._file and self._file.exists() and self._file.stat().st_mtime < self._started:
+            self._file.unlink()  # it was meant for an earlier job
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def reason(self, step_seconds: float) -> int:
+        """This rank's view, as a position in `REASONS`. A step that would overrun is not begun."""
+        found = [name for name, end in self._deadlines.items() if time.time() + step_seconds >= end]
+        if self._signalled:
+            found.append(self._signalled[0])
+        if self._file and self._file.exists():
+            found.append("the stop file")
+        if self._launcher and os.getppid() != self._launcher:  # SIGUSR1 kills torchrun alone
+            found.append("the end of the launcher")
+        return REASONS.index(found[0]) if found else 0
+
+    def honoured(self) -> None:
+        if self._file:
+            self._file.unlink(missing_ok=True)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self._signalled is None:
+            self._signalled = (signal.Signals(number).name, time.monotonic())
+        elif number == signal.SIGINT and time.monotonic() - self._signalled[1] > _REPEAT_SECONDS:
+            raise KeyboardInterrupt

@@ -1,0 +1,1 @@
+"""Weights by name: drawn at random, read from transformers files, or kept in checkpoints."""

@@ -1,0 +1,145 @@
+"""A checkpoint's folder: `checkpoint.json`, the tokenizer and the tensor files."""
+
+import logging
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_mm import __version__
+from nemo_mm.config.architecture import Architecture
+from nemo_mm.config.schema import Config
+from nemo_mm.config.typed import build
+from nemo_mm.data.processor import Processor
+from nemo_mm.data.text.templates import Template
+from nemo_mm.data.text.tokenizer_files import from_folder
+from nemo_mm.data.text.vocabulary import Vocabulary
+from nemo_mm.errors import WeightsError
+from nemo_mm.files import read_json, sync, write_json
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+_FOLDER = re.compile(r"step_(\d+)")
+
+
+def folder_for(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step_{step:08d}"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        """Raises `IncompleteError` unless every file is there at its recorded size."""
+        try:
+            manifest = read_json(folder / MANIFEST)
+            if manifest["format"] > FORMAT:
+                raise WeightsError(
+                    f"{folder} has checkpoint format {manifest['format']}, and this nemo_mm reads "
+                    f"up to {FORMAT}. Upgrade nemo_mm."
+                )
+            for name, size in manifest["files"].items():
+                if (found := (folder / name).stat().st_size) != size:
+                    raise IncompleteError(
+                        f"{folder} is not whole: {name} has {found} of {size} bytes."
+                    )
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise IncompleteError(f"{folder} is not whole: {error}.") from error
+        return cls(folder, manifest)
+
+    @property
+    def step(self) -> int:
+        return self.manifest["progress"]["step"]
+
+    @property
+    def config(self) -> Config:
+        return build(Config, self.manifest["config"])
+
+    @property
+    def architecture(self) -> Architecture:
+        return build(Architecture, self.manifest["architecture"])
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        values = self.manifest["vocabulary"]
+        return Vocabulary(**values | {"trained_ids": tuple(values["trained_ids"])})
+
+    def processor(self, config: Config) -> Processor:
+        """As in training, without the user's plugins or the original tokenizer."""
+        values = self.manifest["template"]
+        template = Template(**values | {"special_tokens": tuple(values["special_tokens"])})
+        tokenizer = from_folder(self.folder / "tokenizer")
+        return Processor(config.model, self.architecture, tokenizer, template)
+
+
+class IncompleteError(WeightsError):
+    """A checkpoint's files are missing or cut short."""
+
+
+def describe_run(config: Config, processor: Processor, vocabulary: Vocabulary) -> dict[str, Any]:
+    """The part of a manifest that is the same for every checkpoint of a run."""
+    return {
+        "format": FORMAT,
+        "version": __version__,
+        "config": asdict(config),
+        "architecture": asdict(processor.architecture),
+        "template": asdict(processor.template),
+        "vocabulary": asdict(vocabulary),
+    }
+
+
+def save_tokenizer(processor: Processor, folder: Path) -> None:
+    try:
+        processor.tokenizer.pretrained.save_pretrained(folder / "tokenizer")
+    except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
+        raise OSError(str(error)) from error
+
+
+def seal(partial: Path, folder: Path, manifest: dict[str, Any]) -> None:
+    """Record every file's size and rename the folder. Only then is it a checkpoint."""
+    files = [path for path in sorted(partial.rglob("*")) if path.is_file()]
+    for path in files:
+        sync(path)
+    sizes = {str(path.relative_to(partial)): path.stat().st_size for path in files}
+    write_json(partial / MANIFEST, manifest | {"files": sizes})
+    sync(partial)
+    if folder.exists():  # it was passed over as damaged
+        folder.rename(folder.with_name(f"damaged_{folder.name}_{folder.stat().st_mtime_ns}"))
+    partial.rename(folder)
+    sync(folder.parent)
+
+
+def checkpoint_folders(run: Path) -> list[Path]:
+    """The newest first."""
+    folders = [path for path in run.glob("checkpoints/*") if _FOLDER.fullmatch(path.name)]
+    return sorted(folders, key=lambda path: -int(path.name.removeprefix("step_")))
+
+
+def newest_checkpoint(run: Path) -> Checkpoint | None:
+    folders = checkpoint_folders(run)
+    for folder in folders:
+        try:
+            return Checkpoint.open(folder)
+        except IncompleteError as error:
+            log.warning("Passing over a checkpoint. %s", error)
+    if folders:
+        raise WeightsError(
+            f"No checkpoint in {run} is whole. Restore one, or move them away to start afresh."
+        )
+    return None
+
+
+def find_checkpoint(location: str | Path) -> Checkpoint:
+    """A checkpoint's own folder, or a run's folder for its newest."""
+    path = Path(location).expanduser()
+    if (path / MANIFEST).exists() or _FOLDER.fullmatch(path.name):
+        return Checkpoint.open(path)
+    if (found := newest_checkpoint(path)) is None:
+        cause = "holds no checkpoint" if path.exists() else "does not exist"
+        raise WeightsError(f"{path} {cause}. Give a run's folder, or one of its checkpoints.")
+    return found

@@ -1,0 +1,12 @@
+"""Imported once by the process that the test ranks are forked from."""
+
+import warnings
+
+with warnings.catch_warnings(action="ignore"):
+    import torch.utils.tensorboard  # noqa: F401
+    import transformers.models.clip.modeling_clip
+    import transformers.models.siglip.modeling_siglip  # noqa: F401
+    from transformers import AutoModel, AutoTokenizer  # noqa: F401
+
+    import nemo_mm.training.run
+    import nemo_mm.training.session  # noqa: F401

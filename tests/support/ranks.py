@@ -1,0 +1,129 @@
+"""Run a function as the ranks of a job. They fork from a process that has imported Megatron."""
+
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+import warnings
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from nemo_mm.config import load_config
+from nemo_mm.errors import UserError
+from nemo_mm.training.reports.metrics_file import read_metrics
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank_main(environment, folder, function, arguments, pipe):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    warnings.simplefilter("ignore")
+    try:
+        pipe.send(function(*arguments))
+    except UserError as error:
+        pipe.send(error)
+    except BaseException:
+        pipe.send(RuntimeError(traceback.format_exc()))
+
+
+class Group:
+    def __init__(self, size, function, *arguments, environment=None):
+        job = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        self.processes, self._pipes = [], []
+        for rank in range(size):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank), **(environment or {})}
+            receiver, sender = CONTEXT.Pipe(duplex=False)
+            call = (os.environ | job | own, Path.cwd(), function, arguments, sender)
+            self.processes.append(CONTEXT.Process(target=_rank_main, args=call))
+            self.processes[-1].start()
+            sender.close()
+            self._pipes.append(receiver)
+
+    def outcomes(self, seconds=300):
+        """Each rank's result or exception; None for a rank that died."""
+        results, deadline = {}, time.monotonic() + seconds
+        try:
+            while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+                ready = wait(waiting, deadline - time.monotonic())
+                assert ready, f"a rank hangs; the others gave {list(results.values())}"
+                for pipe in ready:
+                    try:
+                        results[pipe] = pipe.recv()
+                    except EOFError:
+                        results[pipe] = None
+                    if isinstance(results[pipe], RuntimeError):
+                        raise results[pipe]
+        finally:
+            self.kill()
+        return [results[pipe] for pipe in self._pipes]
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+def run_ranks(size, function, *arguments):
+    outcomes = Group(size, function, *arguments).outcomes()
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
+
+
+def train_rank(overrides):
+    from nemo_mm.training.run import train
+
+    train(load_config(overrides))
+    return "done"
+
+
+def settings(run, data, *more):
+    """Five steps of the demo's model."""
+    return [
+        "+conf=demo",
+        "trainer.accelerator=cpu",
+        "trainer.max_steps=5",
+        "trainer.timeout_seconds=120",
+        f"exp_manager.explicit_log_dir={run}",
+        "exp_manager.create_tensorboard_logger=false",
+        f"model.data.data_path={data}",
+        "model.data.num_workers=0",
+        "model.global_batch_size=8",
+        "model.micro_batch_tokens=256",
+        "model.optim.sched.warmup_steps=1",
+        *more,
+    ]
+
+
+def train(run, data, *more, ranks=1):
+    """Returns the lines of `metrics.jsonl`."""
+    assert run_ranks(ranks, train_rank, settings(run, data, *more)) == ["done"] * ranks
+    return read_metrics(Path(run) / "metrics.jsonl")
+
+
+def curve(metrics):
+    return [
+        line[name] for line in metrics for name in ("loss", "grad_norm", "val_loss") if name in line
+    ]
+
+
+TP2 = "model.tensor_model_parallel_size=2"
+SP = "model.sequence_parallel=true"
+PP2 = "model.pipeline_model_parallel_size=2"
+INTERLEAVED = "model.virtual_pipeline_model_parallel_size=2"
+RECOMPUTE = "model.activations_checkpoint_granularity=full"
+OVERLAP = ("model.optim.overlap_grad_sync=true", "model.optim.bucket_cap_mb=0.05")
+FROZEN_LLM = "model.mm_cfg.llm.freeze=true"
+FROZEN_TOWER = "model.mm_cfg.vision_encoder.freeze=true"
+FROZEN_PROJECTOR = "model.mm_cfg.freeze_mm_mlp_adapter=true"

@@ -1,0 +1,48 @@
+"""Small generated datasets."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+GOLDEN = Path(__file__).parents[1] / "data"
+WORDS = ["red", "green", "the", "shape", "left", "fog", "heron", "3", "ü", "了"]
+
+
+def golden(name):
+    return json.loads((GOLDEN / name).read_text(encoding="utf-8"))
+
+
+def noise_picture(seed, width=40, height=30):
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
+
+
+def record(*texts, **fields):
+    turns = [{"from": ("human", "gpt")[at % 2], "value": text} for at, text in enumerate(texts)]
+    return {"conversations": turns, **fields}
+
+
+def write_records(path, records):
+    path = Path(path)
+    lines = "".join(json.dumps(item) + "\n" for item in records)
+    path.write_text(lines if path.suffix == ".jsonl" else json.dumps(records, indent=1))
+    return path
+
+
+def write_mixed(folder, count=30):
+    rng, records = random.Random(0), []
+    for number in range(12):
+        noise_picture(number, rng.randint(20, 60), rng.randint(20, 60)).save(
+            folder / f"{number}.png"
+        )
+    for number in range(count):
+        pictures = [f"{rng.randrange(12)}.png" for _ in range((1, 0, 2, 1, 0)[number % 5])]
+        texts = [
+            " ".join(rng.choices(WORDS, k=rng.randint(1, 14))) for _ in range(2 * rng.randint(1, 3))
+        ]
+        texts[0] = "<image>\n" * len(pictures) + texts[0]
+        records.append(record(*texts, image=pictures))
+    return write_records(folder / "mixed.json", records)
