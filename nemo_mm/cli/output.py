@@ -24,7 +24,9 @@ class _Handler(logging.Handler):
     """Looks up `sys.stderr` each time, as a progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if _rank() == 0 or DEBUG in os.environ or hasattr(record, "every_rank"):
+        if record.levelno >= logging.ERROR:
+            _say_error(record.getMessage())
+        elif _rank() == 0 or DEBUG in os.environ or hasattr(record, "every_rank"):
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
             print(printable(prefix + record.getMessage()), file=sys.stderr, flush=True)
 
@@ -66,16 +68,20 @@ def reporting_mistakes(command: Callable[[], int | None]) -> int:
     except UserError as error:
         if DEBUG in os.environ:
             raise
-        if _is_first_to_say(str(error)):
-            print(printable(f"Error: {error}"), file=sys.stderr, flush=True)
-        else:
-            time.sleep(0.5)  # a launcher ends the other ranks as soon as one exits
+        _say_error(str(error))
         return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as when the output goes to `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+
+
+def _say_error(message: str) -> None:
+    if _is_first_to_say(message):
+        print(printable(f"Error: {message}"), file=sys.stderr, flush=True)
+    else:
+        time.sleep(0.5)  # a launcher ends the other ranks as soon as one exits
 
 
 def _is_first_to_say(message: str) -> bool:

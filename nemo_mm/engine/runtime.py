@@ -21,34 +21,32 @@ from nemo_mm.engine.rendezvous import meet
 from nemo_mm.errors import UserError
 
 T = TypeVar("T")
+_GRACE_SECONDS = 30
 
 
 class Runtime:
     def __init__(self, ranks: Ranks, layout: Layout, machine: Machine, trainer: TrainerConfig):
-        """Joins the job, unless this process has done so already."""
         self.ranks, self.layout, self.machine = ranks, layout, machine
-        timeout = timedelta(seconds=trainer.timeout_seconds)
+        # The watchdog ends a stuck job first, with a better message than a backend's.
+        timeout = timedelta(seconds=trainer.timeout_seconds + _GRACE_SECONDS)
         _set_up_device(machine, ranks)
         workarounds.exchange_one_direction_at_a_time()
-        self._owns_world = not dist.is_initialized()
-        if self._owns_world:
-            store = meet(ranks, trainer.startup_timeout_seconds)
-            backend = "nccl" if machine.on_gpu else "gloo"
-            dist.init_process_group(
-                backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=timeout
-            )
+        self.store = meet(ranks, trainer.startup_timeout_seconds)
+        backend = "nccl" if machine.on_gpu else "gloo"
+        dist.init_process_group(
+            backend, store=self.store, rank=ranks.rank, world_size=ranks.size, timeout=timeout
+        )
         parallel_state.initialize_model_parallel(
             layout.tensor,
             layout.pipeline,
             layout.chunks if layout.chunks > 1 else None,
-            distributed_timeout_minutes=trainer.timeout_seconds / 60,
+            distributed_timeout_minutes=timeout.total_seconds() / 60,
         )
         # Small messages between hosts go over gloo, so that they never wait for a GPU.
         self._control: Any = dist.new_group(backend="gloo", timeout=timeout)
-        self._patient = dist.new_group(
-            backend="gloo", timeout=timedelta(seconds=trainer.startup_timeout_seconds)
-        )
-        self.checkpoint_group = dist.new_group(backend="gloo", timeout=timeout)
+        patience = timedelta(seconds=trainer.startup_timeout_seconds + _GRACE_SECONDS)
+        self._patient = dist.new_group(backend="gloo", timeout=patience)
+        self.checkpoint_group = dist.new_group(backend="gloo", timeout=patience)
         self.tensor_rank: int = parallel_state.get_tensor_model_parallel_rank()
         self.pipeline_rank: int = parallel_state.get_pipeline_model_parallel_rank()
         self.data_rank: int = parallel_state.get_data_parallel_rank()
@@ -58,8 +56,8 @@ class Runtime:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        # After any other error the ranks are out of step, and taking the groups down could hang.
-        if error is None or isinstance(error, UserError):
+        # After an error the ranks may be out of step, and taking NCCL's groups down could hang.
+        if error is None or (isinstance(error, UserError) and not self.machine.on_gpu):
             self.close()
 
     @property
@@ -99,8 +97,7 @@ class Runtime:
 
     def close(self) -> None:
         parallel_state.destroy_model_parallel()
-        if self._owns_world:
-            dist.destroy_process_group()
+        dist.destroy_process_group()
 
     def _gather(self, value: T, group: Any) -> list[T]:
         values: list[Any] = [None] * self.ranks.size

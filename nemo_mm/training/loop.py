@@ -19,6 +19,7 @@ from nemo_mm.training.reports.speed import speed_metrics
 from nemo_mm.training.saver import Saver
 from nemo_mm.training.stepper import Stepper
 from nemo_mm.training.stopping import REASONS, StopRequests
+from nemo_mm.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class Loop:
     saver: Saver
     reporter: Reporter
     stops: StopRequests
+    watchdog: Watchdog
 
     def run(self, stream: Iterator[StepBatch]) -> str | None:
         """Train to the last step, or return the reason for stopping before it."""
@@ -49,20 +51,25 @@ class Loop:
             reason = REASONS[int(stop)] if progress.step < schedule.steps else None
             validates = schedule.validates_after(progress.step) and not reason
             self.reporter.step(progress.step, metrics, always=bool(reason))
-            if save_failed:
-                self.saver.wait()
             if validates and self.job.validation_batches():
-                scores = self.stepper.validate(self.batches.validation())
-                self.reporter.validation(progress.step, scores)
-                metrics |= scores
-            if validates or save_is_due or reason:
-                self.saver.save(progress, metrics)
+                metrics |= self._validate()
+            if save_failed or validates or save_is_due or reason:
+                self.watchdog.now(f"saving step {progress.step}", is_slow=True)
+                self.saver.save(progress, metrics)  # raises if the one before has failed
         self.saver.wait()
         return reason
 
+    def _validate(self) -> dict[str, float]:
+        self.watchdog.now(f"validating step {self.progress.step}")
+        scores = self.stepper.validate(self.batches.validation())
+        self.reporter.validation(self.progress.step, scores)
+        return scores
+
     def _step(self, stream: Iterator[StepBatch]) -> dict[str, float]:
         progress, began = self.progress, time.perf_counter()
+        self.watchdog.now(f"loading the data of step {progress.step + 1}")
         batch = next(stream)
+        self.watchdog.now(f"computing step {progress.step + 1}")
         waited = time.perf_counter() - began
         batch = self.batches.settle(batch)
         lr = self.job.schedule.learning_rate(progress.step + 1)

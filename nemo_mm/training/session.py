@@ -13,7 +13,7 @@ from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.engine.tensor_files import StoredTensors
 from nemo_mm.errors import JobError
-from nemo_mm.files import locked, write_json, write_text
+from nemo_mm.files import fingerprint, locked, write_json, write_text
 from nemo_mm.models.assembly import Model, build_model
 from nemo_mm.training import resume
 from nemo_mm.training.batches import Batches
@@ -25,6 +25,7 @@ from nemo_mm.training.reports.summary import announce
 from nemo_mm.training.saver import Saver
 from nemo_mm.training.stepper import Stepper
 from nemo_mm.training.stopping import StopRequests
+from nemo_mm.training.watchdog import Watchdog
 from nemo_mm.weights.checkpoint import Checkpoint
 from nemo_mm.weights.loading import load_weights
 
@@ -35,6 +36,8 @@ def run_job(job: Job, machine: Machine) -> None:
     config, run = job.config, job.config.exp_manager.run_folder
     with ExitStack() as stack:
         runtime = stack.enter_context(Runtime(job.ranks, job.layout, machine, config.trainer))
+        watchdog = stack.enter_context(Watchdog(runtime.store.clone(), job.ranks, config.trainer))
+        _check_ranks_agree(job, runtime)
         with runtime.together():
             if runtime.is_leader:
                 _claim(run, stack)
@@ -54,6 +57,8 @@ def run_job(job: Job, machine: Machine) -> None:
         batches = Batches(job, runtime, progress)
         stream = stack.enter_context(batches.training())  # workers fork while memory is small
         model, stepper, referred = _build(job, runtime, saved)
+        for chunk in model.chunks:
+            chunk.register_forward_pre_hook(lambda *_: watchdog.tick())
         announce(job, runtime, model, saved)
         with runtime.together():
             saver = stack.enter_context(
@@ -61,7 +66,9 @@ def run_job(job: Job, machine: Machine) -> None:
             )
             reporter = stack.enter_context(closing(Reporter(job, progress.step, runtime.is_leader)))
         _note_state(job, "running", progress)
-        reason = Loop(job, runtime, progress, batches, stepper, saver, reporter, stops).run(stream)
+        reason = Loop(
+            job, runtime, progress, batches, stepper, saver, reporter, stops, watchdog
+        ).run(stream)
         stops.honoured()
         _note_state(job, "stopped" if reason else "finished", progress, reason)
     if reason:
@@ -72,6 +79,24 @@ def run_job(job: Job, machine: Machine) -> None:
         )
     else:
         log.info("Finished %d steps. The run is in %s", progress.step, run)
+
+
+def _check_ranks_agree(job: Job, runtime: Runtime) -> None:
+    """Nodes read their own files and caches. If those differ, so would the steps."""
+    own = {
+        "data": [part.digest for part in job.data.corpus.parts],
+        "samples, as when media are missing": job.data.corpus.lengths.tobytes().hex(),
+        "tokenizer": job.processor.tokenizer.fingerprint(),
+        "model": [job.layout, job.layers, job.architecture.decoder, job.architecture.tower],
+        "settings": [job.schedule, job.config.model.seed, job.config.model.global_batch_size],
+    }
+    views = runtime.gather({name: fingerprint(value) for name, value in own.items()})
+    for name in own:
+        if other := next((rank for rank, v in enumerate(views) if v[name] != views[0][name]), 0):
+            raise JobError(
+                f"Rank {other} and rank 0 differ in their {name}. Give every node the same "
+                "files, command line and version of nemo_mm."
+            )
 
 
 def _claim(run: Path, stack: ExitStack) -> None:

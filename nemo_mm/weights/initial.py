@@ -22,7 +22,9 @@ def initial_value(key: str, shape: Shape, decoder: DecoderShape, std: float, see
         return torch.zeros(shape)
     if len(shape) == 1 and key.endswith("weight"):  # a norm
         return torch.full(shape, float(not (in_decoder and decoder.normalization == "layernorm1p")))
-    if not in_decoder:
+    if "position_embedding" in key:  # as strong as the patches, or places are learnt very late
+        std = 1.0
+    elif not in_decoder:
         std = 1 / math.sqrt(math.prod(shape[1:] or shape))
     elif key.endswith(("linear_proj.weight", "linear_fc2.weight")):
         std /= math.sqrt(2 * decoder.num_layers)  # the residual stream adds them all up

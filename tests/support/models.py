@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
@@ -9,7 +10,10 @@ from nemo_mm.config import load_config
 from nemo_mm.data.text.tokenizer_files import built_in
 from nemo_mm.engine.machine import inspect_machine
 from nemo_mm.engine.ranks import Ranks
+from nemo_mm.errors import WeightsError
+from nemo_mm.hub import locate
 from nemo_mm.training.job import check_layout, prepare_job
+from nemo_mm.weights.checkpoint import find_checkpoint
 
 VOCABULARY = 400  # more than the built-in tokenizer has, as with Qwen
 
@@ -41,10 +45,10 @@ def save_decoder(folder, family="llama", **options):
     return model
 
 
-def save_tower(folder, family="clip"):
+def save_tower(folder, family="clip", seed=1):
     from transformers import CLIPImageProcessorPil, SiglipImageProcessorPil
 
-    torch.manual_seed(1)
+    torch.manual_seed(seed)
     config = AutoConfig.for_model(
         f"{family}_vision_model",
         hidden_size=24,
@@ -106,3 +110,24 @@ def whole_tensors(shards_of_ranks):
 
 def portable(shards):
     return [(s.key, s.whole_shape, s.slices, s.data.float().cpu().numpy().copy()) for s in shards]
+
+
+def downloaded(name):
+    """The folder of a hub model. Without a network, the test is skipped."""
+    try:
+        return locate(name, "the test").weight_files()[0].parent
+    except WeightsError as error:
+        pytest.skip(f"needs {name} from the Hugging Face hub: {error}")
+
+
+def saved_tensors(run):
+    """Weights and optimizer state in a run's newest checkpoint."""
+    from nemo_mm.engine.tensor_files import StoredTensors
+
+    stored = StoredTensors(find_checkpoint(run).folder)
+    return {key: stored.read(key) for key in stored.shapes}
+
+
+def assert_same_bits(found, expected):
+    assert found.keys() == expected.keys()
+    assert [key for key in found if not torch.equal(found[key], expected[key])] == []

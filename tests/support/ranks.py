@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import socket
 import time
 import traceback
@@ -127,3 +128,11 @@ OVERLAP = ("model.optim.overlap_grad_sync=true", "model.optim.bucket_cap_mb=0.05
 FROZEN_LLM = "model.mm_cfg.llm.freeze=true"
 FROZEN_TOWER = "model.mm_cfg.vision_encoder.freeze=true"
 FROZEN_PROJECTOR = "model.mm_cfg.freeze_mm_mlp_adapter=true"
+
+
+def roll_back(run, step, to):
+    """A copy of a run as it would be after a stop at `step`."""
+    name = f"checkpoints/step_{step:08d}"
+    shutil.copytree(Path(run, name), Path(to, name))
+    shutil.copy(Path(run, "metrics.jsonl"), to)
+    return to

@@ -2,6 +2,7 @@
 
 import json
 import random
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -46,3 +47,23 @@ def write_mixed(folder, count=30):
         texts[0] = "<image>\n" * len(pictures) + texts[0]
         records.append(record(*texts, image=pictures))
     return write_records(folder / "mixed.json", records)
+
+
+def write_video(path, frames, rate=8, codec="libx264", **options):
+    import av
+
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate, options)
+        stream.width, stream.height = frames[0].size
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        container.mux(stream.encode())
+    return Path(path)
+
+
+def write_sound(path, channels, rate):
+    """`channels` is [samples, channels], from -1 to 1."""
+    with wave.open(str(path), "wb") as file:
+        file.setparams((channels.shape[1], 2, rate, 0, "NONE", ""))
+        file.writeframes((channels * 32767).astype("<i2").tobytes())
+    return Path(path)

@@ -32,6 +32,8 @@ USUAL_NAMES = {
     "audios": ("audio", "audios"),
 }
 _LISTS = ("messages", "history", "images", "videos", "audios")
+# Under other names, a text that looks like a message is still a text.
+_MAY_BE_MESSAGES = ("prompt", "completion", "chosen", "rejected")
 _SAME_NAMES: dict[str, Any] = {role: role for role in USUAL_NAMES}
 _TIDY = Columns(
     **_SAME_NAMES,
@@ -81,12 +83,12 @@ def _pick_columns(record: Record, dataset: DatasetConfig) -> tuple[Record, dict[
     """The values by their role, and the name that each had. Other columns are ignored."""
     present = {column_name(str(name)): value for name, value in record.items()}
     values: Record = {}
-    names = {}
+    names: dict[str, str] = {}
     for role, usual in USUAL_NAMES.items():
         chosen = getattr(dataset, role)
         for name in [column_name(chosen)] if chosen else usual:
             if name in present and values.get(role) in (None, "", []):
-                values[role], names[role] = _tidy_value(present[name], role), name
+                values[role], names[role] = _tidy_value(present[name], role, name), name
     if not values.keys() & {"messages", "prompt", "query", "chosen"}:
         raise DataError(
             f"no known format has the fields {list(record)!r:.200}; name the columns in "
@@ -95,7 +97,7 @@ def _pick_columns(record: Record, dataset: DatasetConfig) -> tuple[Record, dict[
     return values, names
 
 
-def _tidy_value(value: Any, role: str) -> Any:
+def _tidy_value(value: Any, role: str, name: str) -> Any:
     if isinstance(value, float) and value != value:  # pandas writes NaN for an empty cell
         return None
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") and role != "tools":
@@ -104,7 +106,7 @@ def _tidy_value(value: Any, role: str) -> Any:
         spoken = bool(items) and all(
             isinstance(item, dict) and item.keys() & {"role", "from"} for item in items
         )
-        if (role in _LISTS and isinstance(nested, list)) or (spoken and role != "query"):
+        if (role in _LISTS and isinstance(nested, list)) or (spoken and name in _MAY_BE_MESSAGES):
             return nested
     return as_text(value)
 
@@ -132,10 +134,22 @@ def _convert(
     if name == "standard" and ranking and values.get("prompt") is None:
         values = values | _split_text_pair(values)
     if name in ("alpaca", "standard"):
-        conversation = converters.alpaca(values, _TIDY_PAIR if ranking else _TIDY)
+        conversation = _convert_alpaca(values, names, dataset, ranking)
         conversation.raw = name == "standard"
         return conversation, name
     return _convert_chat(values, dataset, ranking, repairs), name
+
+
+def _convert_alpaca(
+    values: Record, names: dict[str, str], dataset: DatasetConfig, ranking: bool
+) -> Conversation:
+    """Under the record's own names for its columns, which the errors then use."""
+    own: dict[str, Any] = {
+        role: names.get(role) or getattr(dataset, role) or usual[0]
+        for role, usual in USUAL_NAMES.items()
+    }
+    record = {own[role]: value for role, value in values.items()}
+    return converters.alpaca(record, Columns(**own, ranking=ranking))
 
 
 def _format_of(values: Record, names: dict[str, str], ranking: bool) -> str:

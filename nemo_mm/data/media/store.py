@@ -117,9 +117,6 @@ class TarStore(MediaStore):
         more = len(self._archives) - 1
         return f"{self._archives[0]}" + (f" and {more} more shard(s)" if more else "")
 
-    def __len__(self) -> int:
-        return len(self._members)
-
     def find(self, name: str) -> str | None:
         return name if self._entry(name) is not None else None
 

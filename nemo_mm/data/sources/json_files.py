@@ -145,6 +145,8 @@ class _Stream:
             except ValueError as error:
                 self._go_on_after(error)
             else:
+                if any(row.size > MAX_RECORD_CHARACTERS for row in rows):
+                    raise self._refusal(TOO_LARGE)
                 self._move_to(end)
                 return rows
 

@@ -12,6 +12,7 @@ from nemo_mm.errors import ConfigError, DataError, first_line
 
 # Some templates print today's date, which would change the data from day to day.
 _FIXED_DATE = datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _MARKERS = ["Zq0system", "Zq1question", "Zq2answer", "Zq3question", "Zq4answer"]
 # A mark in the Jinja source -> the built-in template to offer.
 _LOOKALIKES = {
@@ -61,12 +62,16 @@ def _apply(tokenizer: Any, messages: list[dict[str, str]], prompt: bool = False)
     try:
         return tokenizer.apply_chat_template(
             messages,
+            chat_template=_TODAY.sub(_fixed_date, tokenizer.get_chat_template()),
             tokenize=False,
             add_generation_prompt=prompt,
-            strftime_now=_FIXED_DATE.strftime,
         )
     except Exception as error:  # a template may raise anything
         raise _refusal(tokenizer, f"it fails with '{first_line(error)}'") from error
+
+
+def _fixed_date(call: re.Match[str]) -> str:
+    return repr(_FIXED_DATE.strftime(call[2]))
 
 
 def _refusal(tokenizer: Any, cause: str) -> DataError:

@@ -15,6 +15,7 @@ from nemo_mm.data.text.templates import BOS, EOS, TEMPLATES
 from nemo_mm.data.text.tokenizer_files import LEADING_SPACE
 from nemo_mm.errors import ConfigError, DataError
 
+MAX_TEXT_CHARACTERS = 4_000_000  # about a million tokens, and seconds of work
 _NEVA_TOKENS = [f"<extra_id_{number}>" for number in range(8)]
 _TURN_TOKENS = {token for template in TEMPLATES.values() for token in template.special_tokens}
 _MEANT_FOR_MESSAGES = re.compile(r"</?(think|tool_call|tool_response|t\d+)>|\[/?\w*TOOL\w*\]")
@@ -81,6 +82,10 @@ class Tokenizer:
         """
         opening = self._in_markup[EOS] if continues else self._leading_space
         texts = [opening, *(p.text if p.typed else self._guard(p.text) for p in pieces)]
+        if sum(map(len, texts)) > MAX_TEXT_CHARACTERS:
+            raise DataError(
+                f"the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters; split it"
+            )
         try:
             encoding = self.backend.encode("".join(texts), add_special_tokens=False)
         except (TypeError, UnicodeError) as error:

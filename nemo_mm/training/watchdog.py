@@ -1,0 +1,121 @@
+"""End the job when a rank is dead or stuck, and say which one."""
+
+import json
+import logging
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from nemo_mm.config.schema import TrainerConfig
+from nemo_mm.engine.ranks import Ranks
+from nemo_mm.errors import JobError
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0
+_ROLL_CALL = "roll call"
+_RESUME = "The same command resumes the run from its last checkpoint."
+
+
+class _Place(NamedTuple):
+    number: int
+    """All ranks pass the same places in the same order, so the lowest holds up the others."""
+    doing: str
+    patience: float
+
+
+class Watchdog:
+    """A context. A rank that stands still, or loses a peer, calls the roll through the store.
+
+    The main thread may be inside a collective for good, so the process is ended from another.
+    """
+
+    def __init__(self, store: dist.Store, ranks: Ranks, trainer: TrainerConfig) -> None:
+        self._store, self._ranks, self._trainer = store, ranks, trainer
+        self._place = _Place(0, "starting", trainer.startup_timeout_seconds)
+        self._idle_seconds = 0.0  # counted, not measured: a suspended job is not stuck
+        self._alarm, self._closed = threading.Event(), threading.Event()
+        self._answers: dict[int, _Place] = {}
+        # All use of the store is in one thread, since a frozen host blocks it.
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+
+    def __enter__(self) -> "Watchdog":
+        self._listener.start()
+        threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if _is_lost_peer(error):
+            self._alarm.set()
+            threading.Event().wait()  # `_watch` ends the process
+        self._closed.set()
+        if isinstance(error, torch.OutOfMemoryError):
+            raise JobError(
+                f"Rank {self._ranks.rank} ran out of memory while {self._place.doing}. Lower "
+                "model.micro_batch_tokens, set model.activations_checkpoint_granularity=full, or "
+                "choose a layout with `nemo-mm plan`."
+            ) from error
+
+    def now(self, doing: str, is_slow: bool = False) -> None:
+        """Every rank makes the same calls. Reading and writing weights is slow."""
+        trainer = self._trainer
+        patience = trainer.startup_timeout_seconds if is_slow else trainer.timeout_seconds
+        self._place = _Place(self._place.number + 1, doing, patience)
+        self.tick()
+
+    def tick(self) -> None:
+        """This rank has got on a little."""
+        self._idle_seconds = 0.0
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_POLL_SECONDS):
+            self._idle_seconds += _POLL_SECONDS
+            if self._idle_seconds > self._place.patience or self._alarm.is_set():
+                self._end()
+
+    def _listen(self) -> None:
+        with suppress(RuntimeError):  # the store's host is gone, perhaps because it has finished
+            while not self._alarm.is_set() and not self._store.check([_ROLL_CALL]):
+                if self._closed.wait(_POLL_SECONDS):
+                    return
+            self._alarm.set()
+            self._store.append(_ROLL_CALL, json.dumps([self._ranks.rank, *self._place]) + "\n")
+            time.sleep(3 * _POLL_SECONDS)
+            answers = map(json.loads, self._store.get(_ROLL_CALL).splitlines())
+            self._answers = {rank: _Place(*place) for rank, *place in answers}
+            time.sleep(2 * _POLL_SECONDS)  # this process may host the store that others still read
+
+    def _end(self) -> NoReturn:
+        self._alarm.set()
+        self._listener.join(8 * _POLL_SECONDS)
+        log.error("%s %s", self._diagnosis(), _RESUME)
+        os._exit(1)
+
+    def _diagnosis(self) -> str:
+        ranks, answers = self._ranks, self._answers
+        if not answers:
+            return f"The host of rank 0, at {ranks.address}, has died or does not answer."
+        if silent := [rank for rank in range(ranks.size) if rank not in answers]:
+            return f"{_named(silent)} died or does not answer. Its own log may tell why."
+        last = min(answers.values())
+        behind = sorted(rank for rank, place in answers.items() if place == last)
+        is_slow = last.patience != self._trainer.timeout_seconds
+        return (
+            f"{_named(behind)} got stuck while {last.doing}, or lost the network. If that takes "
+            f"over {last.patience:g} s, raise trainer.{'startup_' * is_slow}timeout_seconds."
+        )
+
+
+def _is_lost_peer(error: BaseException | None) -> bool:
+    is_from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+    return is_from_gloo or isinstance(error, dist.DistNetworkError | dist.DistStoreError)
+
+
+def _named(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 16} more" * (len(ranks) > 16)
+    return f"Rank {', '.join(map(str, ranks[:16]))}{more}"

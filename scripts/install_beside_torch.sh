@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Install nemo_mm into an environment whose GPU libraries must stay as they are. If it needed
+# other versions of them, pip would stop with a conflict rather than replace them.
+set -euo pipefail
+
+kept=$(mktemp)
+trap 'rm -f "$kept"' EXIT
+python -m pip list --format freeze |
+  grep -iE '^(torch|triton|pytorch.triton|transformer.engine|apex|flash.attn)[a-z0-9_-]*==' >"$kept"
+python -m pip install --no-cache-dir --constraint "$kept" "${1:-.}"
+nemo-mm --version

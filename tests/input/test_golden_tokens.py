@@ -1,0 +1,250 @@
+"""Media blocks, frames, truncation, collators and bin packing against their reference values."""
+
+import random
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_mm.config.architecture import describe_model, projector_shape
+from nemo_mm.data import knapsack_rows, neva_collate
+from nemo_mm.data.conversation import LeftOutError
+from nemo_mm.data.media.pixels import Resizer
+from nemo_mm.data.media.video import Sampling
+from nemo_mm.data.media_tokens import MediaTokens, features_per_frame
+from nemo_mm.data.packs import algorithms
+from nemo_mm.data.sample import Medium
+from nemo_mm.data.text.render import text_of
+from nemo_mm.data.text.truncation import Supervision, infer_seqlen
+from nemo_mm.errors import ConfigError, DataError
+from nemo_mm.models.projectors import merge_patches
+from tests.input.test_templates import PICTURE, chat
+from tests.support import text
+from tests.support.samples import golden, noise_picture
+
+MEDIA = golden("neva/media_tokens.json")
+CUTS = golden("datasets/truncation.json")
+
+
+def runs(pairs):
+    grouped = groupby((pair for pair in pairs if pair[1]), lambda pair: pair[0])
+    return [[name, sum(count for _, count in group)] for name, group in grouped]
+
+
+def expand(options):
+    demo = describe_model(text.model_settings())
+    tower = replace(demo.tower, patch_dim=options["patch_dim"])
+    model = replace(demo, tower=tower, projector=projector_shape(options["mm_mlp_adapter_type"]))
+    features = features_per_frame(model, *options["image_size"]) * options.get("num_frames", 1)
+    return features, MediaTokens.of_neva(options["model_type"], options["use_im_start_end"]).block(
+        0, features
+    )
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in MEDIA["expansions"] if "lita" not in case["settings"]]
+)
+def test_placeholders_expand(case):
+    if not case["valid"]:
+        with pytest.raises(ConfigError, match="use_im_start_end=true"):
+            expand(case["settings"])
+        return
+    features, block = expand(case["settings"])
+    assert features == case["feature_vectors"]
+    assert runs((piece.text, piece.repeat) for piece in block) == case["runs"]
+    assert (
+        runs(("feature" if p.overwritten else p.text, p.repeat) for p in block)
+        == case["embedded_runs"]
+    )
+
+
+@pytest.mark.parametrize("case", MEDIA["sep_image_conv_front"])
+def test_sep_image_conv_front(case):
+    made = text.processor("v1", "model.data.sep_image_conv_front=true")
+    medium = Medium(case["media_type"], "a", case["num_frames"] or 1, 32, 32)
+    assert f" USER: {case['output']} ASSISTANT:" in text_of(
+        made.render(chat(case["input"], "b"), [medium])
+    )
+
+
+@pytest.mark.parametrize("case", MEDIA["frame_selection"])
+def test_frame_selection(case):
+    sampling = Sampling(num_frames=case["num_frames"], single_frame=case["splice_single_frame"])
+    assert sampling.indices(case["video_length"], 0) == case["indices"]
+
+
+@pytest.mark.parametrize(
+    ("frames", "seconds", "count"), [(300, 10.3, 20), (5, 10, 5), (9, 0.2, 1), (9000, 300, 128)]
+)
+def test_frames_by_rate(frames, seconds, count):
+    indices = Sampling().indices(frames, seconds)
+    assert len(set(indices)) == len(indices) == count and indices[-1] == (frames - 1) * (count > 1)
+
+
+@pytest.mark.parametrize("case", MEDIA["downsample_order"])
+def test_downsample_order(case):
+    patches = torch.arange(1, case["grid"] ** 2 + 1)[None, :, None]
+    assert (
+        merge_patches(patches, case["grid"], projector_shape("mlp_downsample"))[0].tolist()
+        == case["output"]
+    )
+
+
+@pytest.mark.parametrize("case", MEDIA["aspect_shapes"])
+def test_aspect_shapes(case):
+    tower = replace(
+        describe_model(text.model_settings()).tower, image_size=224, short_side=224, patch_dim=14
+    )
+    resize, size = Resizer(tower, case["mode"]), (case["width"], case["height"])
+    assert resize(noise_picture(0, *size), *resize.input_size(*size)).shape == (
+        *case["output_shape"][1:],
+        3,
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "budget", "new_source", "new_target"),
+    [*CUTS["infer_seqlen"], [14, 30, 22, 7, 15]],
+)
+def test_infer_seqlen(source, target, budget, new_source, new_target):
+    assert infer_seqlen(source, target, budget) == (new_source, new_target)
+
+
+def supervision(case):
+    options = dict(case["options"])
+    return Supervision(
+        limit=options.pop("cutoff_len"), eos_id=case["eos_id"], proportional=True, **options
+    )
+
+
+@pytest.mark.parametrize("case", CUTS["supervised"])
+def test_supervised_samples(case):
+    tokens = np.array([token for turn in case["turns"] for side in turn for token in side])
+    tokens, labels, _ = supervision(case).apply(
+        tokens, [(len(s), len(t)) for s, t in case["turns"]]
+    )
+    assert {"input_ids": tokens.tolist(), "labels": labels.tolist()} == case["expected"]
+
+
+@pytest.mark.parametrize("case", CUTS["pairwise"])
+def test_pairs(case):
+    prompt, *answers = (np.array(case[f"{name}_ids"]) for name in ("prompt", "chosen", "rejected"))
+    prompt, answers = supervision(case).apply_to_pair(prompt, answers)
+    for side, answer in zip(("chosen", "rejected"), answers, strict=True):
+        assert [*prompt, *answer] == case["expected"][f"{side}_input_ids"]
+        assert [*[-100] * len(prompt), *answer] == case["expected"][f"{side}_labels"]
+
+
+@pytest.mark.parametrize("mode", ["right", "proportional"])
+def test_no_limit_cuts_through_a_picture_or_leaves_nothing_to_learn(mode):
+    conversation, outcomes = (
+        chat("x<image>y", "bbb", "zz<image>", "dddddd", images=["a", "b"]),
+        set(),
+    )
+    for limit in range(1, 50):
+        made = text.processor(
+            "chatml", f"model.data.truncation={mode}", f"model.encoder_seq_length={limit}"
+        )
+        try:
+            sample = made.sample(conversation, [PICTURE] * 2)
+        except LeftOutError as error:
+            assert f"encoder_seq_length={limit}" in str(error)
+            outcomes.add("left out")
+            continue
+        block = [made.tokenizer.token_id(f"<extra_id_{n}>") for n in (4, 3, 3, 5)]
+        assert [sample.tokens[slot.start :][: slot.length].tolist() for slot in sample.slots] == [
+            block
+        ] * 2
+        assert sample.length <= limit and sample.target_count
+        outcomes.add("cut" if sample.was_cut else "whole")
+    assert outcomes == {"left out", "cut", "whole"}
+
+
+def test_eod_mask_loss():
+    kept, masked = (
+        text.processor("yi", f"model.data.eod_mask_loss={on}").sample(chat(*"abcd"), [])
+        for on in (False, True)
+    )
+    assert kept.target_count - masked.target_count == 1  # the newline after the first <|im_end|>
+
+
+def lengths_of(bins, lengths):
+    return [[lengths[item] for item in found] for found in bins]
+
+
+@pytest.mark.parametrize("case", CUTS["knapsack"])
+def test_knapsack(case):
+    lengths = case["lengths"]
+    assert (
+        lengths_of(algorithms.pack("greedy_knapsack", lengths, case["capacity"], 0, 1000), lengths)
+        == case["bins"]
+    )
+
+
+@pytest.mark.parametrize("case", golden("neva/packed/expected.json")["bin_packing"])
+def test_first_fit(case):
+    lengths, capacity = case["lengths"], case["max_seq_length"]
+    if case["algorithm"] == "first_fit":
+        bins = algorithms.first_fit(lengths, capacity, range(len(lengths)))
+    else:
+        bins = algorithms.pack(case["algorithm"], lengths, capacity, 0, 1000)
+    assert lengths_of(bins, lengths) == case["bins"]
+
+
+@pytest.mark.parametrize(
+    "name", ["first_fit_decreasing", "first_fit_shuffle", "shuffle_and_pack", "greedy_knapsack"]
+)
+def test_no_pack_is_empty_or_too_long(name):
+    for seed in range(30):
+        rng = random.Random(seed)
+        lengths = [rng.randint(1, 20) for _ in range(rng.randrange(60))]
+        bins = algorithms.pack(name, lengths, 20, seed, 25)
+        assert sorted(item for found in bins for item in found) == list(range(len(lengths)))
+        assert all(0 < sum(found) <= 20 for found in lengths_of(bins, lengths))
+        assert bins == algorithms.pack(name, lengths, 20, seed, 25)
+    with pytest.raises(DataError, match="21 tokens"):
+        algorithms.pack(name, [3, 21], 20, 0, 25)
+
+
+@pytest.mark.parametrize("case", CUTS["packing"])
+def test_knapsack_rows(case):
+    samples = [
+        {
+            "input_ids": s["source_ids"] + s["target_ids"],
+            "labels": [-100] * len(s["source_ids"]) + s["target_ids"],
+        }
+        for s in case["samples"]
+    ]
+    rows = knapsack_rows(samples, pad_id=case["pad_id"], **case["options"])
+    assert {name: array.tolist() for name, array in rows.items()} == case["expected"]
+
+
+@pytest.mark.parametrize(
+    "case", golden("neva/collator.json")["cases"], ids=lambda case: case["name"]
+)
+def test_nevas_collator(case):
+    instances = [
+        item
+        | {
+            "media": np.stack(
+                [np.full(item["media_shape"][1:], fill) for fill in item["media_fill"]]
+            )
+        }
+        for item in case["instances"]
+    ]
+    batch, expected = (
+        neva_collate(instances, case["settings"]["eod_mask_loss"], case["settings"]["eos_id"]),
+        case["batch"],
+    )
+    assert {name: list(tensor.shape) for name, tensor in batch.items()} == expected["shapes"]
+    assert {name: str(tensor.dtype)[6:] for name, tensor in batch.items()} == expected["dtypes"]
+    for name in batch.keys() - {"media", "attention_mask"}:
+        assert batch[name].tolist() == expected[name], name
+    assert (batch["media"].flatten(2) == torch.tensor(expected["media_fill"])[..., None]).all()
+    ones = torch.ones_like(batch["attention_mask"])
+    assert torch.equal(
+        batch["attention_mask"],
+        ones if expected["attention_mask_pattern"] == "all_ones" else ones.triu(1),
+    )
