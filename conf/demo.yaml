@@ -5,8 +5,8 @@ defaults:
   - _self_
 
 trainer:
-  max_steps: 500
-  val_check_interval: 250
+  max_steps: 400
+  val_check_interval: 200
 
 exp_manager:
   name: demo

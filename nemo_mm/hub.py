@@ -1,5 +1,6 @@
 """Find a pretrained model's files, in a folder or on the Hugging Face hub."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,13 @@ from nemo_mm.errors import WeightsError, first_line
 from nemo_mm.files import file_digest, fingerprint, read_json
 
 _DESCRIPTION_FILES = ["*.json", "*.model", "*.txt", "*.jinja"]
-_WEIGHT_FORMATS = (["model*.safetensors"], ["pytorch_model*.bin"])  # in order of preference
+WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
 _SUBFOLDERS = ["*/*"]
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where pretrained files come from: a folder, or one revision of a hub model."""
+    """Where pretrained files come from: a folder, a file, or one revision of a hub model."""
 
     name: str
     revision: str | None = None
@@ -23,18 +24,16 @@ class Source:
         """The folder with the configuration and the tokenizer. No weights are fetched."""
         return self._fetch(_DESCRIPTION_FILES)
 
-    def weight_files(self) -> list[Path]:
-        for patterns in _WEIGHT_FORMATS:
-            folder = self._fetch(patterns)
-            if files := sorted(path for pattern in patterns for path in folder.glob(pattern)):
+    def weight_files(self, patterns: Sequence[str] = WEIGHT_FILES) -> list[Path]:
+        if self.revision is None and Path(self.name).is_file():
+            return [Path(self.name)]
+        for pattern in patterns:
+            if files := sorted(self._fetch([pattern]).glob(pattern)):
                 return files
-        raise WeightsError(
-            f"{self.name} holds no weights: expected model*.safetensors or pytorch_model*.bin."
-        )
+        raise WeightsError(f"{self.name} holds no weights: expected {' or '.join(patterns)}.")
 
-    def digest(self, cache: Path) -> str:
-        """Of the weights. The hub names its files by their hash; other files are read, once."""
-        files = self.weight_files()
+    def digest(self, files: list[Path], cache: Path) -> str:
+        """The hub names its files by their hash; other files are read, once."""
         if self.revision and all(file.is_symlink() for file in files):
             return fingerprint([file.readlink().name for file in files])
         return fingerprint([file_digest(file, cache) for file in files])
@@ -50,7 +49,7 @@ class Source:
     def _fetch(self, patterns: list[str]) -> Path:
         if self.revision is None:
             if not Path(self.name).is_dir():
-                raise WeightsError(f"The model folder {self.name} is missing. Put it back.")
+                raise WeightsError(f"The model {self.name} is missing. Put it back.")
             return Path(self.name)
         return _snapshot(self.name, self.revision, patterns)
 
@@ -67,6 +66,12 @@ def locate(name: str, key: str) -> Source:
         return Source(name, revision=_snapshot(name, None, _DESCRIPTION_FILES).name)
     except WeightsError as error:
         raise WeightsError(f"{key}: {error}") from error
+
+
+def locate_file(name: str, key: str) -> Source:
+    if not (path := Path(name).expanduser()).is_file():
+        raise WeightsError(f"{key}={name} {'is no file' if path.exists() else 'does not exist'}.")
+    return Source(str(path.resolve()))
 
 
 _snapshots: dict[tuple[str, str, str], Path] = {}

@@ -1,8 +1,12 @@
+import json
 import os
 
 import pytest
 
 from tests.support import samples
+
+# The tests run side by side, and the models are too small to gain from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,3 +41,13 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.device_count():
             pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session")
+def pair_data(mixed_data):
+    """The same records, with a rejected answer of another length beside the last one."""
+    records = json.loads(mixed_data.read_text())
+    for number, item in enumerate(records):
+        item["chosen"] = item["conversations"].pop()
+        item["rejected"] = {"from": "gpt", "value": " ".join(samples.WORDS[: 1 + number % 9])}
+    return samples.write_records(mixed_data.with_name("pairs.json"), records)

@@ -1,13 +1,113 @@
 """`nemo-mm plan` and `nemo-mm doctor`."""
 
 import argparse
-from typing import Any
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
-from nemo_mm.cli.arguments import add_command
+from nemo_mm.cli.arguments import add_command, positive
+from nemo_mm.errors import ConfigError
+
+if TYPE_CHECKING:
+    from nemo_mm.planning.search import Plan
+
+_SHOWN = 5
 
 
 def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "plan", plan, "+conf=NAME [--gpus N] [--memory GIB] [options]")
+    parser.add_argument(
+        "--gpus",
+        type=positive,
+        metavar="N",
+        help="default: trainer.devices x trainer.num_nodes, or 8",
+    )
+    parser.add_argument(
+        "--memory", type=float, default=80, metavar="GIB", help="of one GPU; default: 80"
+    )
+    parser.add_argument(
+        "--gpus-per-node", type=positive, metavar="N", help="default: trainer.devices, or 8"
+    )
+    parser.add_argument(
+        "--sample-tokens",
+        type=positive,
+        metavar="N",
+        help="a typical sample's length, media included",
+    )
     add_command(commands, "doctor", doctor, usage="[+conf=NAME]")
+
+
+def plan(options: argparse.Namespace, overrides: list[str]) -> int:
+    """Show memory and work per stage, and the layouts that fit. Needs no GPU and no weights.
+
+    The exit status is 1 if none fits.
+    """
+    from nemo_mm.config import load_config
+    from nemo_mm.planning.known_models import describe_for_planning
+    from nemo_mm.planning.search import USABLE_SHARE, Cluster, Planner, typical_sample
+
+    config = load_config(overrides)
+    devices = (
+        config.trainer.devices
+        if isinstance(config.trainer.devices, int) and config.trainer.devices > 0
+        else 8
+    )
+    cluster = Cluster(
+        options.gpus or devices * (config.trainer.num_nodes or 1),
+        options.gpus_per_node or devices,
+        options.memory,
+    )
+    architecture = describe_for_planning(config.model)
+    sample = typical_sample(config, architecture, options.sample_tokens)
+    planner = Planner(config, architecture, cluster, sample)
+    print(
+        f"{cluster.gpus:,} GPU(s) of {cluster.memory_gib:g} GiB, of which {USABLE_SHARE:.0%} "
+        f"count. A step has {config.model.global_batch_size} samples, each taken to have "
+        f"{sample.tokens} tokens and {sample.frames} picture(s).\n"
+    )
+    try:
+        _print_stages("As configured", planner.as_configured())
+    except ConfigError as error:
+        print(f"As configured: {error}\n")
+    if not (plans := planner.fitting()):
+        print("No layout fits. Take more GPUs, use LoRA, or lower model.encoder_seq_length.")
+        return 1
+    _print_stages("Best", plans[0])
+    print("Layouts that fit, the fastest first by estimate:")
+    for found in plans[:_SHOWN]:
+        print(
+            f"  {_title(found)}: {found.peak_gib:.1f} GiB, {found.seconds / plans[0].seconds:.2f} "
+            "x the time"
+        )
+        print(f"    {' '.join(found.overrides())}")
+    if config.model.global_batch_size < cluster.gpus:
+        print(
+            "With fewer samples a step than GPUs, these mostly wait. Raise model.global_batch_size."
+        )
+    return 0
+
+
+def _title(plan: "Plan") -> str:
+    return f"{plan.layout}" + ", recomputed" * plan.recomputes
+
+
+def _print_stages(heading: str, plan: "Plan") -> None:
+    print(f"{heading}: {_title(plan)}. Per GPU, in GiB:")
+    titles = (
+        "stage layers parameters work weights gradients optimizer activations total host-to-save"
+    )
+    rows = [titles.split()]
+    for stage, (memory, work) in enumerate(zip(plan.memory, plan.work, strict=True)):
+        layers = "+".join(map(str, plan.layers[stage :: plan.layout.pipeline]))
+        sizes = (f"{size / 2**30:.2f}" for size in (*memory[1:5], memory.total, memory.saving))
+        rows.append(
+            [str(stage), layers, f"{memory.parameters:,}", f"{work / sum(plan.work):.0%}", *sizes]
+        )
+    runs = (list(run) for _, run in groupby(rows, lambda row: row[1:]))  # equal stages share a row
+    rows = [[run[0][0] + f"-{run[-1][0]}" * (len(run) > 1), *run[0][1:]] for run in runs]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("".join(cell.rjust(width + 2) for cell, width in zip(row, widths, strict=True)))
+    print()
 
 
 def doctor(options: argparse.Namespace, overrides: list[str]) -> None:

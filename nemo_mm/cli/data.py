@@ -54,7 +54,7 @@ def add_commands(parent: Any) -> None:
 
 def _load(overrides: list[str]) -> tuple["Config", "Processor"]:
     from nemo_mm.config import load_config
-    from nemo_mm.config.architecture import describe_model
+    from nemo_mm.config.describe import describe_model
     from nemo_mm.data.processor import Processor
 
     config = load_config(overrides)
@@ -117,12 +117,15 @@ def prepare(options: argparse.Namespace, overrides: list[str]) -> None:
     """Download the models and build the index, so that training needs no network."""
     from nemo_mm.data.dataset import open_run_data
     from nemo_mm.files import cache_folder
+    from nemo_mm.weights.origins import Weights
 
     config, processor = _load(overrides)
     data = open_run_data(config.model, processor)
-    for source in processor.architecture.sources().values():
-        source.digest(cache_folder(config.model.data.cache_dir))
-        log.info("%s is in %s", source.name, source.folder())
+    Weights(
+        processor.architecture, config.model, cache_folder(config.model.data.cache_dir)
+    ).identity()
+    for name in dict.fromkeys(origin.source.name for origin in processor.architecture.origins):
+        log.info("The weights of %s are at hand.", name)
     counts = f"{len(data.corpus):,} samples"
     log.info("The index of %s is in %s", counts, cache_folder(config.model.data.cache_dir))
 

@@ -1,8 +1,9 @@
-"""`nemo-mm generate` and `nemo-mm evaluate`."""
+"""`nemo-mm generate`, `evaluate`, `score` and `export`."""
 
 import argparse
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,49 +11,77 @@ from typing import TYPE_CHECKING, Any
 from nemo_mm.cli.arguments import add_command, positive
 
 if TYPE_CHECKING:
+    from nemo_mm.inference.answering import Answerer
     from nemo_mm.inference.generation import Sampling
+    from nemo_mm.inference.prompts import Question
+
+_MODELS = "a run's folder, a checkpoint, an export, or any model that a run can start from"
+_FIELDS = ("prompt", "image", "video", "audio", "system", "duration", "response")
 
 
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, "generate", generate, "RUN --image FILE --prompt TEXT [options]")
+    _add_questions(parser)
+    parser.add_argument(
+        "--duration", type=float, metavar="SECONDS", help="for LITA; default: the clip's"
+    )
+    _add_sampling(parser)
+
+    parser = add_command(commands, "evaluate", evaluate, "RUN [--data FILE] [options]")
+    _add_model(parser)
+    parser.add_argument("--data", metavar="FILE", help="default: the run's validation data")
+    parser.add_argument(
+        "--shuffle-media", action="store_true", help="give each record another's pictures"
+    )
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    _add_sampling(parser)
+
+    parser = add_command(
+        commands, "score", score, "RUN --prompt TEXT (--response TEXT | --video FILE) [options]"
+    )
+    _add_questions(parser)
+    parser.add_argument("--response", help="the answer to score")
+
+    parser = add_command(commands, "export", export, "RUN FOLDER [options]")
+    parser.add_argument("model", metavar="RUN", help=_MODELS)
+    parser.add_argument("folder", metavar="FOLDER", type=Path, help="a new or empty folder")
+    parser.add_argument(
+        "--adapter", action="store_true", help="write LoRA in PEFT's format, not merged"
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="default: the run's precision, and for unchanged weights their own",
+    )
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="RUN", help=_MODELS)
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="write each result here, as JSON Lines"
+    )
+    parser.add_argument("--batch-size", type=positive, default=16, metavar="N")
+
+
+def _add_questions(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", help="the question; media go first unless it has placeholders")
     source.add_argument(
-        "--prompts",
-        type=Path,
-        metavar="FILE",
-        help="JSON Lines with `prompt` and `image` or `video`",
+        "--prompts", type=Path, metavar="FILE", help="records with these options as their fields"
     )
-    parser.add_argument(
-        "--image", action="append", default=[], metavar="FILE", help="may be repeated"
-    )
-    parser.add_argument(
-        "--video", action="append", default=[], metavar="FILE", help="may be repeated"
-    )
-    parser.add_argument("--system", default="", help="the system text")
+    for kind in ("image", "video", "audio"):
+        parser.add_argument(f"--{kind}", action="append", metavar="FILE", help="may be repeated")
+    parser.add_argument("--system", help="the system text")
     parser.add_argument(
         "--media-folder", metavar="FOLDER", help="or a tar; default: here, or beside --prompts"
     )
     parser.add_argument(
         "--insert-media-token", choices=("left", "right"), default="left", help="where media go"
     )
-    _add_shared_options(parser)
-
-    parser = add_command(commands, "evaluate", evaluate, "RUN [--data FILE] [options]")
-    parser.add_argument("--data", metavar="FILE", help="default: the run's validation data")
-    parser.add_argument(
-        "--shuffle-media", action="store_true", help="give each record another's pictures"
-    )
-    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
-    _add_shared_options(parser)
 
 
-def _add_shared_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="RUN", help="a run's folder, or one of its checkpoints")
-    parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="write each answer here, as JSON Lines"
-    )
-    parser.add_argument("--batch-size", type=positive, default=16, metavar="N")
+def _add_sampling(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     group.add_argument("--max-new-tokens", type=positive, default=256, metavar="N")
     group.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
@@ -71,28 +100,53 @@ def _sampling(options: argparse.Namespace) -> "Sampling":
     return Sampling(**{field.name: getattr(options, field.name) for field in fields(Sampling)})
 
 
-def generate(options: argparse.Namespace, overrides: list[str]) -> None:
-    """Answer a question, or a file of questions, with a trained model."""
+@contextmanager
+def _asking(
+    options: argparse.Namespace, overrides: list[str], scores: bool
+) -> Iterator[tuple["Answerer", list["Question"]]]:
     from nemo_mm.inference.answering import Answerer
-    from nemo_mm.inference.prompts import ask, read_prompts
+    from nemo_mm.inference.prompts import Question, read_questions
     from nemo_mm.inference.trained_model import TrainedModel
 
-    sampling, side = _sampling(options), options.insert_media_token
-    if options.prompts:
-        questions = list(read_prompts(options.prompts, side))
-    else:
-        conversation = ask(options.prompt, options.image, options.video, options.system, side)
-        questions = [("--prompt", {"prompt": options.prompt}, conversation)]
+    given = {name: value for name in _FIELDS if (value := getattr(options, name, None)) is not None}
+    questions = (
+        list(read_questions(options.prompts)) if options.prompts else [Question("--prompt", given)]
+    )
     home = options.media_folder or (options.prompts.parent if options.prompts else ".")
-    streams = not options.prompts and not options.output
-    with TrainedModel(options.folder, overrides) as model:
-        answerer = Answerer(model, home, sampling, options.batch_size)
-        answers = answerer.answer(questions, lambda text: print(text * streams, end="", flush=True))
-        if streams:
-            list(answers)
-            print()
+    with TrainedModel(options.model, overrides, scores) as model:
+        yield Answerer(model, home, options.batch_size, options.insert_media_token), questions
+
+
+def generate(options: argparse.Namespace, overrides: list[str]) -> None:
+    """Answer a question, or a file of questions, with a trained model."""
+    sampling = _sampling(options)
+    with _asking(options, overrides, scores=False) as (answerer, questions):
+        if options.prompts or options.output:
+            _write_lines(answerer.answer(questions, sampling), options.output)
         else:
-            _write_lines(answers, options.output)
+            list(answerer.answer(questions, sampling, lambda text: print(text, end="", flush=True)))
+            print()
+
+
+def score(options: argparse.Namespace, overrides: list[str]) -> None:
+    """Score an answer or a video, or a file of them, with a reward model."""
+    with _asking(options, overrides, scores=True) as (answerer, questions):
+        _write_lines(answerer.score(questions), options.output)
+
+
+def export(options: argparse.Namespace, overrides: list[str]) -> None:
+    """Write a model as safetensors, for transformers where it has a class. Needs one CPU."""
+    from nemo_mm.weights.export import export_model
+    from nemo_mm.weights.saved_model import SavedModel
+
+    print(
+        export_model(
+            SavedModel.open(options.model, overrides),
+            options.folder,
+            options.adapter,
+            options.dtype,
+        )
+    )
 
 
 def evaluate(options: argparse.Namespace, overrides: list[str]) -> None:
@@ -101,7 +155,7 @@ def evaluate(options: argparse.Namespace, overrides: list[str]) -> None:
     from nemo_mm.inference.trained_model import TrainedModel
 
     sampling = _sampling(options)
-    with TrainedModel(options.folder, overrides) as model:
+    with TrainedModel(options.model, overrides) as model:
         results = evaluation.evaluate(
             model, options.data, sampling, options.batch_size, options.shuffle_media
         )
@@ -124,7 +178,10 @@ def evaluate(options: argparse.Namespace, overrides: list[str]) -> None:
 def _write_lines(records: Iterable[dict[str, Any]], path: Path | None) -> None:
     from nemo_mm.files import write_output
 
-    lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    lines = (
+        json.dumps(record, ensure_ascii=False, default=lambda value: "(embedded)") + "\n"
+        for record in records
+    )
     if path:
         write_output(path, "".join(lines))
         return

@@ -1,14 +1,27 @@
 """The whole model described without its weights: each part's shape and where it comes from."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from nemo_mm.config.decoder_shape import DecoderShape, pretrained_shape, settle_decoder
-from nemo_mm.config.model_schema import ModelConfig
-from nemo_mm.config.tower_shape import TowerShape, pretrained_tower, settle_tower
-from nemo_mm.errors import ConfigError, WeightsError
-from nemo_mm.hub import Source, locate
+from nemo_mm.config.audio_shape import AudioShape
+from nemo_mm.config.decoder_shape import DecoderShape
+from nemo_mm.config.model_schema import LoraConfig, ModelConfig
+from nemo_mm.config.tower_shape import TowerShape
+from nemo_mm.errors import ConfigError
+from nemo_mm.hub import Source
+
+PARTS = {
+    "tower": "Tower",
+    "projector": "Projector",
+    "audio_tower": "Audio",
+    "audio_projector": " projector",
+    "llm": "LLM",
+    "adapter": "LoRA",
+    "new_rows": "New tokens",
+    "head": "Head",
+}
+"""Every weight belongs to one. The values are their titles."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,82 +31,183 @@ class ProjectorShape:
     bias: bool = True
     merged_side: int = 1
     """Each square of this many patches a side becomes one feature."""
+    by_columns: bool = False
+    """The order of such features."""
     norm: bool = False
     """A LayerNorm before the first linear layer."""
 
 
+# A pattern for the name -> the shape, from the number in the name.
 PROJECTORS = {
-    "identity": ProjectorShape(linear_layers=0),
-    "linear": ProjectorShape(linear_layers=1),
-    "mlp_downsample": ProjectorShape(linear_layers=2, merged_side=2, norm=True),
+    "identity": lambda _: ProjectorShape(linear_layers=0),
+    "linear": lambda _: ProjectorShape(linear_layers=1),
+    "mlp{N}x_gelu": lambda count: ProjectorShape(linear_layers=count),
+    "mlp_downsample": lambda _: ProjectorShape(
+        linear_layers=2, merged_side=2, by_columns=True, norm=True
+    ),
+    "pixel_shuffle": lambda _: ProjectorShape(linear_layers=1, bias=False, merged_side=2),
+    "pixel_shuffle{N}x": lambda side: ProjectorShape(linear_layers=1, bias=False, merged_side=side),
 }
+
+
+def projector_shape(name: str, key: str = "model.mm_cfg.mm_mlp_adapter_type") -> ProjectorShape:
+    for pattern, shape in PROJECTORS.items():
+        if match := re.fullmatch(pattern.replace("{N}", r"([1-9]\d?)"), name):
+            return shape(int(match[1]) if match.groups() else 0)
+    raise ConfigError(f"{key}={name} is unknown. Choices: {', '.join(PROJECTORS)}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaMarks:
+    """The tokens that hold a medium's place."""
+
+    patch: str
+    start: list[str]
+    end: list[str]
+    keeps_ends: bool
+    """If false, features overwrite the start and end tokens too."""
+
+    @classmethod
+    def of_neva(cls, model_type: str | None, use_im_start_end: bool) -> "MediaMarks":
+        name = "<|reserved_special_token_{}|>" if model_type == "llama_3" else "<extra_id_{}>"
+        patch, start, end = map(name.format, (3, 4, 5))
+        return cls(patch=patch, start=[start], end=[end], keeps_ends=use_im_start_end)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LitaShape:
+    pooling: str
+    kept_frames: int
+    time_tokens: int
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> "LitaShape | None":
+        if not model.mm_cfg.use_lita:
+            return None
+        settings = model.mm_cfg.lita
+        lita = cls(
+            pooling=settings.lita_video_arch,
+            kept_frames=settings.sample_frames,
+            time_tokens=model.data.num_time_tokens,
+        )
+        needed = "im_vid_start_end" if lita.marks_frames else "v1"
+        if needed != settings.visual_token_format:
+            raise ConfigError(
+                f"model.mm_cfg.lita.lita_video_arch={lita.pooling} needs "
+                f"visual_token_format={needed}."
+            )
+        return lita
+
+    @property
+    def marks_frames(self) -> bool:
+        """The token format `im_vid_start_end`, which goes with this pooling alone."""
+        return self.pooling == "temporal_all_resolution"
+
+
+_LINEAR_LAYERS = {
+    "attention_qkv": "self_attention.linear_qkv",
+    "attention_dense": "self_attention.linear_proj",
+    "mlp_fc1": "mlp.linear_fc1",
+    "mlp_fc2": "mlp.linear_fc2",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraShape:
+    rank: int
+    scale: float
+    targets: list[str]
+    """Linear layers, by their names within a layer."""
+    layers: list[int]
+    """Counted from 0."""
+
+    @classmethod
+    def of(cls, settings: LoraConfig, decoder: DecoderShape) -> "LoraShape":
+        wanted, rank = tuple(settings.target_modules), settings.adapter_dim
+        names = [name for name in _LINEAR_LAYERS if "all" in wanted or name.startswith(wanted)]
+        layers = sorted(set(settings.layer_selection or range(1, decoder.num_layers + 1)))
+        if not names or layers[-1] > decoder.num_layers:
+            raise ConfigError(
+                "model.peft.lora_tuning needs at least one of target_modules, and a "
+                f"layer_selection within the model's {decoder.num_layers} layers."
+            )
+        if decoder.num_moe_experts and names[-1].startswith("mlp"):
+            raise ConfigError(
+                "Experts take no adapters. Set model.peft.lora_tuning.target_modules=[attention]."
+            )
+        return cls(
+            rank=rank,
+            scale=(settings.alpha or rank) / rank,
+            targets=[_LINEAR_LAYERS[name] for name in names],
+            layers=[number - 1 for number in layers],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Files that weights are read from."""
+
+    kind: str
+    """A key of the table of readers."""
+    source: Source
+    parts: list[str]
+
+    @property
+    def is_lasting(self) -> bool:
+        """A checkpoint may refer to such files. Another run's checkpoints get pruned."""
+        return self.kind not in ("run", "run_adapter")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     decoder: DecoderShape
-    tower: TowerShape | None
-    projector: ProjectorShape
-    decoder_source: Source | None = None
-    tower_source: Source | None = None
+    tower: TowerShape | None = None
+    projector: ProjectorShape = field(default_factory=lambda: projector_shape("linear"))
+    audio: AudioShape | None = None
+    audio_projector: ProjectorShape = field(default_factory=lambda: projector_shape("mlp2x_gelu"))
+    marks: MediaMarks = field(default_factory=lambda: MediaMarks.of_neva(None, False))
+    lita: LitaShape | None = None
+    lora: LoraShape | None = None
+    scores: int = 0
+    """The outputs of a reward model's head, which takes the place of the output layer."""
+    origins: list[Origin] = field(default_factory=list)
+    """A weight comes from the first that has it. Parts that none names start at random."""
+    tokenizer: Source | None = None
+    template: str | dict[str, Any] | None = None
+    """A restored model's chat template: its name, or its record."""
 
-    def sources(self) -> dict[str, Source]:
-        """Of the parts that are pretrained."""
-        named = {"tower": self.tower_source, "llm": self.decoder_source}
-        return {part: source for part, source in named.items() if source}
+    def parts(self) -> list[str]:
+        present = {
+            "tower": self.tower,
+            "projector": self.tower and self.projector.linear_layers,
+            "audio_tower": self.audio,
+            "audio_projector": self.audio,
+            "llm": True,
+            "adapter": self.lora,
+            "head": self.scores,
+        }
+        return [part for part, is_present in present.items() if is_present]
 
+    def trained_parts(self, model: ModelConfig) -> set[str]:
+        settings = model.mm_cfg
+        frozen = {
+            "tower": settings.vision_encoder.freeze,
+            "projector": settings.freeze_mm_mlp_adapter,
+            "audio_tower": settings.audio_encoder.freeze,
+            "audio_projector": settings.freeze_mm_mlp_adapter,
+            "llm": settings.llm.freeze or self.lora,
+        }
+        return {part for part in self.parts() if not frozen.get(part)}
 
-def describe_model(model: ModelConfig) -> Architecture:
-    """Settle every null shape key. Fetches configuration files, but no weights."""
-    llm, vision = model.mm_cfg.llm.from_pretrained, model.mm_cfg.vision_encoder.from_pretrained
-    decoder_source = tower_source = decoder = tower = None
-    if llm:
-        decoder_source = locate(llm, "model.mm_cfg.llm.from_pretrained")
-        decoder = pretrained_shape(_model_config(decoder_source), llm)
-    if vision:
-        tower_source = locate(vision, "model.mm_cfg.vision_encoder.from_pretrained")
-        processor = tower_source.read("preprocessor_config.json") or {}
-        tower = pretrained_tower(_model_config(tower_source), processor, vision)
-    architecture = Architecture(
-        decoder=settle_decoder(model, decoder, llm or "the shape"),
-        tower=settle_tower(model.mm_cfg.vision_encoder, tower, vision or "a square tower"),
-        projector=projector_shape(model.mm_cfg.mm_mlp_adapter_type),
-        decoder_source=decoder_source,
-        tower_source=tower_source,
-    )
-    _check_parts_fit(architecture)
-    return architecture
-
-
-def projector_shape(name: str) -> ProjectorShape:
-    if match := re.fullmatch(r"mlp([1-9]\d?)x_gelu", name):
-        return ProjectorShape(linear_layers=int(match[1]))
-    if name not in PROJECTORS:
-        raise ConfigError(
-            f"model.mm_cfg.mm_mlp_adapter_type={name} is unknown. "
-            f"Choices: {', '.join(PROJECTORS)}, mlp2x_gelu, mlp3x_gelu and so on."
-        )
-    return PROJECTORS[name]
+    def origin_of(self, part: str) -> Origin | None:
+        return next((origin for origin in self.origins if part in origin.parts), None)
 
 
-def _model_config(source: Source) -> dict[str, Any]:
-    values = source.read("config.json")
-    if not isinstance(values, dict):
-        raise WeightsError(f"{source.name} has no config.json. Give a transformers model.")
-    return values
-
-
-def _check_parts_fit(architecture: Architecture) -> None:
-    tower, projector, decoder = architecture.tower, architecture.projector, architecture.decoder
-    if tower is None:
-        return
-    if not projector.linear_layers and tower.hidden_size != decoder.hidden_size:
-        raise ConfigError(
-            f"model.mm_cfg.mm_mlp_adapter_type=identity needs equal widths, but the tower has "
-            f"{tower.hidden_size} and the language model {decoder.hidden_size}. Use `linear`."
-        )
-    if projector.merged_side > 1 and tower.keeps_class_token and tower.class_token_length:
-        raise ConfigError(
-            "This projector merges a grid of patches, which has no place for the class token. "
-            "Set model.mm_cfg.vision_encoder.vision_select_feature=patch."
-        )
+def part_of(key: str) -> str:
+    """The part that the weight of this name belongs to."""
+    if key.endswith("row_changes"):
+        return "new_rows"
+    if ".lora." in key:
+        return "adapter"
+    first = key.partition(".")[0]
+    return first if first in PARTS else "llm"

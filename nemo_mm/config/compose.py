@@ -4,8 +4,9 @@ import logging
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_mm.config import foreign_keys
 from nemo_mm.config.schema import Config
-from nemo_mm.config.typed import all_keys, build, nearest_key
+from nemo_mm.config.typed import all_keys, build, flatten, nearest_key, nest
 from nemo_mm.errors import ConfigError, first_line, suggest
 from nemo_mm.files import guess_encoding
 
@@ -48,14 +49,18 @@ def load_config(overrides: Sequence[str], base: Config | None = None) -> Config:
     recipe = settings.pop("conf", None)
     groups = {key: settings.pop(key) for key in list(settings) if (RECIPES / key).is_dir()}
     try:
-        tree = OmegaConf.merge(asdict(base or Config()), _compose(recipe, groups))
+        values = dict(flatten(asdict(base or Config()))) | _recipe(recipe, groups)
         for key, text in settings.items():
-            _override(tree, key, text)
-        values = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+            values |= _defaults_under(key) if text is None else flatten({key: _parse(text)})
+        if "${" in str(values) or "???" in values.values():
+            resolved = OmegaConf.to_container(
+                OmegaConf.create(nest(values)), resolve=True, throw_on_missing=True
+            )
+            values = dict(flatten(resolved))
     except (HydraException, OmegaConfBaseException) as error:
         place = getattr(error, "full_key", None) or recipe or "the overrides"
         raise ConfigError(f"Cannot compose {place}: {first_line(error)}") from error
-    return build(Config, _nest(_own_keys(dict(_flatten(values)))))
+    return build(Config, nest(_own_keys(values)))
 
 
 def _split(override: str) -> tuple[str, str | None]:
@@ -68,12 +73,14 @@ def _split(override: str) -> tuple[str, str | None]:
     return key.lstrip("+"), text
 
 
-def _override(tree: Any, key: str, text: str | None) -> None:
-    defaults = asdict(Config())
-    value = OmegaConf.select(OmegaConf.create(defaults), key) if text is None else _parse(text)
-    OmegaConf.update(tree, key, value, force_add=True)
+def _defaults_under(key: str) -> dict[str, Any]:
+    found = {
+        name: value for name, value in flatten(asdict(Config())) if f"{name}.".startswith(f"{key}.")
+    }
+    return found or {key: None}
 
 
+@lru_cache(maxsize=1024)
 def _parse(text: str) -> Any:
     """Hydra's grammar, but a path that it would refuse or read as a sweep stays text."""
     try:
@@ -85,7 +92,14 @@ def _parse(text: str) -> Any:
     return text if override.is_sweep_override() else override.value()
 
 
-def _compose(recipe: str | None, groups: dict[str, str | None]) -> DictConfig:
+def _recipe(recipe: str | None, groups: dict[str, str | None]) -> dict[str, Any]:
+    """Hydra takes a while, and our own recipes do not change."""
+    is_ours = recipe is None or recipe in recipe_names()
+    return (_compose if is_ours else _compose.__wrapped__)(recipe, tuple(groups.items()))
+
+
+@lru_cache
+def _compose(recipe: str | None, groups: tuple[tuple[str, str | None], ...]) -> dict[str, Any]:
     name, search = recipe, []
     if recipe is not None and recipe not in recipe_names():
         path = Path(recipe).expanduser()
@@ -93,11 +107,11 @@ def _compose(recipe: str | None, groups: dict[str, str | None]) -> DictConfig:
         name, search = _USER_FILE, [f"hydra.searchpath=['file://{path.resolve().parent}']"]
     with initialize_config_dir(str(RECIPES), version_base="1.3"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Defaults list is missing `_self_`")
-        chosen = compose(name, search, return_hydra_config=True).hydra.runtime.choices
-        choices = [
-            _group_choice(group, choice, group in chosen) for group, choice in groups.items()
-        ]
-        return compose(name, search + choices)
+        chosen = (
+            compose(name, search, return_hydra_config=True).hydra.runtime.choices if groups else {}
+        )
+        choices = [_group_choice(group, choice, group in chosen) for group, choice in groups]
+        return dict(flatten(OmegaConf.to_container(compose(name, search + choices))))
 
 
 def _group_choice(group: str, choice: str | None, replaces: bool) -> str:
@@ -132,30 +146,8 @@ def _read_user_file(path: Path) -> DictConfig:
 
 
 def _without_empty_sections(tree: DictConfig) -> dict[str, Any]:
-    flat = _flatten(OmegaConf.to_container(tree))
-    return _nest({key: value for key, value in flat if value is not None or key not in _SECTIONS})
-
-
-def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, dict) and key not in _KEYS:
-            yield from _flatten(value, f"{key}.")
-        else:
-            yield key, value
-
-
-def _nest(flat: dict[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in flat.items():
-        *sections, name = key.split(".")
-        node = tree
-        for section in sections:
-            node = node.setdefault(section, {})
-            if not isinstance(node, dict):
-                raise ConfigError(f"{key} is set, but {section} is also given as one value.")
-        node[name] = value
-    return tree
+    flat = flatten(OmegaConf.to_container(tree))
+    return nest({key: value for key, value in flat if value is not None or key not in _SECTIONS})
 
 
 def _own_keys(flat: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,8 @@ class Work(NamedTuple):
     squared_lengths: float
     frames: float
     targets: float
+    windows: float = 0.0
+    """Of sound."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,22 +27,28 @@ class Costs:
     per_token_and_layer: float
     per_squared_length_and_layer: float
     per_frame: float
+    per_window: float
     per_target: float
+    replicates_encoders: bool
+    """Tensor ranks share the pictures for a frozen tower, but each runs a trained one whole."""
 
     @classmethod
     def of(cls, architecture: Architecture, model: ModelConfig, vocabulary: int) -> "Costs":
-        decoder, parts = architecture.decoder, model.mm_cfg
+        decoder, trained = architecture.decoder, architecture.trained_parts(model)
         # A product costs 2 per weight; as much again for its input's gradient, and for its own.
-        passes = 2 if parts.llm.freeze else 3
+        passes = 3 if "llm" in trained else 2
         queries = decoder.num_attention_heads * decoder.kv_channels
         keys = decoder.num_query_groups * decoder.kv_channels
-        inner = 2 * (queries + keys) + (2 + decoder.gated) * decoder.ffn_hidden_size
+        mlps = decoder.moe_router_topk if decoder.num_moe_experts else 1
+        inner = 2 * (queries + keys) + mlps * (2 + decoder.gated) * decoder.ffn_hidden_size
         return cls(
             layers=decoder.num_layers,
             per_token_and_layer=2.0 * passes * decoder.hidden_size * inner,
             per_squared_length_and_layer=6.0 * queries,  # causal: half of 3 passes x 2 products
-            per_frame=_per_frame(architecture, trained=not parts.vision_encoder.freeze),
-            per_target=2.0 * passes * decoder.hidden_size * vocabulary,
+            per_frame=_per_frame(architecture, trained="tower" in trained),
+            per_window=_per_window(architecture, trained="audio_tower" in trained),
+            per_target=2.0 * passes * decoder.hidden_size * (architecture.scores or vocabulary),
+            replicates_encoders="tower" in trained,
         )
 
     def of_one_layer(self, work: Work) -> float:
@@ -48,13 +56,16 @@ class Costs:
         return self.per_token_and_layer * work.tokens + attention
 
     def total(self, work: Work) -> float:
-        ends = self.per_frame * work.frames + self.per_target * work.targets
+        ends = self.of_encoders(work) + self.per_target * work.targets
         return self.layers * self.of_one_layer(work) + ends
 
+    def of_encoders(self, work: Work) -> float:
+        return self.per_frame * work.frames + self.per_window * work.windows
+
     def balance(self, layout: Layout, work: Work) -> list[int]:
-        """The layers of each pipeline chunk. Every tensor rank runs the whole tower."""
+        """The layers of each pipeline chunk."""
         layer = self.of_one_layer(work)
-        tower = self.per_frame * work.frames * layout.tensor
+        tower = self.of_encoders(work) * (layout.tensor if self.replicates_encoders else 1)
         return layout.split_layers(
             self.layers, tower / layer, self.per_target * work.targets / layer
         )
@@ -78,3 +89,12 @@ def _per_frame(architecture: Architecture, trained: bool) -> float:
         * patches
         * ((3 if trained else 1) * (tower.used_layers * layer + embedding) + 3 * projection)
     )
+
+
+def _per_window(architecture: Architecture, trained: bool) -> float:
+    if (audio := architecture.audio) is None:
+        return 0.0
+    layer = audio.hidden_size * (
+        4 * audio.hidden_size + 2 * audio.ffn_hidden_size + 2 * audio.positions
+    )
+    return 2.0 * (3 if trained else 1) * audio.positions * audio.num_layers * layer

@@ -63,6 +63,8 @@ class SourceOptions(Columns):
     """A folder, a tar, or shards (a list, `*` or `{00..09}`). Null is the data file's folder."""
     video_folder: str | list[str] | None = None
     """The same for videos. Null is `image_folder`."""
+    audio_folder: str | list[str] | None = None
+    """The same for sounds. Null is `image_folder`."""
     max_samples: Positive | None = None
     """Read only the first records of each training dataset."""
     encoding: str | None = None
@@ -106,7 +108,7 @@ class DataConfig(SourceOptions):
     """`module:function` or `file.py:function`; maps a record to one, several or none."""
 
     conv_template: str | None = None
-    """Null follows `model.mm_cfg.llm.model_type`, or else is `auto`, the tokenizer's own."""
+    """Null follows `model_type`, then a restored model; else it is `auto`, the tokenizer's own."""
     default_system: Text | None = None
     """The system text of records without one. Null is the template's."""
     tool_format: Literal["default", "qwen", "mistral"] | None = None
@@ -124,8 +126,8 @@ class DataConfig(SourceOptions):
     truncation: Literal["right", "proportional"] = "right"
     """Cut the end of a long sample, or shorten questions and answers in proportion."""
 
-    image_aspect_ratio: Literal["square", "pad", "keep"] = "square"
-    """The tower's own resizing, padding to a square first, or no crop at all."""
+    image_aspect_ratio: Literal["square", "pad", "keep"] | None = None
+    """The tower's own resizing (the default), padding to a square first, or no crop at all."""
     image_max_pixels: Positive | None = None
     """Shrink larger pictures to this area first."""
     image_min_pixels: Positive | None = None
@@ -142,6 +144,8 @@ class DataConfig(SourceOptions):
     """Most frames when sampling by rate."""
     splice_single_frame: Literal["first", "middle", "last"] | None = None
     """Take only this frame."""
+    num_time_tokens: Positive = 100
+    """LITA's time tokens, which divide a clip evenly."""
     video_reader: Literal["pyav", "decord"] = "pyav"
     """decord misreads trimmed and cut-off clips, and needs the `decord` extra."""
 
@@ -151,6 +155,10 @@ class DataConfig(SourceOptions):
     """The share of records that may be left out for having nothing to train, or for cut media."""
     packing: bool | None = True
     """Fill micro-batches by tokens. False takes `micro_batch_size` samples each."""
+    share_starts: bool = True
+    """Compute once what samples of a micro-batch begin with, such as a system text or a picture."""
+    feature_cache_gib: Amount = 0.0
+    """Keep a frozen tower's output in `cache_dir`, up to this size. 0 keeps none."""
     dataloader_type: Literal["cyclic", "single"] = "cyclic"
     """Shuffle each epoch, or read in order."""
     num_workers: Count = 8

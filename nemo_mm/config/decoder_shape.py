@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from types import SimpleNamespace
 from typing import Any
 
 from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.typed import check_agreement
 from nemo_mm.errors import ConfigError, first_line
 
 _REQUIRED = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")
@@ -38,6 +40,8 @@ class DecoderShape:
     rope_scaling: dict[str, Any] = field(default_factory=dict)
     """In the terms of transformers' `rope_parameters`; empty for none."""
     max_positions: int = 4096
+    num_moe_experts: int | None = None
+    moe_router_topk: int = 2
 
     @property
     def gated(self) -> bool:
@@ -60,6 +64,11 @@ def _qwen(config: Any, **traits: bool) -> dict[str, Any]:
 FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "llama": _llama,
     "mistral": lambda config: {"sliding_window": config.sliding_window},
+    "mixtral": lambda config: {
+        "sliding_window": config.sliding_window,
+        "num_moe_experts": config.num_local_experts,
+        "moe_router_topk": config.num_experts_per_tok,
+    },
     "qwen2": lambda config: _qwen(config, qkv_bias=True),
     "qwen3": lambda config: _qwen(config, qk_norm=True),
     "nemotron": lambda config: _llama(config) | {"normalization": "layernorm1p"},
@@ -70,6 +79,8 @@ def pretrained_shape(values: dict[str, Any], origin: str) -> DecoderShape:
     """Read the content of a `config.json`."""
     from transformers import AutoConfig
 
+    if values.get("is_encoder_decoder"):
+        raise ConfigError(f"{origin} is an encoder-decoder model. Only decoders are supported.")
     if values.get("model_type") not in FAMILIES:
         raise ConfigError(
             f"{origin} has the architecture {values.get('model_type')!r}, which is not supported "
@@ -84,6 +95,8 @@ def pretrained_shape(values: dict[str, Any], origin: str) -> DecoderShape:
 
 
 def _read(config: Any) -> DecoderShape:
+    if getattr(config, "num_experts_per_tok", None) == 1:
+        raise ConfigError("one expert per token is not supported")
     rope = dict(config.rope_parameters)
     base, rotating = rope.pop("rope_theta"), rope.pop("partial_rotary_factor", 1.0)
     if rope["rope_type"] not in _ROPE_TYPES:
@@ -111,6 +124,40 @@ def _read(config: Any) -> DecoderShape:
     )
 
 
+def transformers_config(shape: DecoderShape) -> Any:
+    """The way back. None if no class of transformers computes this shape."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.for_model(shape.family)
+    rotating = {"partial_rotary_factor": shape.rotary_percentage}
+    values = {
+        "num_hidden_layers": shape.num_layers,
+        "hidden_size": shape.hidden_size,
+        "intermediate_size": shape.ffn_hidden_size,
+        "num_attention_heads": shape.num_attention_heads,
+        "num_key_value_heads": shape.num_query_groups,
+        "vocab_size": shape.vocab_size,
+        "rms_norm_eps": shape.layernorm_epsilon,
+        "norm_eps": shape.layernorm_epsilon,
+        "attention_bias": shape.bias,
+        "mlp_bias": shape.bias,
+        "tie_word_embeddings": shape.share_embeddings_and_output_weights,
+        "max_position_embeddings": shape.max_positions,
+        "sliding_window": shape.sliding_window,
+        "num_local_experts": shape.num_moe_experts,
+        "num_experts_per_tok": shape.moe_router_topk,
+        **rotating,
+    }
+    rope = {"rope_type": "default", "rope_theta": shape.rotary_base} | shape.rope_scaling
+    config = AutoConfig.for_model(
+        shape.family,
+        head_dim=shape.kv_channels,
+        rope_parameters=rope | (rotating if shape.family == "nemotron" else {}),
+        **{name: value for name, value in values.items() if hasattr(config, name)},
+    )
+    return config if _read(config) == shape else None
+
+
 def settle_decoder(model: ModelConfig, found: DecoderShape | None, origin: str) -> DecoderShape:
     """The pretrained shape if the settings agree with it, else the shape that they give."""
     names = (option.name for option in fields(DecoderShape))
@@ -118,12 +165,7 @@ def settle_decoder(model: ModelConfig, found: DecoderShape | None, origin: str) 
     if given.get("activation") == "fast-swiglu":
         given["activation"] = "swiglu"
     shape = found or _from_settings(given, model.encoder_seq_length)
-    for name, value in given.items():
-        if value != getattr(shape, name):
-            raise ConfigError(
-                f"model.{name}={value} conflicts with {origin}, which has {getattr(shape, name)}. "
-                "Set the key to null: it follows from the pretrained model."
-            )
+    check_agreement("model", SimpleNamespace(**given), shape, given, origin)
     if factor := model.seq_len_interpolation_factor:
         linear = {"rope_type": "linear", "factor": factor}
         if shape.rope_scaling and not linear.items() <= shape.rope_scaling.items():
@@ -144,10 +186,13 @@ def _from_settings(given: dict[str, Any], max_positions: int) -> DecoderShape:
     heads = given["num_attention_heads"]
     derived = {"num_query_groups": heads, "kv_channels": given["hidden_size"] // heads}
     family = "nemotron" if given.get("normalization") == "layernorm1p" else "llama"
+    family = "mixtral" if "num_moe_experts" in given else family
     shape = DecoderShape(family=family, max_positions=max_positions, **derived | given)
     if heads % shape.num_query_groups or not shape.kv_channels or shape.kv_channels % 2:
         raise ConfigError(
             f"model.num_attention_heads={heads} must be a multiple of model.num_query_groups="
             f"{shape.num_query_groups}, and leave an even width per head, not {shape.kv_channels}."
         )
+    if shape.num_moe_experts and (shape.bias or shape.moe_router_topk > shape.num_moe_experts):
+        raise ConfigError("Experts need model.bias=false, and moe_router_topk up to their number.")
     return shape

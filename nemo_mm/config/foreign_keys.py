@@ -33,7 +33,7 @@ IGNORED = [
         megatron_legacy fp8_hybrid fp8_interval use_emha megatron_amp_O2 async_grad_allreduce
         grad_allreduce_chunk_size_mb grad_div_ar_fusion apex_transformer_log_level
         gradient_as_bucket_view no_seqlen_plus_one_input_tokens posistion_embedding_type
-        moe_grouped_gemm moe_token_dispatcher_type moe_aux_loss_coeff moe_router_topk""",
+        moe_grouped_gemm moe_token_dispatcher_type""",
     ),
     *_under("model.tokenizer.", "delimiter sentencepiece_legacy"),
     *_under(
@@ -42,10 +42,13 @@ IGNORED = [
         crop_size streaming preprocess_on_fly neat_packing use_fast_tokenizer""",
     ),
     *_under("model.nsys_profile.", "start_step end_step ranks gen_shape"),
-    *_under("model.mm_cfg.lita.", "lita_video_arch visual_token_format sample_frames"),
+    *_under(
+        "model.dpo.",
+        """padding_free use_logits_to_keep use_liger_loss precompute_ref_batch_size padding_value
+        label_pad_token_id dataset_num_proc model_adapter_name output_router_logits""",
+    ),
     "model.mm_cfg.vision_encoder.from_hf",
     "model.energon.data.*",
-    "model.peft.lora_tuning.*",
 ]
 
 _TILING = "tiling and pan-and-scan are not supported"
@@ -56,11 +59,9 @@ FIXED: dict[str, tuple[object, str]] = {
     "trainer.check_val_every_n_epoch": (None, "use trainer.val_check_interval=1.0"),
     "exp_manager.ema.enable": (False, "averaged weights are not supported"),
     "model.context_parallel_size": (1, "context parallelism is not supported"),
-    "model.expert_model_parallel_size": (1, "mixtures of experts are not supported"),
-    "model.num_moe_experts": (None, "mixtures of experts are not supported"),
-    "model.restore_from_path": (None, "starting from an assembled model is not supported"),
-    "model.peft.peft_scheme": (None, "LoRA is not supported"),
-    "model.peft.restore_from_path": (None, "LoRA is not supported"),
+    "model.peft.lora_tuning.weight_tying": (False, "adapters do not share weights"),
+    "model.peft.lora_tuning.position_embedding_strategy": (None, "adapters do not share weights"),
+    "model.dpo.tools": (None, "give each record its `tools`"),
     "model.position_embedding_type": ("rope", "only rotary positions are supported"),
     "model.transformer_block_type": ("pre_ln", "only pre-norm layers are supported"),
     "model.attention_type": ("multihead", "use model.num_query_groups"),
@@ -74,8 +75,7 @@ FIXED: dict[str, tuple[object, str]] = {
     "model.energon.use_energon": (False, "Energon datasets are not supported"),
     "model.tokenizer.vocab_file": (None, "give a tokenizer's folder in model.tokenizer.type"),
     "model.tokenizer.merge_file": (None, "give a tokenizer's folder in model.tokenizer.type"),
-    "model.mm_cfg.use_lita": (False, "LITA is not supported"),
-    "model.mm_cfg.pretrain_mm_mlp_adapter": (None, "projector files are not supported"),
+    "model.data.audio_sampling_rate": (16000, "Whisper takes 16,000 samples a second"),
     "model.data.image_do_pan_and_scan": (False, _TILING),
     "model.data.crop_to_patches": (False, _TILING),
     "model.data.use_audio_in_video": (False, "a video's sound track is not used"),
@@ -101,6 +101,8 @@ RENAMED = {
     "fps": "model.data.video_fps",
     "sample_nframe": "model.data.num_frames",
     "learning_rate": "model.optim.lr",
+    "logging_steps": "trainer.log_every_n_steps",
+    "router_aux_loss_coef": "model.moe_aux_loss_coeff",
 }
 
 
@@ -111,6 +113,8 @@ def is_ignored(key: str, value: Any) -> bool:
         if value not in (neutral, None, ""):
             raise ConfigError(f"{key}={value} is refused: {reason}. Remove the key.")
         return True
+    if any(word in key for word in ("load_in_4bit", "load_in_8bit", "quantization")):
+        raise ConfigError(f"{key} is refused: 4- and 8-bit bases are not supported. Use LoRA.")
     if ours := RENAMED.get(key.rpartition(".")[2]):
         raise ConfigError(f"{key} is another tool's name. Here it is {ours}.")
     return any(fnmatchcase(key, pattern) for pattern in IGNORED)

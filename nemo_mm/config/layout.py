@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nemo_mm.config.decoder_shape import DecoderShape
 from nemo_mm.config.model_schema import ModelConfig
@@ -11,6 +11,7 @@ from nemo_mm.errors import ConfigError
 
 _TP = "model.tensor_model_parallel_size"
 _PP = "model.pipeline_model_parallel_size"
+_EP = "model.expert_model_parallel_size"
 _VPP = "model.virtual_pipeline_model_parallel_size"
 
 
@@ -22,6 +23,8 @@ class Layout:
     chunks: int = 1
     """Model chunks per pipeline stage; more than one means the interleaved schedule."""
     sequence_parallel: bool = False
+    expert: int = 1
+    """Of the data-parallel ranks, this many share one copy of the experts."""
 
     @classmethod
     def of(cls, model: ModelConfig, processes: int) -> "Layout":
@@ -35,10 +38,17 @@ class Layout:
             )
         if chunks > 1 and pipeline == 1:
             raise ConfigError(f"{_VPP}={chunks} needs {_PP} of 2 or more.")
+        data, expert = processes // (tensor * pipeline), model.expert_model_parallel_size
+        if data % expert:
+            raise ConfigError(
+                f"{_EP}={expert} must divide the job's {data} data-parallel rank(s). Start a "
+                f"multiple of {tensor * pipeline * expert} processes."
+            )
         return cls(
+            expert=expert,
             tensor=tensor,
             pipeline=pipeline,
-            data=processes // (tensor * pipeline),
+            data=data,
             chunks=chunks,
             sequence_parallel=model.sequence_parallel and tensor > 1,
         )
@@ -48,6 +58,7 @@ class Layout:
         """Without a launcher: on `trainer.devices` and `num_nodes`, or on the fewest processes."""
         model, devices = config.model, config.trainer.devices
         fewest = model.tensor_model_parallel_size * model.pipeline_model_parallel_size
+        fewest *= model.expert_model_parallel_size
         is_given = isinstance(devices, int) and devices > 0
         return cls.of(
             model, int(devices or 1) * (config.trainer.num_nodes or 1) if is_given else fewest
@@ -56,13 +67,27 @@ class Layout:
     def __str__(self) -> str:
         tensor = f"TP{self.tensor}" + "+SP" * self.sequence_parallel
         pipeline = f"PP{self.pipeline}" + f" ({self.chunks} chunks each)" * (self.chunks > 1)
-        return f"{tensor} x {pipeline} x DP{self.data}"
+        return f"{tensor} x {pipeline} x DP{self.data}" + f" (EP{self.expert})" * (self.expert > 1)
 
     @property
     def stages(self) -> int:
         return self.pipeline * self.chunks
 
-    def check_fits(self, shape: DecoderShape, layers: Sequence[int] | None) -> None:
+    def fitted_to(self, shape: DecoderShape, layers: Sequence[int] | None) -> "Layout":
+        """Megatron trains experts under tensor parallelism only with sequence parallelism."""
+        self._check_fits(shape, layers)
+        return (
+            replace(self, sequence_parallel=True)
+            if shape.num_moe_experts and self.tensor > 1
+            else self
+        )
+
+    def _check_fits(self, shape: DecoderShape, layers: Sequence[int] | None) -> None:
+        if (shape.num_moe_experts or 1) % self.expert:
+            raise ConfigError(
+                f"{_EP}={self.expert} does not divide the model's {shape.num_moe_experts or 'no'} "
+                "experts."
+            )
         divisor = math.gcd(shape.num_query_groups, shape.ffn_hidden_size)
         if divisor % self.tensor:
             choices = [str(size) for size in range(1, divisor + 1) if divisor % size == 0]

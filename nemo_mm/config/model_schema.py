@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from nemo_mm.config.data_schema import DataConfig
+from nemo_mm.config.preference_schema import DpoConfig, RewardConfig
 from nemo_mm.config.typed import Amount, Count, Fraction, Positive, Rate, Rule, Share
 from nemo_mm.errors import ConfigError
 
@@ -14,9 +15,9 @@ Size = Annotated[list[Positive], Rule("[height, width]", lambda pair: len(pair) 
 @dataclass(kw_only=True, slots=True)
 class LlmConfig:
     from_pretrained: str | None = None
-    """A hub name or a folder. Null draws random weights in the shape given under `model`."""
+    """A hub name, a folder or a `.nemo` file. Null draws random weights in the given shape."""
     freeze: bool = True
-    """Covers the embeddings, the layers and the output layer."""
+    """Covers the embeddings, the layers and the output layer. LoRA implies it."""
     model_type: str | None = None
     """NeVA's family name. It picks the media tokens and the default `conv_template`."""
 
@@ -24,15 +25,15 @@ class LlmConfig:
 @dataclass(kw_only=True, slots=True)
 class VisionEncoderConfig:
     from_pretrained: str | None = None
-    """A hub name or a folder. Null draws random weights, or with no shape means no tower."""
+    """A hub name, a folder or `open_clip:ARCH/TAG`. Null: random weights, or no tower."""
     freeze: bool = True
     """A frozen tower runs without a graph."""
     model_type: str | None = None
     """`clip` or `siglip`."""
-    vision_select_layer: int = -2
-    """The hidden state to use: 0 is the embeddings, -1 the last. Later layers are not built."""
-    vision_select_feature: Literal["patch", "cls_patch"] = "patch"
-    """`patch` drops the class token, if there is one."""
+    vision_select_layer: int | None = None
+    """The hidden state to use: 0 is the embeddings, -1 the last. Null is -2."""
+    vision_select_feature: Literal["patch", "cls_patch"] | None = None
+    """`patch`, the default, drops the class token if there is one."""
     class_token_length: Count | None = None
     """1 for CLIP, 0 for SigLIP."""
     patch_dim: Positive | None = None
@@ -48,15 +49,85 @@ class VisionEncoderConfig:
 
 
 @dataclass(kw_only=True, slots=True)
+class AudioEncoderConfig:
+    from_pretrained: str | None = None
+    """A Whisper model's hub name or folder. Null: random weights, or no audio."""
+    freeze: bool = True
+    """A frozen encoder runs without a graph."""
+    adapter_type: str | None = None
+    """Its projector: `linear` or `mlp{N}x_gelu`. Null is `mlp2x_gelu`."""
+    stack: Positive | None = None
+    """Of the encoder's 50 outputs a second, this many form one feature. Null is 4."""
+    hidden_size: Positive | None = None
+    """The encoder's width."""
+    num_layers: Positive | None = None
+    """Its depth."""
+    num_attention_heads: Positive | None = None
+    """Its heads."""
+    window_seconds: Positive | None = None
+    """What it hears at once; a longer sound is split. Null is 30."""
+
+
+@dataclass(kw_only=True, slots=True)
+class LitaConfig:
+    lita_video_arch: Literal[
+        "temporal_spatial", "temporal_spatial_pool", "temporal_all_resolution"
+    ] = "temporal_spatial_pool"
+    """How a video's frames are pooled into spatial tokens."""
+    visual_token_format: Literal["v1", "im_vid_start_end"] = "v1"
+    """`im_vid_start_end` goes with `temporal_all_resolution`, and `v1` with the other two."""
+    sample_frames: Positive = 4
+    """Frames that `temporal_all_resolution` keeps whole."""
+
+
+@dataclass(kw_only=True, slots=True)
 class MultimodalConfig:
     llm: LlmConfig = field(default_factory=LlmConfig)
     vision_encoder: VisionEncoderConfig = field(default_factory=VisionEncoderConfig)
-    mm_mlp_adapter_type: str = "linear"
-    """The projector: `identity`, `linear`, `mlp{N}x_gelu` or `mlp_downsample`."""
+    audio_encoder: AudioEncoderConfig = field(default_factory=AudioEncoderConfig)
+    mm_mlp_adapter_type: str | None = None
+    """`linear` (the default), `identity`, `mlp{N}x_gelu`, `mlp_downsample`, `pixel_shuffle{N}x`."""
+    pretrain_mm_mlp_adapter: str | None = None
+    """A run, an export, a `.nemo` file or LLaVA's `mm_projector.bin` to take the projector from."""
     freeze_mm_mlp_adapter: bool = False
-    """Whether the projector is frozen."""
-    use_im_start_end: bool = False
-    """Keep the start and end tokens around a picture's features, instead of overwriting them."""
+    """Whether the projectors are frozen."""
+    use_im_start_end: bool | None = None
+    """Keep the start and end tokens around a picture's features, rather than overwrite them."""
+    use_lita: bool | None = None
+    """Pool videos as LITA does, and add time tokens."""
+    lita: LitaConfig = field(default_factory=LitaConfig)
+
+
+LoraTarget = Literal[
+    "attention_qkv", "attention_dense", "mlp_fc1", "mlp_fc2", "attention", "mlp", "all"
+]
+
+
+@dataclass(kw_only=True, slots=True)
+class LoraConfig:
+    adapter_dim: Positive = 32
+    """The rank."""
+    alpha: Rate | None = None
+    """An adapter's output is scaled by `alpha / adapter_dim`. Null is the rank."""
+    adapter_dropout: Fraction = 0.0
+    """Dropout on an adapter's input."""
+    target_modules: list[LoraTarget] = field(default_factory=lambda: ["attention_qkv"])
+    """The linear layers of the language model that get an adapter."""
+    layer_selection: list[Positive] | None = None
+    """The layers that get them, counted from 1. Null is all."""
+    column_init_method: Literal["xavier", "normal", "zero"] = "xavier"
+    """The start of the down matrix."""
+    row_init_method: Literal["zero", "xavier", "normal"] = "zero"
+    """The start of the up matrix."""
+
+
+@dataclass(kw_only=True, slots=True)
+class PeftConfig:
+    peft_scheme: Literal["lora"] | None = None
+    """`lora` trains adapters in the place of the language model."""
+    restore_from_path: str | None = None
+    """Adapters and a projector to start from: a run, an exported adapter or a `.nemo` file."""
+    lora_tuning: LoraConfig = field(default_factory=LoraConfig)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -91,6 +162,12 @@ class OptimizerConfig:
     """All mean AdamW, with its state sharded over the data-parallel ranks."""
     lr: Rate = 2e-3
     """The peak learning rate."""
+    projector_lr: Rate | None = None
+    """The projectors' own peak rate. Null is `lr`, or a tenth of it with LoRA."""
+    encoder_lr: Rate | None = None
+    """The same for the vision and audio encoders. Null is `lr`."""
+    special_token_lr: Rate | None = None
+    """The same for the rows of new tokens in a frozen language model. Null is `lr`."""
     weight_decay: Amount = 0.0
     """Not applied to biases and norms."""
     betas: Betas = field(default_factory=lambda: [0.9, 0.95])
@@ -114,8 +191,10 @@ class OptimizerConfig:
 
 @dataclass(kw_only=True, slots=True)
 class ModelConfig:
-    objective: Literal["sft"] = "sft"
+    objective: Literal["sft", "dpo", "reward"] = "sft"
     """What is trained for."""
+    restore_from_path: str | None = None
+    """A whole model to start from: a run, an export, LLaVA, SmolVLM or a `.nemo` file."""
     seed: Count = 1234
     """Fixes the order of the data, the random initial weights and dropout."""
     global_batch_size: Positive = 128
@@ -137,6 +216,8 @@ class ModelConfig:
     """Pipeline stages. The first also holds the tower and the projector."""
     virtual_pipeline_model_parallel_size: Positive | None = None
     """Model chunks per stage, for the interleaved schedule."""
+    expert_model_parallel_size: Positive = 1
+    """Data-parallel ranks over which a layer's experts are spread."""
     pipeline_layers: list[Positive] | None = None
     """Layers in each stage (or chunk), in order. Null balances the work, the tower included."""
     activations_checkpoint_granularity: Literal["selective", "full"] | None = None
@@ -197,6 +278,12 @@ class ModelConfig:
     """The share of each head that rotates."""
     seq_len_interpolation_factor: Rate | None = None
     """Divide positions by this, to stretch the context."""
+    num_moe_experts: Positive | None = None
+    """Experts per layer, in the place of one MLP."""
+    moe_router_topk: Positive | None = None
+    """Experts per token. Null is 2."""
+    moe_aux_loss_coeff: Amount = 0.01
+    """The weight of each layer's load-balancing loss."""
     override_vocab_size: Positive | None = None
     """Least number of tokens in the softmax."""
     make_vocab_size_divisible_by: Positive = 128
@@ -212,3 +299,6 @@ class ModelConfig:
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     data: DataConfig = field(default_factory=DataConfig)
     optim: OptimizerConfig = field(default_factory=OptimizerConfig)
+    peft: PeftConfig = field(default_factory=PeftConfig)
+    dpo: DpoConfig = field(default_factory=DpoConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)

@@ -4,11 +4,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nemo_mm.config.model_schema import VisionEncoderConfig
+from nemo_mm.config.typed import check_agreement
 from nemo_mm.errors import ConfigError, look_up
 
 _KEY = "model.mm_cfg.vision_encoder"
 _REQUIRED = ("hidden_size", "num_layers", "num_attention_heads", "patch_dim", "crop_size")
-_BICUBIC = 3
+_BILINEAR, _BICUBIC = 2, 3
+_OPEN_CLIP_DEFAULTS = {
+    "layers": 12,
+    "width": 768,
+    "head_width": 64,
+    "mlp_ratio": 4.0,
+    "patch_size": 16,
+    "image_size": 224,
+}
+# These act after the last layer, or only while pretraining.
+_OPEN_CLIP_UNUSED = ("pool", "attentional_pool", "attn_pool", "final_ln", "output", "patch_dropout")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +69,13 @@ class TowerShape:
     std: list[float]
     short_side: int | None
     """Resize the short side to this and crop the centre. None resizes both sides."""
+    long_side: int | None = None
+    """Before all else, bring the long side to this, as SmolVLM does."""
     resample: int = _BICUBIC
-    used_layers: int = 0
+    aspect: str = "square"
+    used_layers: int
     """How many layers run before the features are taken."""
+    final_norm: bool = False
     keeps_class_token: bool = False
 
     @property
@@ -86,6 +101,7 @@ def pretrained_tower(values: dict[str, Any], processor: dict[str, Any], origin: 
         hidden_size=config.hidden_size,
         ffn_hidden_size=config.intermediate_size,
         num_layers=config.num_hidden_layers,
+        used_layers=config.num_hidden_layers - 1,
         num_attention_heads=config.num_attention_heads,
         patch_dim=config.patch_size,
         image_size=config.image_size,
@@ -105,6 +121,58 @@ def _short_side(size: int | dict[str, int] | None, image_size: int, family: Fami
     return max(size or 0, image_size) if family.crops else None
 
 
+def open_clip_tower(values: dict[str, Any], origin: str) -> TowerShape:
+    """Read an `open_clip_config.json`. OpenCLIP's own vision transformer is CLIP's."""
+    model, pictures = values.get("model_cfg", values), values.get("preprocess_cfg", {})
+    vision = _OPEN_CLIP_DEFAULTS | model.get("vision_cfg", {})
+    others = [
+        name
+        for name, value in vision.items()
+        if (name not in _OPEN_CLIP_DEFAULTS and not name.startswith(_OPEN_CLIP_UNUSED) and value)
+        or isinstance(value, list)
+    ]
+    if others := [name for name in others if vision[name] != "learnable"]:
+        raise ConfigError(
+            f"{origin} has {others[0]}={vision[others[0]]}. Of OpenCLIP's towers, only the plain "
+            "vision transformers are supported; for SigLIP, name its transformers model."
+        )
+    family, width, side = FAMILIES["clip"], vision["width"], vision["image_size"]
+    return TowerShape(
+        model_type="clip",
+        hidden_size=width,
+        ffn_hidden_size=int(width * vision["mlp_ratio"]),
+        num_layers=vision["layers"],
+        used_layers=vision["layers"] - 1,
+        num_attention_heads=width // vision["head_width"],
+        patch_dim=vision["patch_size"],
+        image_size=side,
+        class_token_length=1,
+        activation="quick_gelu" if model.get("quick_gelu") else "gelu",
+        norm_epsilon=family.norm_epsilon,
+        mean=list(pictures.get("mean", family.mean)),
+        std=list(pictures.get("std", family.std)),
+        short_side=None if pictures.get("resize_mode") == "squash" else side,
+        resample=_BILINEAR if pictures.get("interpolation") == "bilinear" else _BICUBIC,
+    )
+
+
+def transformers_config(shape: TowerShape, layers: int, **more: Any) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(
+        f"{shape.model_type}_vision_model",
+        hidden_size=shape.hidden_size,
+        intermediate_size=shape.ffn_hidden_size,
+        num_hidden_layers=layers,
+        num_attention_heads=shape.num_attention_heads,
+        image_size=shape.image_size,
+        patch_size=shape.patch_dim,
+        hidden_act=shape.activation,
+        layer_norm_eps=shape.norm_epsilon,
+        **more,
+    )
+
+
 def settle_tower(
     settings: VisionEncoderConfig, found: TowerShape | None, origin: str
 ) -> TowerShape | None:
@@ -112,22 +180,20 @@ def settle_tower(
     shape = found or _from_settings(settings)
     if shape is None:
         return None
-    keeps_class_token = settings.vision_select_feature == "cls_patch"
+    if feature := settings.vision_select_feature:
+        shape = replace(shape, keeps_class_token=feature == "cls_patch")
     # Under `cls_patch` NeVA never reads the length, and its own files then give a wrong one.
-    checked = ("model_type", *_REQUIRED, *(() if keeps_class_token else ["class_token_length"]))
-    for name in checked:
-        if getattr(settings, name) not in (None, getattr(shape, name)):
-            raise ConfigError(
-                f"{_KEY}.{name}={getattr(settings, name)} conflicts with {origin}, which has "
-                f"{getattr(shape, name)}. Set the key to null: it follows from the tower."
-            )
+    length = () if shape.keeps_class_token else ["class_token_length"]
+    check_agreement(_KEY, settings, shape, ["model_type", *_REQUIRED, *length], origin)
     layer, depth = settings.vision_select_layer, shape.num_layers
+    if layer is None:
+        return shape
     if not -depth - 1 <= layer <= depth:
         raise ConfigError(
             f"{_KEY}.vision_select_layer={layer} lies outside the tower's {depth} layers. "
             f"Choose from {-depth - 1} to {depth}."
         )
-    return replace(shape, used_layers=layer % (depth + 1), keeps_class_token=keeps_class_token)
+    return replace(shape, used_layers=layer % (depth + 1))
 
 
 def _from_settings(settings: VisionEncoderConfig) -> TowerShape | None:
@@ -150,6 +216,7 @@ def _from_settings(settings: VisionEncoderConfig) -> TowerShape | None:
         model_type=name,
         ffn_hidden_size=4 * given["hidden_size"],
         image_size=side,
+        used_layers=given["num_layers"] - 1,
         class_token_length=family.class_tokens,
         activation=family.activation,
         norm_epsilon=family.norm_epsilon,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 from functools import cache
 from types import NoneType, UnionType
@@ -152,3 +152,36 @@ def _convert_scalar(hint: Any, value: Any) -> Any:
     if math.isfinite(number) and (hint is float or (hint is int and number.is_integer())):
         return hint(number)
     raise _MismatchError
+
+
+def check_agreement(key: str, settings: Any, found: Any, names: Iterable[str], origin: str) -> None:
+    """A setting that follows from a pretrained model must be null, or have the model's value."""
+    for name in names:
+        if getattr(settings, name) not in (None, getattr(found, name)):
+            raise ConfigError(
+                f"{key}.{name}={getattr(settings, name)} conflicts with {origin}, which has "
+                f"{getattr(found, name)}. Set the key to null: it follows from that model."
+            )
+
+
+def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys with their values. A dataset's group stays one value."""
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and not key.endswith(("data_path", "val_dataset")):
+            yield from flatten(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def nest(flat: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+            if not isinstance(node, dict):
+                raise ConfigError(f"{key} is set, but {section} is also given as one value.")
+        node[name] = value
+    return tree

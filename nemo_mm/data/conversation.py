@@ -39,6 +39,14 @@ class Conversation:
     raw: bool = False
     """The text is used as it stands, without the chat template."""
 
+    ratings: list[Any] = field(default_factory=list)
+    """As in `Sample`."""
+
+    @property
+    def compares_videos(self) -> bool:
+        """It asks one question about each of two videos, and has ratings but no answer."""
+        return bool(self.ratings) and not self.response
+
     def media(self) -> list[tuple[str, Any]]:
         """Kind and reference of every medium."""
         lists = (self.images, self.videos, self.audios)

@@ -26,13 +26,13 @@ QUESTIONS = {
     "shape": "Which shape is it?",
     "side": "Which side is it on?",
 }
-_SIZES = {"train": 4000, "validation": 200}
+_VALIDATION_SIZE = 200
 
 
 def draw(name: str, split: str, cache: Path) -> Path:
     """The JSON Lines file of a built-in dataset; its pictures lie beside it."""
-    make = look_up(_DATASETS, name, "model.data.data_path")
-    count = look_up(_SIZES, split, "split")
+    make, size = look_up(_DATASETS, name, "model.data.data_path")
+    count = look_up({"train": size, "validation": _VALIDATION_SIZE}, split, "split")
     folder = (
         cache
         / "drawings"
@@ -89,6 +89,68 @@ def _shapes(rng: random.Random, stem: Path) -> dict[str, Any]:
     return {"image": name, "conversations": turns}
 
 
-_DATASETS: dict[str, Callable[[random.Random, Path], dict[str, Any]]] = {
-    f"{PREFIX}shapes": _shapes,
+def _shape_pairs(rng: random.Random, stem: Path) -> dict[str, Any]:
+    """Either answer is as often right as wrong, so only the picture tells."""
+    name, facts = _scene(rng, stem)
+    wrong = rng.choice([colour for colour in COLOURS if colour != facts["colour"]])
+    return {
+        "image": name,
+        "conversations": [{"from": "human", "value": f"<image>\n{QUESTIONS['colour']}"}],
+        "chosen": {"from": "gpt", "value": facts["colour"]},
+        "rejected": {"from": "gpt", "value": wrong},
+    }
+
+
+def write_clip(path: Path, frames: list[Image.Image], rate: int = 4) -> str:
+    import av
+
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("mpeg4", rate, {"qmax": "2"})
+        stream.width, stream.height = frames[0].size
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        container.mux(stream.encode())
+    return path.name
+
+
+def _moving(rng: random.Random, colours: list[str]) -> list[Image.Image]:
+    shape, start, end = rng.choice(SHAPES), rng.uniform(8, 24), rng.uniform(8, 24)
+    step = (end - start) / len(colours)
+    return [picture(rng, colour, shape, start + at * step, 16) for at, colour in enumerate(colours)]
+
+
+def _clips(rng: random.Random, stem: Path) -> dict[str, Any]:
+    """Two colours are shown equally long, so only the order of the frames tells."""
+    first, second = rng.sample(list(COLOURS), 2)
+    name = write_clip(stem.with_suffix(".mp4"), _moving(rng, [first, first, second, second]))
+    turns = [
+        {"from": "human", "value": "<video>\nWhich colour is first?"},
+        {"from": "gpt", "value": first},
+    ]
+    return {"video": name, "conversations": turns}
+
+
+def _rated_clips(rng: random.Random, stem: Path) -> dict[str, Any]:
+    """A clip may be washed out (VQ), and may lose frames (MQ)."""
+    row, flaws = {"prompt": "a shape on the move"}, []
+    for side in "AB":
+        frames = _moving(rng, [rng.choice(list(COLOURS))] * 4)
+        is_pale, flickers = rng.random() < 0.5, rng.random() < 0.5
+        for at in rng.sample(range(4), 2) if flickers else ():
+            frames[at] = Image.new("RGB", frames[at].size)
+        grey = Image.new("RGB", frames[0].size, "grey")
+        frames = [Image.blend(frame, grey, 0.5 * is_pale) for frame in frames]
+        row[f"path_{side}"] = write_clip(stem.with_name(f"{stem.name}{side}.mp4"), frames)
+        flaws.append((is_pale, flickers))
+    for name, a, b in zip(("VQ", "MQ"), *flaws, strict=True):
+        row[name] = "same" if a == b else "B" if a else "A"
+    return row
+
+
+# A name -> what makes a record, and how many there are to train on.
+_DATASETS: dict[str, tuple[Callable[[random.Random, Path], dict[str, Any]], int]] = {
+    f"{PREFIX}shapes": (_shapes, 4000),
+    f"{PREFIX}shape_pairs": (_shape_pairs, 1000),
+    f"{PREFIX}clips": (_clips, 600),
+    f"{PREFIX}rated_clips": (_rated_clips, 400),
 }

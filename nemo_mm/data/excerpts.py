@@ -19,9 +19,9 @@ class Span(NamedTuple):
 def spans(sample: Sample, tokenizer: Tokenizer) -> list[Span]:
     """Read back from the tokens, so that it shows what the model gets, after any cut."""
     styles = np.where(sample.labels == IGNORED, "plain", "trained").astype(object)
-    styles[0] = "plain"  # nothing predicts the first token
     for start, side in zip(sample.answer_starts, ("chosen", "rejected"), strict=False):
-        styles[start:] = side
+        styles[start:][sample.labels[start:] != IGNORED] = side
+    styles[0] = "plain"  # nothing predicts the first token
     for slot in sample.slots:
         styles[slot.start : slot.start + slot.length] = slot.medium
     found, start = [], 0
@@ -50,6 +50,8 @@ def describe_sample(sample: Sample, tokenizer: Tokenizer) -> Iterator[tuple[str,
     for style in ("trained", "chosen", "rejected"):
         if texts := [span.text for span in parts if span.style == style]:
             yield f" {style}", ", ".join(map(repr, texts))
+    if sample.ratings:
+        yield " ratings", str(sample.ratings)
     yield " labels", _compact(sample.labels)
 
 

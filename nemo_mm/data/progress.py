@@ -14,9 +14,11 @@ _LOG_SECONDS = 10.0
 
 
 @contextmanager
-def counting(title: str, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
+def counting(
+    title: str, unit: str, done: int = 0, is_shown: bool = True
+) -> Iterator[Callable[[int], None]]:
     """Yields a function that adds to the count."""
-    live = sys.stderr.isatty()
+    live = is_shown and sys.stderr.isatty()
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     began = logged = time.monotonic()
     first = done
@@ -26,7 +28,7 @@ def counting(title: str, unit: str, done: int = 0) -> Iterator[Callable[[int], N
         done, now = done + count, time.monotonic()
         text = f"{title}: {done:,} {unit}, {(done - first) / max(now - began, 1e-3):,.0f}/s"
         bar.update(task, description=text)
-        if not live and now - logged > _LOG_SECONDS:
+        if is_shown and not live and now - logged > _LOG_SECONDS:
             log.info("%s", text, extra={"every_rank": True})
             logged = now
 

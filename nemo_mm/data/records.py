@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from nemo_mm.config.data_schema import DataConfig, DatasetConfig
 from nemo_mm.data import plugins
 from nemo_mm.data.conversation import Conversation, LeftOutError
+from nemo_mm.data.formats import rated_videos
 from nemo_mm.data.formats.converters import BUILT_IN, CONVERTERS
 from nemo_mm.data.formats.recognise import USUAL_NAMES, column_name, to_conversation
-from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.sample import Sample
 from nemo_mm.data.sources.source import RecordFile
@@ -55,7 +55,7 @@ class RecordReader:
         self, file: RecordFile, dataset: DatasetConfig, data: DataConfig, processor: Processor
     ) -> None:
         self.file, self.dataset, self.processor = file, dataset, processor
-        self.library = MediaLibrary(data, dataset, file.home, processor.architecture.tower)
+        self.library = processor.library(dataset, file.home)
         self.named_columns = {
             column_name(name): role for role in USUAL_NAMES if (name := getattr(dataset, role))
         }
@@ -93,7 +93,7 @@ class RecordReader:
         outcomes: list[Usable | Problem] = []
         for record in records:
             try:
-                outcomes.append(self._convert(record, tally))
+                outcomes += self._convert(record, tally)
             except DataError as error:
                 left_out = isinstance(error, LeftOutError)
                 outcomes.append(Problem(self.file.name, index, row.line, str(error), left_out))
@@ -108,13 +108,45 @@ class RecordReader:
             raise DataError(f"the hook raised {error!r}") from error
         return [] if result is None else result if isinstance(result, list) else [result]
 
-    def _convert(self, record: Any, tally: Tally) -> Usable:
-        if self.named_columns and isinstance(record, dict):
-            tally.columns.update(self.named_columns.keys() & map(column_name, record))
+    def _convert(self, record: Any, tally: Tally) -> list[Usable]:
+        row = (
+            {column_name(str(k)): v for k, v in record.items()} if isinstance(record, dict) else {}
+        )
+        tally.columns.update(self.named_columns.keys() & row.keys())
         repairs: Counter[str] = Counter()
-        conversation, format_name = to_conversation(record, self.dataset, repairs)
-        media = [self.library.describe(*medium, tally.watched) for medium in conversation.media()]
-        sample = self.processor.sample(conversation, media)
+        if row.keys() & rated_videos.COLUMNS and not self.dataset.formatting:
+            conversation, format_name = self._rated_videos(row, repairs), "rated videos"
+        else:
+            conversation, format_name = to_conversation(record, self.dataset, repairs)
+            if len(conversation.response) == 2:
+                conversation.ratings, format_name = _reference_scores(row), "preference"
+        usable = []
+        if "dropped a tie" not in repairs:
+            media = [
+                self.library.describe(*medium, tally.watched) for medium in conversation.media()
+            ]
+            usable = [Usable(conversation, self.processor.sample(conversation, media))]
         tally.repairs.update(repairs)
-        tally.formats["preference" if sample.answer_starts else format_name] += 1
-        return Usable(conversation, sample)
+        tally.formats[format_name] += 1
+        return usable
+
+    def _rated_videos(self, row: dict[str, Any], repairs: Counter[str]) -> Conversation:
+        model = self.processor.settings
+        if model.objective != "reward":
+            raise DataError("it compares two videos, which needs model.objective=reward")
+        conversation = rated_videos.convert(row, model.reward)
+        labels = conversation.ratings[0]
+        if count := labels.count(rated_videos.INVALID):
+            repairs["ignored a label that is not A, B or same"] += count
+        if not model.reward.use_tied_data and set(labels) == {rated_videos.TIE}:
+            repairs["dropped a tie"] += 1
+        return conversation
+
+
+def _reference_scores(row: dict[str, Any]) -> list[float]:
+    """TRL stores them with the pair."""
+    scores = [row.get(f"ref_{side}_logps") for side in ("chosen", "rejected")]
+    try:
+        return [] if None in scores or "" in scores else [float(str(score)) for score in scores]
+    except ValueError as error:
+        raise DataError("'ref_chosen_logps' and 'ref_rejected_logps' must be numbers") from error

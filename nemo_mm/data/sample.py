@@ -16,8 +16,9 @@ class Medium(NamedTuple):
     source: Any
     """A name, bytes, a list of those (a video's frames), or normalised pixels of a stored pack."""
     frames: int
+    """For a sound: the encoder's windows."""
     height: int
-    """Of the tower's input."""
+    """Of the tower's input. For a sound: its samples."""
     width: int
 
 
@@ -37,8 +38,18 @@ class Sample:
     media: list[Medium] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)
     answer_starts: tuple[int, ...] = ()
-    """For a pair, stored as prompt, chosen, rejected: where each answer starts."""
+    """For a pair, stored as shared prompt, chosen, rejected: where each side's own tokens start."""
     was_cut: bool = False
+    ratings: list[Any] = field(default_factory=list)
+    """Numbers that came with a pair: labels and opinion scores, or the reference's scores."""
+
+    def sequences(self) -> list[Ids]:
+        """The places in `tokens` of the one sequence, or of the chosen and the rejected one."""
+        places = np.arange(len(self.tokens))
+        if not self.answer_starts:
+            return [places]
+        prompt, rejected = self.answer_starts
+        return [places[:rejected], np.delete(places, slice(prompt, rejected))]
 
     @property
     def length(self) -> int:

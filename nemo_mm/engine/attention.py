@@ -27,6 +27,8 @@ class Segments(PackedSeqParams):
     key_lengths: list[int] = field(default_factory=list)
     key_rows: Tensor | None = None
     cache: KeyValueCache | None = None
+    batch: Any = None
+    """The `DeviceBatch`. This way it reaches a layer that is recomputed, too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +69,7 @@ class PackedAttention(torch.nn.Module):
         if segments.cache is not None:
             key, value = segments.cache.extend(self.layer_number, key, value)
         if segments.key_rows is not None:
-            key, value = key[segments.key_rows], value[segments.key_rows]  # [K, G, D]
+            key, value = (x.index_select(0, segments.key_rows) for x in (key, value))  # [K, G, D]
         return self._attend(query, key, value, segments).reshape(len(query), 1, -1)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:

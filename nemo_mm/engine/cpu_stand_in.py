@@ -94,6 +94,12 @@ def install() -> None:
     vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
         _get_cuda_rng_state=cuda["get_rng_state"], _set_cuda_rng_state=cuda["set_rng_state"]
     )
+    # It converts CUDA tensors only, and all-to-all refuses a tensor for its split sizes.
+    vars(sys.modules["megatron.core.transformer.moe.token_dispatcher"]).update(
+        maybe_move_tensor_to_cpu=lambda value, as_numpy=False, **_: (
+            value.numpy() if as_numpy and torch.is_tensor(value) else value
+        )
+    )
     _for_callers_in("megatron.core", "cuda", lambda tensor: tensor)
     # The optimizer sorts parameters by names such as `torch.cuda.FloatTensor`.
     _for_callers_in(

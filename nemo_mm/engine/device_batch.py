@@ -1,6 +1,6 @@
 """A micro-batch as tensors on the device. Nothing here waits for the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,21 @@ from nemo_mm.engine.attention import Segments
 from nemo_mm.engine.key_value_cache import KeyValueCache
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DeviceBatch:
     """Each stage moves only the arrays that it asks for."""
 
     host: MicroBatch
     device: torch.device
     cache: KeyValueCache | None = None
-    wants_logits: bool = False
-    """The head gives whole rows of logits, for generation, instead of the targets' scores."""
+    wants: str = "log_probs"
+    """Of the output layer: `log_probs`, `statistics` beside them, or whole rows of `logits`."""
+    weight: int = 0
+    """Its share of the step's divisor, in trained tokens or pairs."""
+    tower_output: dict[int, Tensor] | None = None
+    """If given, a frozen tower's output for each medium is kept here, and used from here."""
+    balance_losses: dict[int, Tensor] = field(default_factory=dict)
+    """Of each layer with experts."""
 
     def put(self, array: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
@@ -43,4 +49,5 @@ class DeviceBatch:
             key_lengths=keys,
             key_rows=None if host.key_rows is None else self.put(host.key_rows),
             cache=self.cache,
+            batch=self,
         )

@@ -20,6 +20,8 @@ class VocabularyShard:
     """The id of this rank's first row."""
     real_rows: int
     """The rows after these are padding, and enter no softmax."""
+    size: int
+    """Of the whole vocabulary."""
     group: Any
     extra_columns: Tensor | None = None
     """The columns to which `extra` logits are added."""
@@ -43,9 +45,18 @@ def target_log_probs(
     targets: Tensor,
     shard: VocabularyShard,
     extra: Tensor | None = None,
+    with_statistics: bool = False,
 ) -> Tensor:
-    """[N], in float32. The gradient of `hidden` is this rank's part of the sum."""
-    return _TargetLogProbs.apply(hidden, weight, extra, targets, shard)
+    """[N], in float32. The gradient of `hidden` is this rank's part of the sum.
+
+    With statistics [3, N]: also the mean logit and the log of the sum of squared probabilities,
+    which have no gradient.
+    """
+    statistics = (
+        hidden.new_empty((2, len(hidden)), dtype=torch.float32) if with_statistics else None
+    )
+    log_probs = _TargetLogProbs.apply(hidden, weight, extra, targets, shard, statistics)
+    return log_probs if statistics is None else torch.cat([log_probs[None], statistics])
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -66,6 +77,7 @@ class _TargetLogProbs(torch.autograd.Function):
         extra: Tensor | None,
         targets: Tensor,
         shard: VocabularyShard,
+        statistics: Tensor | None,
     ) -> Tensor:
         local = targets - shard.first
         is_here = (local >= 0) & (local < len(weight))
@@ -76,9 +88,15 @@ class _TargetLogProbs(torch.autograd.Function):
             logits = shard.logits(hidden[rows], weight, _part(extra, rows))
             own = logits.gather(1, columns[rows])[:, 0].where(is_here[rows], 0)
             peak = shard.reduce(logits.amax(1), dist.ReduceOp.MAX)
+            sums = None if statistics is None else logits[:, : shard.real_rows].sum(1)
             exponentials = logits.sub_(peak[:, None]).exp_()
             total, chosen[rows] = shard.reduce(torch.stack([exponentials.sum(1), own]))
             normalisers[rows] = peak + total.log()
+            if statistics is not None and sums is not None:
+                sums, squares = shard.reduce(torch.stack([sums, exponentials.norm(dim=1).square()]))
+                statistics[:, rows] = torch.stack(
+                    [sums / shard.size, squares.log() - 2 * total.log()]
+                )
             if len(chunks) == 1:  # small enough to keep, which saves the backward pass a product
                 probabilities = exponentials.div_(total[:, None])
         ctx.shard = shard
@@ -105,4 +123,4 @@ class _TargetLogProbs(torch.autograd.Function):
                 for_weight.addmm_(for_logits.T, hidden[rows])
             if for_extra is not None:
                 for_extra[rows] = for_logits[:, shard.extra_columns]
-        return for_hidden, for_weight, for_extra, None, None
+        return for_hidden, for_weight, for_extra, None, None, None

@@ -13,6 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
+from nemo_mm.config.architecture import Architecture
 from nemo_mm.config.decoder_shape import DecoderShape
 from nemo_mm.config.layout import Layout
 from nemo_mm.config.model_schema import ModelConfig
@@ -42,22 +43,24 @@ class Norm(torch.nn.Module):
 
 
 def block_spec(
-    shape: DecoderShape, layers: int, attention: AttentionSettings, machine: Machine
+    architecture: Architecture, layers: int, attention: AttentionSettings, machine: Machine
 ) -> TransformerBlockSubmodules:
+    shape, norm = architecture.decoder, Norm
     if machine.transformer_engine:
-        from megatron.core.extensions.transformer_engine import TENorm as final_norm
-
+        from megatron.core.extensions.transformer_engine import TENorm as norm  # type: ignore[no-redef]
+    # An adapter needs the output of the norm, which TE's spec fuses into the next linear layer.
+    if machine.transformer_engine and not architecture.lora:
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-            qk_layernorm=shape.qk_norm
+            num_experts=shape.num_moe_experts, qk_layernorm=shape.qk_norm
         )
     else:
-        layer, final_norm = gpt_layer_specs.get_gpt_layer_local_spec(), Norm
-        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+        layer = gpt_layer_specs.get_gpt_layer_local_spec(num_experts=shape.num_moe_experts)
+        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
         if shape.qk_norm:
             inside = layer.submodules.self_attention.submodules
-            inside.q_layernorm = inside.k_layernorm = Norm
+            inside.q_layernorm = inside.k_layernorm = norm
     layer.submodules.self_attention.submodules.core_attention = partial(PackedAttention, attention)
-    return TransformerBlockSubmodules([layer] * layers, final_norm)
+    return TransformerBlockSubmodules([layer] * layers, norm)
 
 
 def megatron_config(
@@ -97,6 +100,11 @@ def _shape_options(shape: DecoderShape) -> dict[str, Any]:
         "add_bias_linear": shape.bias,
         "add_qkv_bias": shape.qkv_bias,
         "qk_layernorm": shape.qk_norm,
+        "num_moe_experts": shape.num_moe_experts,
+        "moe_router_topk": shape.moe_router_topk,
+        "moe_router_pre_softmax": shape.moe_router_topk == 1,  # else it would get no gradient
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",  # ours knows padding and the step's divisor
     }
 
 
@@ -106,6 +114,7 @@ def _layout_options(layout: Layout, layers: Sequence[int]) -> dict[str, Any]:
     stages[-1].append("loss")
     return {
         "tensor_model_parallel_size": layout.tensor,
+        "expert_model_parallel_size": layout.expert,
         "sequence_parallel": layout.sequence_parallel,
         "pipeline_model_parallel_size": layout.pipeline,
         "virtual_pipeline_model_parallel_size": layout.chunks if layout.chunks > 1 else None,

@@ -94,12 +94,18 @@ def _check_requests(
             f"model.transformer_engine=true needs a GPU and Transformer Engine. {_GET_TE}, or set "
             "model.transformer_engine=auto."
         )
+    if model.fp8 and model.peft.peft_scheme:
+        raise ConfigError(
+            "LoRA runs on torch's linear layers, which have no FP8. Set model.fp8=false."
+        )
     if model.fp8 and not (uses_te and capability >= (8, 9) and dtype != torch.float32):
         raise ConfigError(
             "model.fp8=true needs Transformer Engine, an Ada, Hopper or later GPU, and a 16-bit "
             f"trainer.precision. {_GET_TE}, or set model.fp8=false."
         )
-    has_fused_sum = uses_te or (on_gpu and is_installed("fused_weight_gradient_mlp_cuda"))
+    has_fused_sum = (uses_te and not model.peft.peft_scheme) or (
+        on_gpu and is_installed("fused_weight_gradient_mlp_cuda")
+    )
     if model.gradient_accumulation_fusion and not has_fused_sum:
         raise ConfigError(
             "model.gradient_accumulation_fusion=true needs a GPU, and Transformer Engine or "

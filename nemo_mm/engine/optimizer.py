@@ -5,7 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import (
+    OptimizerConfig,
+    ParamKey,
+    get_megatron_optimizer,
+    get_standard_config_overrides,
+)
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
@@ -29,27 +34,32 @@ class Update(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, models: Sequence[Any], config: Config, machine: Machine) -> None:
+    def __init__(
+        self, models: Sequence[Any], config: Config, machine: Machine, rates: Mapping[Tensor, float]
+    ) -> None:
+        """`rates` has each parameter's learning rate, as a multiple of the schedule's."""
         model, settings = config.model, config.model.optim
         self._clip, self._weight_decay = config.trainer.gradient_clip_val, settings.weight_decay
-        self._megatron = get_megatron_optimizer(
-            OptimizerConfig(
-                lr=settings.lr,
-                weight_decay=settings.weight_decay,
-                adam_beta1=settings.betas[0],
-                adam_beta2=settings.betas[1],
-                adam_eps=settings.eps,
-                use_distributed_optimizer=True,
-                overlap_param_gather=settings.overlap_param_sync,
-                params_dtype=machine.dtype,
-                bf16=machine.dtype == torch.bfloat16,
-                fp16=machine.dtype == torch.float16,
-                initial_loss_scale=model.native_amp_init_scale,
-                loss_scale_window=model.native_amp_growth_interval,
-                hysteresis=model.hysteresis,
-            ),
-            list(models),
+        options = OptimizerConfig(
+            lr=settings.lr,
+            weight_decay=settings.weight_decay,
+            adam_beta1=settings.betas[0],
+            adam_beta2=settings.betas[1],
+            adam_eps=settings.eps,
+            use_distributed_optimizer=True,
+            overlap_param_gather=settings.overlap_param_sync,
+            params_dtype=machine.dtype,
+            bf16=machine.dtype == torch.bfloat16,
+            fp16=machine.dtype == torch.float16,
+            initial_loss_scale=model.native_amp_init_scale,
+            loss_scale_window=model.native_amp_growth_interval,
+            hysteresis=model.hysteresis,
         )
+        groups = get_standard_config_overrides(options)
+        for parameter, rate in rates.items():
+            vars(parameter)[f"rate {rate}"] = True
+            groups[ParamKey(attr=f"rate {rate}")] = {"lr_mult": rate}
+        self._megatron = get_megatron_optimizer(options, list(models), config_overrides=groups)
         self._parts = [part for part in self._megatron.chained_optimizers if part.optimizer]
         self._scalers = [p.grad_scaler for p in self._megatron.chained_optimizers if p.grad_scaler]
         self._updates = 0

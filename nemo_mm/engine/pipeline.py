@@ -9,12 +9,12 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from nemo_mm.config.model_schema import OptimizerConfig
-from nemo_mm.data.batches.micro_batch import ALIGNMENT, MicroBatch
+from nemo_mm.data.batches.micro_batch import ALIGNMENT
 from nemo_mm.engine.device_batch import DeviceBatch
 
 Report = TypeVar("Report")
-LossFunction = Callable[[Any, DeviceBatch], tuple[Tensor, int, Report]]
-"""From the head's output: the summed loss, its share of the step's divisor, and a report."""
+LossFunction = Callable[[Any, DeviceBatch], tuple[Tensor, Report]]
+"""From the head's output: the summed loss, and a report."""
 
 
 def wrap_for_training(chunks: Sequence[Any], settings: OptimizerConfig) -> list[Any]:
@@ -41,19 +41,20 @@ def wrap_for_training(chunks: Sequence[Any], settings: OptimizerConfig) -> list[
 
 def run_schedule(
     models: Sequence[Any],
-    micro_batches: Sequence[MicroBatch],
-    device: torch.device,
+    micro_batches: Sequence[DeviceBatch],
     loss_function: LossFunction[Report],
     train: bool,
 ) -> list[Report]:
     """The reports come on the last stage only. Training leaves the reduced, divided gradients."""
 
-    def forward_step(batches: Iterator[MicroBatch], model: Any) -> tuple[Any, Callable[[Any], Any]]:
-        batch = DeviceBatch(next(batches), device)
+    def forward_step(
+        batches: Iterator[DeviceBatch], model: Any
+    ) -> tuple[Any, Callable[[Any], Any]]:
+        batch = next(batches)
 
         def finish(output: Any) -> tuple[Tensor, Tensor, Report]:
-            loss, count, report = loss_function(output, batch)
-            return loss, torch.tensor(count, dtype=torch.int), report
+            loss, report = loss_function(output, batch)
+            return loss, torch.tensor(batch.weight, dtype=torch.int), report
 
         return model(batch), finish
 
@@ -67,8 +68,22 @@ def run_schedule(
             data_iterator=[iter(micro_batches) for _ in models],
             model=list(models),
             num_microbatches=len(micro_batches),
-            seq_length=ALIGNMENT
-            * models[0].config.tensor_model_parallel_size,  # stages send the real one
+            # The stages send each other the real lengths.
+            seq_length=ALIGNMENT * models[0].config.tensor_model_parallel_size,
             micro_batch_size=1,
             forward_only=not train,
         )
+
+
+def run_forward(
+    models: Sequence[Any],
+    micro_batches: Sequence[DeviceBatch],
+    read: Callable[[Tensor, DeviceBatch], Report],
+) -> list[Report]:
+    """Without gradients or dropout."""
+    return run_schedule(
+        models,
+        micro_batches,
+        lambda output, batch: (output.new_zeros(()), read(output, batch)),
+        train=False,
+    )

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor
 
 from nemo_mm.config.layout import Layout
 from nemo_mm.config.schema import TrainerConfig
@@ -30,7 +31,7 @@ class Runtime:
         # The watchdog ends a stuck job first, with a better message than a backend's.
         timeout = timedelta(seconds=trainer.timeout_seconds + _GRACE_SECONDS)
         _set_up_device(machine, ranks)
-        workarounds.exchange_one_direction_at_a_time()
+        workarounds.install()
         self.store = meet(ranks, trainer.startup_timeout_seconds)
         backend = "nccl" if machine.on_gpu else "gloo"
         dist.init_process_group(
@@ -40,16 +41,18 @@ class Runtime:
             layout.tensor,
             layout.pipeline,
             layout.chunks if layout.chunks > 1 else None,
+            expert_model_parallel_size=layout.expert,
             distributed_timeout_minutes=timeout.total_seconds() / 60,
         )
         # Small messages between hosts go over gloo, so that they never wait for a GPU.
         self._control: Any = dist.new_group(backend="gloo", timeout=timeout)
         patience = timedelta(seconds=trainer.startup_timeout_seconds + _GRACE_SECONDS)
-        self._patient = dist.new_group(backend="gloo", timeout=patience)
+        self._patient: Any = dist.new_group(backend="gloo", timeout=patience)
         self.checkpoint_group = dist.new_group(backend="gloo", timeout=patience)
         self.tensor_rank: int = parallel_state.get_tensor_model_parallel_rank()
         self.pipeline_rank: int = parallel_state.get_pipeline_model_parallel_rank()
         self.data_rank: int = parallel_state.get_data_parallel_rank()
+        self.expert_data_rank: int = parallel_state.get_expert_data_parallel_rank()
         self.seed(0, 0)
 
     def __enter__(self) -> "Runtime":
@@ -82,6 +85,16 @@ class Runtime:
 
     def gather(self, value: T) -> list[T]:
         return self._gather(value, self._control)
+
+    def broadcast(self, value: T | None, source: int) -> T:
+        values: list[Any] = [value]
+        dist.broadcast_object_list(values, source, group=self._patient)
+        return values[0]
+
+    def add_up_side_by_side(self, values: Tensor) -> Tensor:
+        """On the device, over the data-parallel ranks of this stage."""
+        dist.all_reduce(values, group=parallel_state.get_data_parallel_group())
+        return values
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -134,6 +134,8 @@ class StoredTensors:
                 for key, entry in self._metadata.state_dict_metadata.items()
                 if isinstance(entry, meta.TensorStorageMetadata)
             }
+            if any("/" in place.relative_path for place in self._metadata.storage_data.values()):
+                raise ValueError("it names files outside its folder")
         except Exception as error:  # a damaged pickle raises almost anything
             raise WeightsError(f"{folder}/.metadata is damaged: {first_line(error)}") from error
         self.shapes: dict[str, Shape] = {
@@ -162,8 +164,16 @@ class StoredTensors:
                 "Move it away to use an earlier one."
             ) from error
 
-    def read(self, key: str) -> Tensor:
+    def names(self) -> list[str]:
+        return list(self.shapes)
+
+    def shape(self, key: str) -> Shape:
+        return self.shapes[key]
+
+    def read(self, key: str, slices: tuple[slice, ...] = ()) -> Tensor:
         shape = self.shapes[key]
-        whole = torch.empty(shape, dtype=self._tensors[key].properties.dtype)
-        self.fill([Shard(key, shape, (0,) * len(shape), whole)])
-        return whole
+        slices = slices or tuple(slice(0, size) for size in shape)
+        sizes = [part.stop - part.start for part in slices]
+        box = torch.empty(sizes, dtype=self._tensors[key].properties.dtype)
+        self.fill([Shard(key, shape, tuple(part.start for part in slices), box)])
+        return box

@@ -5,10 +5,17 @@ from typing import Any
 
 import torch
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.transformer.moe import moe_utils
 
 
 @cache
-def exchange_one_direction_at_a_time() -> None:
+def install() -> None:
+    _exchange_one_direction_at_a_time()
+    # 0.16.1: the router names this function, which is only defined with Transformer Engine.
+    vars(moe_utils).setdefault("te_general_gemm", None)
+
+
+def _exchange_one_direction_at_a_time() -> None:
     """0.16.1 and 0.21: the interleaved schedule sends activations and gradients at once.
 
     With two stages both neighbours are one peer, and 0.16.1 then swaps the two shapes. On gloo,

@@ -1,51 +1,118 @@
-"""Answer questions in batches."""
+"""Answer questions in batches, or score them with a reward model."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from nemo_mm.config.data_schema import SourceOptions
-from nemo_mm.data.conversation import Conversation
-from nemo_mm.data.media.library import MediaLibrary
+from nemo_mm.data.batches.micro_batch import collate
+from nemo_mm.data.conversation import Message
+from nemo_mm.data.formats import rated_videos
 from nemo_mm.data.sample import Sample
+from nemo_mm.data.text.time_tokens import Clock
 from nemo_mm.errors import DataError
 from nemo_mm.inference.generation import Sampling, generate
-from nemo_mm.inference.prompts import prompt_sample
+from nemo_mm.inference.prompts import Question, describe_media, prompt_sample
 from nemo_mm.inference.trained_model import TrainedModel
-
-Question = tuple[str, dict[str, Any], Conversation]
-"""Its place for messages, the record to repeat beside the answer, and what is asked."""
+from nemo_mm.objectives.reward import pool_rewards
 
 
 class Answerer:
+    """Every question is read before the first is answered, so a missing file shows at once."""
+
     def __init__(
-        self, model: TrainedModel, media: str | Path, sampling: Sampling, batch_size: int
+        self, model: TrainedModel, media: str | Path, batch_size: int, media_side: str = "left"
     ) -> None:
-        self._model, self._sampling, self._batch_size = model, sampling, batch_size
-        tower = model.processor.architecture.tower
-        self._library = MediaLibrary(model.config.model.data, SourceOptions(), Path(media), tower)
+        self._model, self._batch_size, self._side = model, batch_size, media_side
+        self._library = model.processor.library(SourceOptions(), Path(media))
 
     def answer(
-        self, questions: Sequence[Question], on_text: Callable[[str], None] = lambda text: None
+        self,
+        questions: Sequence[Question],
+        sampling: Sampling,
+        on_text: Callable[[str], None] = lambda text: None,
     ) -> Iterator[dict[str, Any]]:
-        """Each record with its `response`. A missing file shows before the first answer."""
-        prompts = [self._prompt(place, conversation) for place, _, conversation in questions]
-        for start in range(0, len(prompts), self._batch_size):
-            batch = slice(start, start + self._batch_size)
-            model = self._model
+        """Each record with its `response`."""
+        model, prompts = self._model, list(map(self._prompt, questions))
+        for batch in self._batches(len(questions)):
+            samples, clocks = zip(*prompts[batch], strict=True)
+            # Times are shown in seconds, once their tokens are whole.
+            stream = (lambda text: None) if any(clocks) else on_text
             answers = generate(
-                model.logits,
-                model.processor,
-                self._library,
-                prompts[batch],
-                self._sampling,
-                on_text,
+                model.logits, model.processor, self._library, samples, sampling, stream
             )
-            for (_, record, _), answer in zip(questions[batch], answers, strict=True):
-                yield record | {"response": answer}
+            for question, clock, answer in zip(questions[batch], clocks, answers, strict=True):
+                if clock:
+                    on_text(answer := clock.decode(answer))
+                yield question.record | {"response": answer}
 
-    def _prompt(self, place: str, conversation: Conversation) -> Sample:
+    def score(self, questions: Sequence[Question]) -> Iterator[dict[str, Any]]:
+        """Each record with its `reward`, and for a video the reward in each dimension."""
+        options, samples = self._model.config.model.reward, list(map(self._to_score, questions))
+        for batch in self._batches(len(questions)):
+            row = collate(list(enumerate(samples[batch])), alignment=1)
+            row = replace(row, pixels=[self._library.load(medium) for medium in row.media])
+            answers, marks = torch.from_numpy(row.target_answers), torch.from_numpy(row.targets)
+            rewards = pool_rewards(
+                self._model.output(row).cpu(), answers, marks, len(row.answer_items), options
+            )
+            for question, values in zip(questions[batch], rewards.tolist(), strict=True):
+                is_named = len(values) > 1 or not question.get("response")
+                named = dict(zip(options.eval_dim, values, strict=True)) if is_named else {}
+                yield question.record | named | {"reward": sum(values)}
+
+    def _batches(self, count: int) -> list[slice]:
+        return [
+            slice(start, start + self._batch_size) for start in range(0, count, self._batch_size)
+        ]
+
+    def _prompt(self, question: Question) -> tuple[Sample, Clock | None]:
+        with _naming(question):
+            clock = self._clock(question)
+            conversation = question.conversation(
+                clock.encode(question.text) if clock else question.text, self._side
+            )
+            return prompt_sample(conversation, self._model.processor, self._library), clock
+
+    def _clock(self, question: Question) -> Clock | None:
+        lita = self._model.processor.architecture.lita
+        if not lita or not (videos := question.conversation(question.text).videos):
+            return None
         try:
-            return prompt_sample(conversation, self._model.processor, self._library)
-        except DataError as error:
-            raise DataError(f"{place}: {error}") from error
+            seconds = float(
+                question.get("duration")
+                or self._library.seconds(self._library.describe("video", videos[0], set()))
+            )
+        except (TypeError, ValueError):
+            seconds = math.nan
+        if not 0 < seconds < math.inf:
+            raise DataError("`duration` must be the clip's length in seconds")
+        return Clock(seconds, lita.time_tokens)
+
+    def _to_score(self, question: Question) -> Sample:
+        with _naming(question):
+            if response := question.get("response"):
+                conversation = question.conversation(question.text, self._side)
+                conversation.response = [Message("assistant", str(response))]
+            elif question.get("video"):
+                conversation = question.conversation(
+                    rated_videos.question(question.text, self._model.config.model.reward)
+                )
+            else:
+                raise DataError("there is nothing to score: give a `response`, or a `video`")
+            return self._model.processor.for_scoring(
+                conversation, describe_media(conversation, self._library)
+            )
+
+
+@contextmanager
+def _naming(question: Question) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{question.place}: {error}") from error

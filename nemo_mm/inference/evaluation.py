@@ -114,15 +114,20 @@ def _read(reader: RecordReader, only: set[int] | None = None) -> tuple[list[_Cas
 
 def _with_shuffled_media(cases: list[_Case]) -> list[_Case]:
     """Media go round in a ring, among the records that have equally many."""
-    rings: dict[tuple[int, int], list[int]] = {}
+    rings: dict[tuple[int, ...], list[int]] = {}
     for at in permutation(len(cases), seed=0, stream=0).tolist():
         own = cases[at].conversation
-        rings.setdefault((len(own.images), len(own.videos)), []).append(at)
+        rings.setdefault((len(own.images), len(own.videos), len(own.audios)), []).append(at)
     shuffled = list(cases)
     for ring in rings.values():
         for at, donor in zip(ring, ring[1:] + ring[:1], strict=True):
             other = cases[donor].conversation
-            swapped = replace(cases[at].conversation, images=other.images, videos=other.videos)
+            swapped = replace(
+                cases[at].conversation,
+                images=other.images,
+                videos=other.videos,
+                audios=other.audios,
+            )
             shuffled[at] = cases[at]._replace(conversation=swapped)
     return shuffled
 
@@ -163,4 +168,4 @@ def _loss(model: TrainedModel, case: _Case, library: MediaLibrary) -> tuple[floa
         raise DataError(
             str(Problem(case.reader.file.name, case.record, None, str(error)))
         ) from error
-    return -model.log_probs(batch).mean().item(), len(batch.targets)
+    return -model.output(batch).mean().item(), len(batch.targets)

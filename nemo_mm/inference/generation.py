@@ -90,9 +90,10 @@ def generate(
     prompts: Sequence[Sample],
     sampling: Sampling,
     on_text: Callable[[str], None] = lambda text: None,
+    alignment: int = 1,
 ) -> list[str]:
     """Each answer is the same whatever else is in the batch. `on_text` gets text as it comes."""
-    cache, batch = KeyValueCache(), _prefill(prompts, library)
+    cache, batch = KeyValueCache(), _prefill(prompts, library, alignment)
     bounds = batch.query_bounds.tolist()
     answers = [
         _Answer(np.arange(*bounds[at : at + 2]), processor, sampling) for at in range(len(prompts))
@@ -105,31 +106,32 @@ def generate(
         active = [answer for answer in active if not answer.done]
         for at, answer in enumerate(active):
             answer.rows = np.append(answer.rows, cached + at)
-        batch, cached = _next_step(batch, active), cached + len(active)
+        batch = _next_step(active, cached, alignment)
+        cached += len(batch.tokens)
     return [answer.text for answer in answers]
 
 
-def _prefill(prompts: Sequence[Sample], library: MediaLibrary) -> MicroBatch:
+def _prefill(prompts: Sequence[Sample], library: MediaLibrary, alignment: int) -> MicroBatch:
     # The collator takes a sample's last token for a target, so each gets one more.
     padded = [
         replace(p, tokens=np.append(p.tokens, 0), labels=np.append(p.labels, 0)) for p in prompts
     ]
-    batch = collate(list(enumerate(padded)), alignment=1)
+    batch = collate(list(enumerate(padded)), alignment)
     return replace(batch, pixels=[library.load(medium) for medium in batch.media])
 
 
-def _next_step(batch: MicroBatch, answers: list[_Answer]) -> MicroBatch:
-    lengths, none = np.array([len(answer.rows) for answer in answers], np.int64), np.arange(0)
+def _next_step(answers: list[_Answer], cached: int, alignment: int) -> MicroBatch:
+    """A row for each answer's last token. Rows of padding attend to themselves."""
+    padding = [np.array([cached + len(answers) + at]) for at in range(-len(answers) % alignment)]
+    keys = [*(answer.rows for answer in answers), *padding]
+    lengths = np.array([len(rows) for rows in keys], np.int64)
     return replace(
-        batch,
-        tokens=np.array([answer.ids[-1] for answer in answers]),
+        collate([]),
+        tokens=np.array([*(answer.ids[-1] for answer in answers), *[0] * len(padding)]),
         positions=lengths - 1,
-        query_bounds=np.arange(len(answers) + 1, dtype=np.int32),
+        query_bounds=np.arange(len(keys) + 1, dtype=np.int32),
         key_bounds=np.append(0, lengths.cumsum()).astype(np.int32),
-        key_rows=np.concatenate([none, *(answer.rows for answer in answers)]),
+        key_rows=np.concatenate([np.arange(0), *keys]),
         target_rows=np.arange(len(answers)),
-        media=[],
-        pixels=[],
-        media_rows=none,
-        feature_rows=none,
+        padding=len(padding),
     )

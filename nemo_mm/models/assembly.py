@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from nemo_mm.config.architecture import Architecture
+from nemo_mm.config.architecture import Architecture, part_of
 from nemo_mm.config.model_schema import ModelConfig
-from nemo_mm.data.text.vocabulary import Vocabulary
+from nemo_mm.config.vocabulary import Vocabulary
 from nemo_mm.engine.layers import megatron_config
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.engine.shards import Placement, Shard
-from nemo_mm.models.parameter_names import part_of, place_parameters
+from nemo_mm.models.parameter_names import place_parameters
 from nemo_mm.models.stage import Stage
 
 
@@ -24,6 +24,8 @@ class Model:
     vocabulary: Vocabulary
     chunks: list[Stage]
     placements: dict[Tensor, Placement]
+    own: set[Tensor]
+    """Of all ranks that hold one of these parameters, this is the one to count and save it."""
 
     def shards(self) -> list[Shard]:
         return [
@@ -35,11 +37,10 @@ class Model:
     def count_parameters(self) -> Counter[tuple[str, bool]]:
         """By part, and by whether they train. Padding and copies do not count."""
         counts: Counter[tuple[str, bool]] = Counter()
-        for parameter, placement in self.placements.items():
+        for parameter in self.own:
+            placement = self.placements[parameter]
             size = sum(shard.data.numel() for shard in placement.shards(parameter))
-            counts[part_of(placement.key), parameter.requires_grad] += size * (
-                not placement.is_copy
-            )
+            counts[part_of(placement.key), parameter.requires_grad] += size
         return counts
 
 
@@ -53,29 +54,23 @@ def build_model(
     layout, machine = runtime.layout, runtime.machine
     config = megatron_config(architecture.decoder, settings, layout, layers, machine)
     numbers = range(layout.chunks) if layout.chunks > 1 else [None]
-    chunks = [Stage(architecture, vocabulary, config, machine, number) for number in numbers]
+    chunks = [
+        Stage(architecture, vocabulary, settings, config, machine, number) for number in numbers
+    ]
     placements: dict[Tensor, Placement] = {}
     for chunk in chunks:
         for parameter in chunk.parameters():
             parameter.detach().zero_()  # padding rows are never filled
         placements |= place_parameters(chunk, vocabulary.size, runtime.tensor_rank)
-    _freeze(placements, settings)
+    trained, own = architecture.trained_parts(settings) | {"new_rows"}, set()
+    for parameter, placement in placements.items():
+        parameter.requires_grad = part_of(placement.key) in trained
+        replica = runtime.expert_data_rank if ".experts." in placement.key else runtime.data_rank
+        if not replica and not placement.is_copy:
+            own.add(parameter)
     for chunk in chunks:
         _mark_copies(chunk)
-    return Model(architecture, vocabulary, chunks, placements)
-
-
-def _freeze(placements: dict[Tensor, Placement], settings: ModelConfig) -> None:
-    parts = settings.mm_cfg
-    frozen = {
-        "tower": parts.vision_encoder.freeze,
-        "projector": parts.freeze_mm_mlp_adapter,
-        "llm": parts.llm.freeze,
-    }
-    for parameter, placement in placements.items():
-        parameter.requires_grad = (
-            placement.key.endswith("row_changes") or not frozen[part_of(placement.key)]
-        )
+    return Model(architecture, vocabulary, chunks, placements, own)
 
 
 def _mark_copies(chunk: Stage) -> None:

@@ -6,7 +6,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
-from nemo_mm.data.text.vocabulary import Vocabulary
+from nemo_mm.config.vocabulary import Vocabulary
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.head import VocabularyShard, target_log_probs
 
@@ -61,19 +61,19 @@ class OutputLayer(nn.Module):
         self._shard = VocabularyShard(
             first=first,
             real_rows=max(vocabulary.size - first, 0),
+            size=vocabulary.size,
             group=group,
             extra_columns=(ids[is_here] - first).to(device),
         )
 
     def forward(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
-        """[targets, width] to log-probabilities [targets], or logits [targets, vocabulary]."""
+        """[targets, width] to what the batch wants: see `target_log_probs`."""
         extra = None
         if self.row_changes is not None:  # each rank makes the gradient of the rows that it holds
             changes = tensor_parallel.copy_to_tensor_model_parallel_region(self.row_changes)
             extra = hidden @ changes[self._own_changes].T
-        if batch.wants_logits:
+        if batch.wants == "logits":
             logits = self._shard.logits(hidden, self.weight, extra)
             return tensor_parallel.gather_from_tensor_model_parallel_region(logits)[:, : self._size]
-        return target_log_probs(
-            hidden, self.weight, batch.put(batch.host.targets), self._shard, extra
-        )
+        targets, with_statistics = batch.put(batch.host.targets), batch.wants == "statistics"
+        return target_log_probs(hidden, self.weight, targets, self._shard, extra, with_statistics)

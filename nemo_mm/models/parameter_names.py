@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from nemo_mm.config.weight_list import EMBEDDING, OUTPUT, split_axis
 from nemo_mm.engine import workarounds
 from nemo_mm.engine.shards import Placement, place
 from nemo_mm.models.stage import Stage
 
-EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 # Transformer Engine fuses each norm into the next linear layer. Megatron saves under its names.
 _RENAMED = {
     "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
@@ -17,23 +17,6 @@ _RENAMED = {
     "media.": "",
 }
 _TIED = {OUTPUT: EMBEDDING, "output_layer.row_changes": "embedding.row_changes"}
-# The end of a name -> the axis that is split over the tensor ranks.
-_AXES = {
-    EMBEDDING: 0,
-    OUTPUT: 0,
-    "linear_qkv.weight": 0,
-    "linear_qkv.bias": 0,
-    "linear_fc1.weight": 0,
-    "linear_fc1.bias": 0,
-    "linear_proj.weight": 1,
-    "linear_fc2.weight": 1,
-}
-
-
-def part_of(key: str) -> str:
-    """`tower`, `projector` or `llm`."""
-    first = key.partition(".")[0]
-    return first if first in ("tower", "projector") else "llm"
 
 
 def place_parameters(
@@ -44,7 +27,7 @@ def place_parameters(
         key = _lasting_name(name, stage)
         is_tied_copy = stage.share_embeddings_and_output_weights and key in _TIED
         key = _TIED[key] if is_tied_copy else key
-        axis = next((axis for end, axis in _AXES.items() if key.endswith(end)), None)
+        axis = split_axis(key)
         if axis is not None:
             workarounds.mark_as_split(parameter, axis)
         is_gated = axis == 0 and ".linear_fc1." in key and config.gated_linear_unit
@@ -59,8 +42,10 @@ def place_parameters(
 
 def _lasting_name(name: str, stage: Stage) -> str:
     if local := re.match(r"decoder\.layers\.(\d+)\.", name):
-        number = stage.decoder.layers[int(local[1])].layer_number - 1
-        name = f"decoder.layers.{number}.{name[local.end() :]}"
+        layer = stage.decoder.layers[int(local[1])]
+        name = f"decoder.layers.{layer.layer_number - 1}.{name[local.end() :]}"
+        if expert := re.search(r"local_experts\.(\d+)", name):
+            name = name.replace(expert[0], str(layer.mlp.local_expert_indices[int(expert[1])]))
     for ours, lasting in _RENAMED.items():
         name = name.replace(ours, lasting)
     return name

@@ -8,13 +8,16 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlock, get_num_layers_to_build
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_mm.config.architecture import Architecture
-from nemo_mm.data.text.vocabulary import Vocabulary
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.vocabulary import Vocabulary
 from nemo_mm.engine import workarounds
+from nemo_mm.engine.adapters import add_adapters
 from nemo_mm.engine.attention import AttentionSettings
 from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.experts import Balancer
 from nemo_mm.engine.layers import block_spec
 from nemo_mm.engine.machine import Machine
 from nemo_mm.models.ends import Embedding, OutputLayer
@@ -31,6 +34,7 @@ class Stage(MegatronModule):
         self,
         architecture: Architecture,
         vocabulary: Vocabulary,
+        settings: ModelConfig,
         config: Any,
         machine: Machine,
         chunk: int | None,
@@ -40,29 +44,37 @@ class Stage(MegatronModule):
         self.vp_stage = chunk
         self.pre_process: bool = parallel_state.is_pipeline_first_stage(False, chunk)
         self.post_process: bool = parallel_state.is_pipeline_last_stage(False, chunk)
-        self.share_embeddings_and_output_weights = shape.share_embeddings_and_output_weights
+        self.share_embeddings_and_output_weights = (
+            shape.share_embeddings_and_output_weights and not architecture.scores
+        )
         self.rotary = Rotary(shape, device)
         self.attention = AttentionSettings(
             kernel=machine.attention, scale=self.rotary.softmax_scale, window=shape.sliding_window
         )
         # Parameters are registered in the order of their use, which Megatron's buckets follow.
         self.embedding = Embedding(vocabulary, config) if self.pre_process else None
-        has_media, recompute = (
-            self.pre_process and architecture.tower,
-            config.recompute_granularity == "full",
-        )
+        has_media = self.pre_process and (architecture.tower or architecture.audio)
+        recompute = config.recompute_granularity == "full"
         self.media = MediaEncoder(architecture, device, recompute) if has_media else None
         self.decoder = TransformerBlock(
             config,
-            block_spec(shape, get_num_layers_to_build(config, chunk), self.attention, machine),
+            block_spec(
+                architecture, get_num_layers_to_build(config, chunk), self.attention, machine
+            ),
             pre_process=self.pre_process,
             post_process=self.post_process,
             vp_stage=chunk,
         )
-        tied_to = self.embedding if self.share_embeddings_and_output_weights else None
-        self.output_layer = (
-            OutputLayer(vocabulary, config, device, tied_to) if self.post_process else None
-        )
+        if architecture.lora:
+            add_adapters(self.decoder, architecture.lora, settings.peft.lora_tuning.adapter_dropout)
+        for layer in self.decoder.layers if shape.num_moe_experts else ():
+            Balancer(layer, settings.moe_aux_loss_coeff)
+        self.output_layer, self.head = None, None
+        if self.post_process and architecture.scores:
+            self.head = nn.Linear(shape.hidden_size, architecture.scores, bias=False)
+        elif self.post_process:
+            tied_to = self.embedding if self.share_embeddings_and_output_weights else None
+            self.output_layer = OutputLayer(vocabulary, config, device, tied_to)
         self.to(device, machine.dtype)
 
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
@@ -76,23 +88,25 @@ class Stage(MegatronModule):
         return end.weight if end.weight.requires_grad else end.row_changes
 
     def forward(self, batch: DeviceBatch) -> Tensor:
-        """Hidden states [tokens, 1, width] for the next stage, or the output layer's result."""
+        """Hidden states [tokens, 1, width] for the next stage, or the last stage's result."""
         hidden = self.decoder(
             self._embed(batch) if self.pre_process else None,
             None,
             rotary_pos_emb=self.rotary.angles(batch.put(batch.host.positions)),
             packed_seq_params=batch.segments(),
         )
+        if self.head is not None:
+            return self.head(self._target_rows(hidden, batch, is_split=False)).float()
         if self.output_layer is None:
             return hidden
-        return self.output_layer(self._target_rows(hidden, batch), batch)
+        return self.output_layer(self._target_rows(hidden, batch, is_split=True), batch)
 
     def _embed(self, batch: DeviceBatch) -> Tensor:
         assert self.embedding is not None
         host, config = batch.host, self.config
         hidden = self.embedding(batch.put(host.tokens))
         if self.media is not None:  # before the scatter, so that every rank gets whole gradients
-            features = self.media(batch)[batch.put(host.feature_rows)]
+            features = self.media(batch).index_select(0, batch.put(host.feature_rows))
             hidden = hidden.index_copy(0, batch.put(host.media_rows), features)
         hidden = F.dropout(hidden, config.hidden_dropout, self.training)[:, None]  # sequence first
         if config.sequence_parallel:
@@ -101,9 +115,11 @@ class Stage(MegatronModule):
             hidden = workarounds.keep_recomputed_layers_in_the_graph(hidden)
         return hidden
 
-    def _target_rows(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
-        """[targets, width]. Either way, the backward pass adds up the tensor ranks' gradients."""
+    def _target_rows(self, hidden: Tensor, batch: DeviceBatch, is_split: bool) -> Tensor:
+        """[targets, width]. For a split reader, the tensor ranks' gradients are added up."""
         rows = batch.put(batch.host.target_rows)
         if self.config.sequence_parallel:
-            return tensor_parallel.gather_from_sequence_parallel_region(hidden)[rows, 0]
-        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden[rows, 0])
+            whole = tensor_parallel.gather_from_sequence_parallel_region(hidden, is_split)
+            return whole[:, 0].index_select(0, rows)
+        chosen = hidden[:, 0].index_select(0, rows)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(chosen) if is_split else chosen

@@ -1,28 +1,10 @@
 """Vision towers of transformers, built only up to the layer whose output is used."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nemo_mm.config.tower_shape import TowerShape
-
-
-def transformers_config(shape: TowerShape, layers: int) -> Any:
-    from transformers import AutoConfig
-
-    return AutoConfig.for_model(
-        f"{shape.model_type}_vision_model",
-        hidden_size=shape.hidden_size,
-        intermediate_size=shape.ffn_hidden_size,
-        num_hidden_layers=layers,
-        num_attention_heads=shape.num_attention_heads,
-        image_size=shape.image_size,
-        patch_size=shape.patch_dim,
-        hidden_act=shape.activation,
-        layer_norm_eps=shape.norm_epsilon,
-    )
+from nemo_mm.config.tower_shape import TowerShape, transformers_config
 
 
 class Tower(nn.Module):
@@ -40,6 +22,7 @@ class Tower(nn.Module):
         model = getattr(model, "vision_model", model)
         self.embeddings, self.encoder = model.embeddings, model.encoder
         self.pre_layrnorm = getattr(model, "pre_layrnorm", nn.Identity())  # CLIP's spelling
+        self.post_layernorm = model.post_layernorm if shape.final_norm else nn.Identity()
         self.to_empty(device=device)
         self.embeddings.position_ids.copy_(torch.arange(self.embeddings.num_positions))
         # Not buffers: they stay in float32 when the weights are cast.
@@ -54,13 +37,16 @@ class Tower(nn.Module):
         if resized:  # interpolation reads the weight directly, past the hook that gathers it
             self.embeddings.position_embedding(self.embeddings.position_ids[:, :0])
         hidden = self.pre_layrnorm(self.embeddings(pixels, interpolate_pos_encoding=resized))
-        for layer in self.encoder.layers:
-            recomputes = self._recompute and hidden.requires_grad
-            hidden = (
-                checkpoint(layer, hidden, None, use_reentrant=False)
-                if recomputes
-                else layer(hidden, None)
-            )
+        hidden = self.post_layernorm(run_layers(self.encoder.layers, hidden, self._recompute))
         return (
             hidden if self.shape.keeps_class_token else hidden[:, self.shape.class_token_length :]
         )
+
+
+def run_layers(layers: nn.ModuleList, hidden: Tensor, recompute: bool) -> Tensor:
+    for layer in layers:
+        if recompute and hidden.requires_grad:
+            hidden = checkpoint(layer, hidden, None, use_reentrant=False)
+        else:
+            hidden = layer(hidden, None)
+    return hidden

@@ -5,30 +5,44 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+import numpy as np
+import torch
+
 from nemo_mm.data.batches.loader import BatchLoader, StepBatch
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
 from nemo_mm.data.batches.plan import BatchLayout
 from nemo_mm.data.dataset import list_problems
+from nemo_mm.data.media.feature_cache import FeatureCache
+from nemo_mm.data.records import Problem
 from nemo_mm.data.sample import Ids
 from nemo_mm.data.workers import Ahead, usable_cpus
+from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.errors import DataError
 from nemo_mm.training.job import Job
+from nemo_mm.training.objectives.base import Objective
 from nemo_mm.training.progress import Progress
 
 log = logging.getLogger(__name__)
 
 
 class Batches:
-    def __init__(self, job: Job, runtime: Runtime, progress: Progress) -> None:
+    def __init__(
+        self, job: Job, runtime: Runtime, progress: Progress, tower: str | None = None
+    ) -> None:
+        """`tower` identifies a frozen tower whose output is to be cached."""
         self._job, self._runtime, self._progress = job, runtime, progress
-        layout, decodes = job.layout, runtime.pipeline_rank == 0
+        model, layout, decodes = job.config.model, job.layout, runtime.pipeline_rank == 0
+        limit = model.data.feature_cache_gib * 2**30
+        self._features = FeatureCache(job.cache, tower, limit, layout.data) if tower else None
         self._loader = BatchLoader(
             job.data.corpus,
-            BatchLayout.of(job.config.model, layout, job.costs),
+            BatchLayout.of(model, layout, job.costs),
             runtime.data_rank,
             decodes,
             alignment=math.lcm(ALIGNMENT, layout.tensor if layout.sequence_parallel else 1),
+            share_starts=model.data.share_starts and model.dpo.shared_prompts,
+            features=self._features,
         )
         own_cpus = max(usable_cpus() // job.ranks.local_size, 1)
         self._workers = min(job.config.model.data.num_workers, own_cpus if decodes else 1)
@@ -40,8 +54,48 @@ class Batches:
         return self._load(self._job.order.take(start + step * size, size) for step in steps)
 
     def validation(self) -> Iterator[StepBatch]:
-        with self._load(self._job.validation_batches()) as batches:
+        return self.once(self._job.validation_items())
+
+    def once(self, items: Ids) -> Iterator[StepBatch]:
+        size = self._job.config.model.global_batch_size
+        with self._load(
+            items[start : start + size] for start in range(0, len(items), size)
+        ) as batches:
             yield from map(self.settle, batches)
+
+    def items_ahead(self) -> Ids:
+        """Those that the rest of the run will see, each once."""
+        job, progress = self._job, self._progress
+        count = (job.schedule.steps - progress.step) * job.config.model.global_batch_size
+        return np.union1d(job.order.take(progress.consumed_samples, count), job.validation_items())
+
+    def without_broken(self, items: Ids) -> Ids:
+        known, corpus = set(self._progress.broken_records), self._job.data.corpus
+        return (
+            items[[_name(corpus.problem(item, "")) not in known for item in items]]
+            if known
+            else items
+        )
+
+    def on_device(self, step: StepBatch, objective: Objective) -> list[DeviceBatch]:
+        keeps_output = self._features or objective.passes > 1
+        return [
+            DeviceBatch(
+                batch,
+                self._runtime.machine.device,
+                wants=objective.wants,
+                weight=objective.weight(batch),
+                tower_output={} if keeps_output else None,
+            )
+            for batch in step.micro_batches
+        ]
+
+    def keep_features(self, batches: list[DeviceBatch]) -> None:
+        """After the step, since it waits for the device."""
+        for batch in batches if self._runtime.tensor_rank == 0 else ():
+            for at, name in batch.host.cache_names.items():
+                if self._features and batch.tower_output:
+                    self._features.put(name, batch.tower_output[at].cpu().view(torch.uint8).numpy())
 
     def settle(self, batch: StepBatch) -> StepBatch:
         """Only the first stage sees a broken file, but the last must give its sample no weight."""
@@ -61,7 +115,7 @@ class Batches:
     def _count(self, broken: dict[int, str]) -> None:
         known, data = self._progress.broken_records, self._job.data
         problems = (data.corpus.problem(item, why) for item, why in sorted(broken.items()))
-        new = {name: p for p in problems if (name := f"{p.file}:{p.index}") not in known}
+        new = {name: p for p in problems if (name := _name(p)) not in known}
         total, allowed = (
             data.bad_records + len(known) + len(new),
             self._job.config.model.data.skip_bad_records,
@@ -75,3 +129,7 @@ class Batches:
         known += new
         for problem in new.values():
             log.warning("Passing over %s (%d of %d allowed).", problem, total, allowed)
+
+
+def _name(problem: Problem) -> str:
+    return f"{problem.file}:{problem.index}"

@@ -51,7 +51,7 @@ class Loop:
             reason = REASONS[int(stop)] if progress.step < schedule.steps else None
             validates = schedule.validates_after(progress.step) and not reason
             self.reporter.step(progress.step, metrics, always=bool(reason))
-            if validates and self.job.validation_batches():
+            if validates and len(self.job.validation_items()):
                 metrics |= self._validate()
             if save_failed or validates or save_is_due or reason:
                 self.watchdog.now(f"saving step {progress.step}", is_slow=True)
@@ -61,7 +61,7 @@ class Loop:
 
     def _validate(self) -> dict[str, float]:
         self.watchdog.now(f"validating step {self.progress.step}")
-        scores = self.stepper.validate(self.batches.validation())
+        scores = self.stepper.validate(self.progress.step)
         self.reporter.validation(self.progress.step, scores)
         return scores
 
@@ -78,14 +78,17 @@ class Loop:
         progress.consumed_samples += len(batch.items)
         if measured.work.targets:
             self._count_skipped(update, batch)
+        tokens = int(self.job.data.corpus.lengths[batch.items].sum())
         return measured.metrics | {
             "grad_norm": update.grad_norm,
             "lr": lr,
             "samples": len(batch.items),
-            "tokens": int(measured.work.tokens),
+            "tokens": tokens,
             "consumed_samples": progress.consumed_samples,
             "skipped_steps": progress.skipped_steps,
-            **speed_metrics(self.runtime, self.job.costs, measured.work, began, waited),
+            **speed_metrics(
+                self.runtime, self.job.costs.total(measured.work), tokens, began, waited
+            ),
         }
 
     def _count_skipped(self, update: Update, batch: StepBatch) -> None:

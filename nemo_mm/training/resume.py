@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+from nemo_mm.config.architecture import Architecture
+from nemo_mm.config.checkpoint import Checkpoint, find_checkpoint, newest_checkpoint
 from nemo_mm.config.schema import Config
+from nemo_mm.config.vocabulary import Vocabulary
 from nemo_mm.errors import ConfigError
 from nemo_mm.files import fingerprint
 from nemo_mm.training.job import Job
-from nemo_mm.weights.checkpoint import Checkpoint, find_checkpoint, newest_checkpoint
+from nemo_mm.weights.saved_model import processor_of
 
 log = logging.getLogger(__name__)
 _FRESH_START = "To start afresh, choose another folder with exp_manager.explicit_log_dir."
@@ -17,7 +20,7 @@ _FRESH_START = "To start afresh, choose another folder with exp_manager.explicit
 _NOTED = (
     "model.seed model.global_batch_size model.encoder_seq_length model.optim.lr model.optim.sched "
     "model.data.concat_sampling_probabilities model.data.dataloader_type trainer.max_steps "
-    "trainer.max_epochs"
+    "trainer.max_epochs model.data.image_aspect_ratio model.dpo model.reward"
 )
 
 
@@ -56,11 +59,11 @@ def data_identity(job: Job) -> dict[str, Any]:
 
 def compare_with(saved: Checkpoint, job: Job) -> None:
     """Refuse another model or objective. Other changes are allowed, and named."""
-    before = _model_facts(saved.config, asdict(saved.architecture), asdict(saved.vocabulary))
-    now = _model_facts(job.config, asdict(job.architecture), asdict(job.vocabulary))
+    before = _model_facts(saved.config, saved.architecture, saved.vocabulary)
+    now = _model_facts(job.config, job.architecture, job.vocabulary)
     before["tokenizer"], now["tokenizer"] = (
         fingerprint(processor.tokenizer.pretrained.get_vocab())[:8]
-        for processor in (saved.processor(saved.config), job.processor)
+        for processor in (processor_of(saved, saved.config), job.processor)
     )
     if refused := list(_differences(before, now)):
         raise ConfigError(
@@ -73,18 +76,16 @@ def compare_with(saved: Checkpoint, job: Job) -> None:
 
 
 def _model_facts(
-    config: Config, architecture: dict[str, Any], vocabulary: dict[str, Any]
+    config: Config, architecture: Architecture, vocabulary: Vocabulary
 ) -> dict[str, Any]:
-    parts = config.model.mm_cfg
-    # A source may move; the hash of its weights is checked when they are read.
-    shapes = {name: value for name, value in architecture.items() if not name.endswith("_source")}
+    # An origin may move; the hash of its weights is checked when they are read.
+    shapes = asdict(replace(architecture, origins=[], tokenizer=None, template=None))
     shapes["decoder"] |= {"max_positions": None}
+    shapes["tower"] = shapes["tower"] and shapes["tower"] | {"aspect": None}
     return shapes | {
-        "vocabulary": vocabulary | {"multiple": None},
+        "vocabulary": asdict(vocabulary) | {"multiple": None},
         "model.objective": config.model.objective,
-        "model.mm_cfg.llm.freeze": parts.llm.freeze,
-        "model.mm_cfg.vision_encoder.freeze": parts.vision_encoder.freeze,
-        "model.mm_cfg.freeze_mm_mlp_adapter": parts.freeze_mm_mlp_adapter,
+        "what trains": ", ".join(sorted(architecture.trained_parts(config.model))),
     }
 
 

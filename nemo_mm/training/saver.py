@@ -9,18 +9,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from nemo_mm.config import checkpoint
 from nemo_mm.config.schema import CheckpointConfig, seconds
-from nemo_mm.engine.optimizer import Optimizer
+from nemo_mm.data.text.tokenizer_files import save_tokenizer
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.engine.shards import Shard
 from nemo_mm.engine.tensor_files import write_shards
 from nemo_mm.errors import WeightsError, first_line
+from nemo_mm.files import write_text
 from nemo_mm.models.assembly import Model
-from nemo_mm.models.parameter_names import part_of
 from nemo_mm.training.job import Job
 from nemo_mm.training.progress import Progress
 from nemo_mm.training.resume import data_identity
-from nemo_mm.weights import checkpoint
+from nemo_mm.training.stepper import Stepper
+from nemo_mm.weights.loading import Referred
+from nemo_mm.weights.model_card import model_card
+from nemo_mm.weights.saved_model import describe_run
 
 log = logging.getLogger(__name__)
 _UNFINISHED = "partial_"
@@ -32,17 +36,20 @@ class Saver:
         job: Job,
         runtime: Runtime,
         model: Model,
-        optimizer: Optimizer,
-        referred: dict[str, str],
+        stepper: Stepper,
+        referred: Referred,
+        tower: str | None,
     ):
-        """`referred` has the digests of the frozen pretrained parts, which are not saved."""
-        self._job, self._runtime, self._model, self._optimizer = job, runtime, model, optimizer
-        self._run, self._settings = (
-            job.config.exp_manager.run_folder,
-            job.config.exp_manager.checkpoint_callback_params,
-        )
-        self._common = checkpoint.describe_run(job.config, job.processor, job.vocabulary)
-        self._common |= {"referred": referred, "data": data_identity(job)}
+        self._job, self._runtime, self._model, self._stepper = job, runtime, model, stepper
+        self._run = job.config.exp_manager.run_folder
+        self._settings = job.config.exp_manager.checkpoint_callback_params
+        self._left_out = referred.keys
+        self._common = describe_run(job.config, job.processor, job.vocabulary) | {
+            "referred": referred.digests,
+            "data": data_identity(job),
+            "precision": str(runtime.machine.dtype).removeprefix("torch."),
+            "tower": tower,
+        }
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._last_save = time.monotonic()
@@ -73,7 +80,8 @@ class Saver:
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         state = {
             "progress": asdict(progress),
-            "optimizer": self._optimizer.counters(),
+            "optimizer": self._stepper.optimizer.counters(),
+            "objective": self._stepper.objective.state(),
             "metrics": finite,
         }
         self._writing = self._thread.submit(
@@ -96,10 +104,12 @@ class Saver:
 
     def _shards(self) -> list[Shard]:
         placements = self._model.placements
-        shards = self._optimizer.shards(placements, with_copies=False)
-        for parameter, placement in placements.items() if self._runtime.data_rank == 0 else ():
-            is_referred = part_of(placement.key) in self._common["referred"]
-            if not (parameter.requires_grad or placement.is_copy or is_referred):
+        shards = self._stepper.optimizer.shards(placements, with_copies=False)
+        shards += self._stepper.objective.shards()
+        for parameter, placement in placements.items():
+            if parameter in self._model.own and not (
+                parameter.requires_grad or placement.key in self._left_out
+            ):
                 shards += placement.shards(parameter)
         return shards
 
@@ -109,9 +119,13 @@ class Saver:
         try:
             write_shards(partial, shards, self._runtime.checkpoint_group)
             if self._runtime.is_leader:
-                checkpoint.save_tokenizer(self._job.processor, partial)
+                save_tokenizer(self._job.processor.tokenizer.pretrained, partial / "tokenizer")
                 checkpoint.seal(partial, folder, manifest)
                 prune(self._run, self._settings, step)
+                write_text(
+                    self._run / "README.md",
+                    model_card(self._job.config, self._job.architecture, step),
+                )
         except OSError as error:
             if self._runtime.is_leader:
                 shutil.rmtree(partial, ignore_errors=True)

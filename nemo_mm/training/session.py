@@ -2,12 +2,13 @@
 
 import logging
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
 import yaml
 
+from nemo_mm.config.checkpoint import Checkpoint
 from nemo_mm.engine.kernel_check import check_attention
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.runtime import Runtime
@@ -19,15 +20,18 @@ from nemo_mm.training import resume
 from nemo_mm.training.batches import Batches
 from nemo_mm.training.job import Job
 from nemo_mm.training.loop import Loop
+from nemo_mm.training.objectives.base import Objective
+from nemo_mm.training.objectives.dpo import Dpo
+from nemo_mm.training.objectives.reward import Reward
 from nemo_mm.training.progress import Progress
 from nemo_mm.training.reports.reporter import Reporter
 from nemo_mm.training.reports.summary import announce
 from nemo_mm.training.saver import Saver
 from nemo_mm.training.stepper import Stepper
-from nemo_mm.training.stopping import StopRequests
+from nemo_mm.training.stopping import REASONS, StopRequests
 from nemo_mm.training.watchdog import Watchdog
-from nemo_mm.weights.checkpoint import Checkpoint
-from nemo_mm.weights.loading import load_weights
+from nemo_mm.weights.loading import Referred, load_weights
+from nemo_mm.weights.origins import Weights
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +46,7 @@ def run_job(job: Job, machine: Machine) -> None:
             if runtime.is_leader:
                 _claim(run, stack)
         with runtime.together():
-            saved = resume.choose_checkpoint(config)
-            if saved:
+            if saved := resume.choose_checkpoint(config):
                 resume.compare_with(saved, job)
         progress = Progress(**saved.manifest["progress"]) if saved else Progress()
         if saved and progress.step >= job.schedule.steps:
@@ -52,24 +55,9 @@ def run_job(job: Job, machine: Machine) -> None:
                 saved.folder,
                 saved.step,
             )
+            _note_state(job, "finished", progress)
             return
-        stops = stack.enter_context(StopRequests(config.trainer, run, runtime.is_leader))
-        batches = Batches(job, runtime, progress)
-        stream = stack.enter_context(batches.training())  # workers fork while memory is small
-        model, stepper, referred = _build(job, runtime, saved)
-        for chunk in model.chunks:
-            chunk.register_forward_pre_hook(lambda *_: watchdog.tick())
-        announce(job, runtime, model, saved)
-        with runtime.together():
-            saver = stack.enter_context(
-                closing(Saver(job, runtime, model, stepper.optimizer, referred))
-            )
-            reporter = stack.enter_context(closing(Reporter(job, progress.step, runtime.is_leader)))
-        _note_state(job, "running", progress)
-        reason = Loop(
-            job, runtime, progress, batches, stepper, saver, reporter, stops, watchdog
-        ).run(stream)
-        stops.honoured()
+        reason = _train(job, runtime, watchdog, saved, progress, stack)
         _note_state(job, "stopped" if reason else "finished", progress, reason)
     if reason:
         log.info(
@@ -78,7 +66,81 @@ def run_job(job: Job, machine: Machine) -> None:
             reason,
         )
     else:
-        log.info("Finished %d steps. The run is in %s", progress.step, run)
+        log.info(
+            "Finished %d step%s. The run is in %s", progress.step, "s" * (progress.step > 1), run
+        )
+
+
+def _train(
+    job: Job,
+    runtime: Runtime,
+    watchdog: Watchdog,
+    saved: Checkpoint | None,
+    progress: Progress,
+    stack: ExitStack,
+) -> str | None:
+    """Returns the reason for stopping early, if there is one."""
+    config = job.config
+    stops = stack.enter_context(
+        StopRequests(config.trainer, config.exp_manager.run_folder, runtime.is_leader)
+    )
+    with runtime.together():
+        tower = _cached_tower(job, saved)
+    batches = Batches(job, runtime, progress, tower and fingerprint([tower, runtime.machine.dtype]))
+    stream = stack.enter_context(batches.training())  # workers fork while memory is small
+    model, referred = _filled_model(job, runtime, saved)
+    for chunk in model.chunks:
+        chunk.register_forward_pre_hook(lambda *_: watchdog.tick())
+    announce(job, runtime, model, saved)
+    _note_state(job, "running", progress)
+
+    def reason_to_stop() -> str | None:
+        watchdog.tick()
+        return REASONS[int(runtime.largest([stops.reason(0)])[0])]
+
+    objective = _objective(job, runtime, model, saved)
+    if isinstance(objective, Dpo):
+        objective.set_up_reference(batches, lambda: bool(reason_to_stop()))
+    if not (reason := reason_to_stop() if isinstance(objective, Dpo) else None):
+        stepper = Stepper(job, runtime, model, batches, objective)
+        with runtime.together():
+            if saved:
+                StoredTensors(saved.folder).fill(
+                    stepper.optimizer.shards(model.placements, with_copies=True)
+                )
+                stepper.optimizer.restore_counters(saved.manifest["optimizer"])
+            saver = stack.enter_context(
+                closing(Saver(job, runtime, model, stepper, referred, tower))
+            )
+            reporter = stack.enter_context(closing(Reporter(job, progress.step, runtime.is_leader)))
+        reason = Loop(
+            job, runtime, progress, batches, stepper, saver, reporter, stops, watchdog
+        ).run(stream)
+    stops.honoured()
+    return reason
+
+
+def _objective(job: Job, runtime: Runtime, model: Model, saved: Checkpoint | None) -> Objective:
+    settings = job.config.model
+    if settings.objective == "dpo":
+        return Dpo(job, runtime, model, saved)
+    if settings.objective == "reward":
+        return Reward(
+            settings.reward,
+            bool(job.data.corpus.tally("formats")["rated videos"])
+            or len(settings.reward.eval_dim) > 1,
+        )
+    return Objective()
+
+
+def _cached_tower(job: Job, saved: Checkpoint | None) -> str | None:
+    """What identifies the frozen tower, if its output is to be cached."""
+    if not (job.config.model.data.feature_cache_gib and job.architecture.tower):
+        return None
+    if saved and saved.manifest["tower"]:
+        return saved.manifest["tower"]
+    weights = Weights(job.architecture, (saved or job).config.model, job.cache)
+    return fingerprint([weights.identity({"tower"}), replace(job.architecture.tower, aspect="")])
 
 
 def _check_ranks_agree(job: Job, runtime: Runtime) -> None:
@@ -115,24 +177,18 @@ def _claim(run: Path, stack: ExitStack) -> None:
         ) from error
 
 
-def _build(
-    job: Job, runtime: Runtime, saved: Checkpoint | None
-) -> tuple[Model, Stepper, dict[str, str]]:
+def _filled_model(job: Job, runtime: Runtime, saved: Checkpoint | None) -> tuple[Model, Referred]:
     settings, machine = job.config.model, runtime.machine
     model = build_model(job.architecture, job.vocabulary, settings, job.layers, runtime)
     with runtime.together():
         if machine.attention != "sdpa":
             check_attention(model.chunks[0].attention, model.chunks[0].config, machine.device)
-        digests = load_weights(model, settings, saved, settings.data.cache_dir)
-    stepper = Stepper(job, runtime, model)
-    with runtime.together():
-        if saved:
-            StoredTensors(saved.folder).fill(
-                stepper.optimizer.shards(model.placements, with_copies=True)
-            )
-            stepper.optimizer.restore_counters(saved.manifest["optimizer"])
-    referred = {part: digest for found in runtime.gather(digests) for part, digest in found.items()}
-    return model, stepper, referred
+        referred = load_weights(
+            model.placements, Weights(job.architecture, settings, job.cache, saved)
+        )
+    for digests in runtime.gather(referred.digests):
+        referred.digests |= digests
+    return model, referred
 
 
 def _note_state(job: Job, state: str, progress: Progress, reason: str | None = None) -> None:

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -35,7 +35,7 @@ class Watchdog:
     The main thread may be inside a collective for good, so the process is ended from another.
     """
 
-    def __init__(self, store: dist.Store, ranks: Ranks, trainer: TrainerConfig) -> None:
+    def __init__(self, store: Any, ranks: Ranks, trainer: TrainerConfig) -> None:
         self._store, self._ranks, self._trainer = store, ranks, trainer
         self._place = _Place(0, "starting", trainer.startup_timeout_seconds)
         self._idle_seconds = 0.0  # counted, not measured: a suspended job is not stuck

@@ -6,7 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from nemo_mm.config.decoder_shape import DecoderShape
+from nemo_mm.config.architecture import Architecture, part_of
+from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.engine.shards import Shape
 
 
@@ -15,17 +16,28 @@ def normal(key: str, shape: Shape, seed: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(int.from_bytes(digest[:7])))
 
 
-def initial_value(key: str, shape: Shape, decoder: DecoderShape, std: float, seed: int) -> Tensor:
+def initial_value(
+    key: str, shape: Shape, architecture: Architecture, settings: ModelConfig
+) -> Tensor:
     """The whole tensor."""
-    in_decoder = not key.startswith(("tower.", "projector."))
-    if key.endswith(("bias", "row_changes")):
+    part, decoder = part_of(key), architecture.decoder
+    if key.endswith("bias") or part == "new_rows":
         return torch.zeros(shape)
     if len(shape) == 1 and key.endswith("weight"):  # a norm
-        return torch.full(shape, float(not (in_decoder and decoder.normalization == "layernorm1p")))
-    if "position_embedding" in key:  # as strong as the patches, or places are learnt very late
-        std = 1.0
-    elif not in_decoder:
-        std = 1 / math.sqrt(math.prod(shape[1:] or shape))
-    elif key.endswith(("linear_proj.weight", "linear_fc2.weight")):
-        std /= math.sqrt(2 * decoder.num_layers)  # the residual stream adds them all up
-    return normal(key, shape, seed).mul_(std)
+        return torch.full(
+            shape, float(not (part == "llm" and decoder.normalization == "layernorm1p"))
+        )
+    return normal(key, shape, settings.seed).mul_(_spread(key, shape, decoder.num_layers, settings))
+
+
+def _spread(key: str, shape: Shape, layers: int, settings: ModelConfig) -> float:
+    part, lora = part_of(key), settings.peft.lora_tuning
+    if part == "adapter":
+        method = lora.column_init_method if key.endswith("down") else lora.row_init_method
+        return {"xavier": math.sqrt(2 / sum(shape)), "normal": 0.2, "zero": 0.0}[method]
+    if part == "llm":  # the residual stream adds up all layers' outputs
+        is_output = key.endswith(("linear_proj.weight", "linear_fc2.weight"))
+        return settings.init_method_std / math.sqrt(2 * layers if is_output else 1)
+    if "position" in key:  # as strong as the patches, or places are learnt very late
+        return 1.0
+    return 1 / math.sqrt(math.prod(shape[1:] or shape))

@@ -1,36 +1,40 @@
-"""Fill a model: from a checkpoint where that has the weight, else from the weight's origin."""
+"""Fill one rank's share of a model."""
 
-from nemo_mm.config.model_schema import ModelConfig
-from nemo_mm.engine.tensor_files import StoredTensors
-from nemo_mm.errors import WeightsError
-from nemo_mm.files import cache_folder
-from nemo_mm.models.assembly import Model
-from nemo_mm.models.parameter_names import part_of
-from nemo_mm.weights.checkpoint import Checkpoint
-from nemo_mm.weights.origins import Origins
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from torch import Tensor
+
+from nemo_mm.config.architecture import part_of
+from nemo_mm.engine.shards import Placement
+from nemo_mm.weights.origins import Weights, reference_name
 
 
-def load_weights(
-    model: Model, settings: ModelConfig, checkpoint: Checkpoint | None, cache_dir: str | None
-) -> dict[str, str]:
-    """Returns the digest of each frozen part that this rank read from a pretrained model."""
-    origins = Origins(model.architecture, settings)
-    referred = checkpoint.manifest["referred"] if checkpoint else {}
-    stored, digests = [], {}
-    for parameter, placement in model.placements.items():
-        part, source = part_of(placement.key), origins.source(placement.key)
-        if checkpoint and not (source and part in referred):
-            stored += placement.shards(parameter)
+@dataclass
+class Referred:
+    """The frozen weights that a checkpoint leaves out, and the digests of their origins."""
+
+    keys: set[str] = field(default_factory=set)
+    digests: dict[str, str] = field(default_factory=dict)
+
+
+def load_weights(placements: Mapping[Tensor, Placement], weights: Weights) -> Referred:
+    stored, referred, digest = [], Referred(), cache(lambda reader: reader.digest())
+    for parameter, placement in placements.items():
+        key, shards = placement.key, placement.shards(parameter)
+        if weights.stored and (parameter.requires_grad or weights.is_stored(key)):
+            stored += shards
             continue
-        if source and not parameter.requires_grad and part not in digests:
-            digests[part] = source.digest(cache_folder(cache_dir))
-            if checkpoint and digests[part] != referred[part]:
-                raise WeightsError(
-                    f"The weights in {source.name} are not those that {checkpoint.folder} was "
-                    "trained with. It refers to them for its frozen parts; put the originals back."
-                )
-        for shard in placement.shards(parameter):
-            origins.fill(shard)
-    if checkpoint:
-        StoredTensors(checkpoint.folder).fill(stored)
-    return digests
+        for shard in shards:
+            shard.data.copy_(weights.read(key, shard.whole_shape, shard.slices))
+        if (
+            not parameter.requires_grad
+            and (reader := weights.reader(key))
+            and reader.origin.is_lasting
+        ):
+            referred.keys.add(key)
+            referred.digests[reference_name(reader.origin, part_of(key))] = digest(reader)
+    if weights.stored:
+        weights.stored.fill(stored)
+    return referred

@@ -1,4 +1,4 @@
-"""Our names of weights, and the names and row orders of transformers."""
+"""Our names of the language model's weights, and the names and row orders of transformers."""
 
 import re
 from typing import NamedTuple
@@ -19,6 +19,18 @@ _IN_A_LAYER = {
     "mlp.linear_fc1.layer_norm_": ["post_attention_layernorm."],
     "mlp.linear_fc1.": ["mlp.gate_proj.", "mlp.up_proj."],
     "mlp.linear_fc2.": ["mlp.down_proj."],
+    "mlp.router.": ["block_sparse_moe.gate."],
+    "mlp.experts.N.linear_fc1.": [
+        "block_sparse_moe.experts.N.w1.",
+        "block_sparse_moe.experts.N.w3.",
+    ],
+    "mlp.experts.N.linear_fc2.": ["block_sparse_moe.experts.N.w2."],
+}
+_KINDS = {
+    "weight": "weight",
+    "bias": "bias",
+    "lora.down": "lora_A.weight",
+    "lora.up": "lora_B.weight",
 }
 
 
@@ -37,19 +49,24 @@ def whole(name: str, rows: int) -> list[Stripe]:
 
 def decoder_stripes(key: str, rows: int, shape: DecoderShape) -> list[Stripe]:
     """Megatron joins q, k and v per query group, and puts the gate on top of the up matrix."""
-    module, kind = re.findall(r"(.*?)(weight|bias)$", key)[0]
+    module, kind = re.findall(f"(.*?)({'|'.join(_KINDS)})$", key)[0]
     if module in _ENDS:
         return whole(_ENDS[module] + kind, rows)
     layer, inner = re.findall(r"decoder\.layers\.(\d+)\.(.*)", module)[0]
-    names = [f"model.layers.{layer}.{name}{kind}" for name in _IN_A_LAYER[inner]]
-    if len(names) == 3:
-        queries = shape.num_attention_heads // shape.num_query_groups * shape.kv_channels
-        return _interleave(
-            names, [queries, shape.kv_channels, shape.kv_channels], shape.num_query_groups
-        )
-    if len(names) == 2 and shape.gated:
+    expert = "".join(re.findall(r"\.\d+\.", inner)) or ".N."
+    names = [
+        f"model.layers.{layer}.{name.replace('.N.', expert)}{_KINDS[kind]}"
+        for name in _IN_A_LAYER[inner.replace(expert, ".N.")]
+    ]
+    names = names[1:] if len(names) == 2 and not shape.gated else names
+    if kind == "lora.down" or len(names) == 1:  # joined layers share the down matrix
+        return [Stripe(name, 0, 0, rows) for name in names]
+    if len(names) == 2:
         return _interleave(names, [rows // 2] * 2, groups=1)
-    return whole(names[-1], rows)
+    queries = shape.num_attention_heads // shape.num_query_groups * shape.kv_channels
+    return _interleave(
+        names, [queries, shape.kv_channels, shape.kv_channels], shape.num_query_groups
+    )
 
 
 def _interleave(names: list[str], sizes: list[int], groups: int) -> list[Stripe]:

@@ -1,71 +1,216 @@
-"""Where each weight comes from when no checkpoint has it: a pretrained model, or the seed."""
+"""Every weight of one model, by our names: from a checkpoint, an origin, or the seed."""
 
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from nemo_mm.config.architecture import Architecture
+from nemo_mm.config.architecture import Architecture, Origin, part_of
+from nemo_mm.config.checkpoint import Checkpoint
 from nemo_mm.config.model_schema import ModelConfig
-from nemo_mm.engine.shards import Shard
-from nemo_mm.hub import Source
-from nemo_mm.models.parameter_names import EMBEDDING, OUTPUT, part_of
-from nemo_mm.weights import initial, names
-from nemo_mm.weights.pretrained import WeightFiles
+from nemo_mm.config.weight_list import EMBEDDING, OUTPUT, Shape
+from nemo_mm.engine.tensor_files import StoredTensors
+from nemo_mm.errors import WeightsError
+from nemo_mm.files import fingerprint
+from nemo_mm.weights import initial
+from nemo_mm.weights.files import Slices, check_shape
+from nemo_mm.weights.readers import (
+    NemoReader,
+    OpenClipReader,
+    PeftReader,
+    Reader,
+    TransformersReader,
+)
 
-_TOWER_PREFIXES = ("vision_model.", "")
 _ROWS_AT_ONCE = 8192
+_MAY_START_AFRESH = ("new_rows", "head")
 
 
-class Origins:
-    def __init__(self, architecture: Architecture, settings: ModelConfig) -> None:
-        self._architecture, self._settings = architecture, settings
-        self.files = cache(lambda source: WeightFiles(source.weight_files(), source.name))
+class Weights:
+    """Nothing is opened before it is needed, and only the box that is asked for is read."""
 
-    def source(self, key: str) -> Source | None:
-        """None for a weight that starts at random, or at zero."""
-        is_change = key.endswith("row_changes")
-        return None if is_change else self._architecture.sources().get(part_of(key))
+    def __init__(
+        self,
+        architecture: Architecture,
+        settings: ModelConfig,
+        cache_folder: Path,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        self.architecture, self._settings, self._cache = architecture, settings, cache_folder
+        self._checkpoint = checkpoint
+        self.stored = StoredTensors(checkpoint.folder) if checkpoint else None
+        self._origins = [o for o in architecture.origins if o.is_lasting or not checkpoint]
+        self._reader = cache(self._open)
 
-    def fill(self, shard: Shard) -> None:
-        key, decoder, rows = shard.key, self._architecture.decoder, shard.whole_shape[0]
-        if (source := self.source(key)) is None:
-            spread, seed = self._settings.init_method_std, self._settings.seed
-            shard.data.copy_(
-                initial.initial_value(key, shard.whole_shape, decoder, spread, seed)[shard.slices]
+    def is_stored(self, key: str) -> bool:
+        return self.stored is not None and key in self.stored.shapes
+
+    def reader(self, key: str) -> Reader | None:
+        """None for a weight that is in the checkpoint, or that starts at random."""
+        if self.is_stored(key):
+            return None
+        part = part_of(key)
+        numbers = [at for at, origin in enumerate(self._origins) if part in origin.parts]
+        for reader in map(self._reader, numbers):
+            if reader.holds(key):
+                return reader
+        if self._checkpoint:
+            raise WeightsError(f"The weight {key} is missing from {self._checkpoint.folder}.")
+        if numbers and part not in _MAY_START_AFRESH:
+            raise WeightsError(
+                f"The weight {key} is missing from {self._origins[numbers[0]].source.name}. If "
+                "that part was frozen, name the model that it came from in its `from_pretrained`."
             )
-            return
-        files = self.files(source)
-        if part_of(key) == "tower":
-            spellings = [prefix + key.removeprefix("tower.") for prefix in _TOWER_PREFIXES]
-            files.fill(
-                shard, names.whole(next((n for n in spellings if n in files), spellings[0]), rows)
+        return None
+
+    def read(self, key: str, shape: Shape, slices: Slices = ()) -> Tensor:
+        slices = slices or tuple(slice(0, size) for size in shape)
+        if self.stored and self._checkpoint and self.is_stored(key):
+            check_shape(key, self.stored.shape(key), shape, str(self._checkpoint.folder))
+            return self.stored.read(key, slices)
+        if (reader := self.reader(key)) is None:
+            return initial.initial_value(key, shape, self.architecture, self._settings)[slices]
+        if key in (EMBEDDING, OUTPUT):
+            return _with_new_rows(reader, key, shape, slices)
+        return reader.read(key, shape, slices)
+
+    def is_changed(self, key: str) -> bool:
+        """Whether the checkpoint has this weight, or something to merge into it."""
+        return any(map(self.is_stored, (key, *_addends(key))))
+
+    def merged(self, key: str, shape: Shape, slices: Slices = (), adapters: bool = True) -> Tensor:
+        """With its adapter and its new rows' changes added."""
+        slices = slices or tuple(slice(0, size) for size in shape)
+        values, lora = self.read(key, shape, slices), self.architecture.lora
+        up, changes = _addends(key)
+        if adapters and lora and _is_adapted(key, self.architecture):
+            ranks = slice(0, lora.rank)
+            ups = self.read(up, (shape[0], lora.rank), (slices[0], ranks))
+            downs = self.read(up.replace(".up", ".down"), (lora.rank, shape[1]), (ranks, slices[1]))
+            values = values.float() + lora.scale * ups.float() @ downs.float()
+        if self.stored and self._checkpoint and self.is_stored(changes):
+            values = values.to(torch.float32, copy=True)
+            ids = self._checkpoint.vocabulary.trained_ids
+            for token, change in zip(ids, self.stored.read(changes), strict=True):
+                if slices[0].start <= token < slices[0].stop:
+                    values[token - slices[0].start] += change[slices[1]]
+        return values
+
+    def identity(self, parts: set[str] | None = None) -> str:
+        """Changes whenever a weight of these parts would."""
+        parts = parts or set(self.architecture.parts())
+        numbers = [at for at, origin in enumerate(self._origins) if parts & set(origin.parts)]
+        digests = [[self._origins[at].parts, self._reader(at).digest()] for at in numbers]
+        is_random = not all(map(self.architecture.origin_of, parts))
+        settings = self._settings
+        lora = settings.peft.lora_tuning
+        draw = [
+            settings.seed,
+            settings.init_method_std,
+            lora.column_init_method,
+            lora.row_init_method,
+        ]
+        return fingerprint([digests, is_random and draw])
+
+    def _open(self, number: int) -> Reader:
+        origin = self._origins[number]
+        reader = READERS[origin.kind](origin, self.architecture, self._cache)
+        recorded = self._checkpoint.manifest["referred"] if self._checkpoint else {}
+        if self._checkpoint and any(
+            recorded.get(reference_name(origin, part), digest := reader.digest()) != digest
+            for part in origin.parts
+        ):
+            raise WeightsError(
+                f"The weights in {origin.source.name} are not those that {self._checkpoint.folder} "
+                "was trained with. It refers to them for its frozen parts; put the originals back."
             )
-        elif key in (EMBEDDING, OUTPUT):
-            stripes = names.decoder_stripes(key, decoder.vocab_size, decoder)
-            files.fill(shard, stripes)
-            self._fill_new_rows(shard, files, stripes[0].name)
-        else:
-            files.fill(shard, names.decoder_stripes(key, rows, decoder))
-
-    def _fill_new_rows(self, shard: Shard, files: WeightFiles, name: str) -> None:
-        """New tokens start near the mean row, where they hardly disturb the softmax."""
-        known, wanted = self._architecture.decoder.vocab_size, shard.slices[0]
-        new_ids = range(max(wanted.start, known), wanted.stop)
-        if not new_ids:
-            return
-        mean, spread = _row_statistics(files, name, known)
-        for token in new_ids:  # a little noise tells them apart
-            noise = initial.normal(f"{shard.key} {token}", mean.shape, self._settings.seed)
-            shard.data[token - wanted.start] = mean + 0.01 * spread * noise
+        return reader
 
 
-def _row_statistics(files: WeightFiles, name: str, rows: int) -> tuple[Tensor, Tensor]:
-    starts = range(0, rows, _ROWS_AT_ONCE)
-    blocks = (
-        files.read(name, (slice(at, min(at + _ROWS_AT_ONCE, rows)),)).double() for at in starts
+def reference_name(origin: Origin, part: str) -> str:
+    """The key of an origin's digest in a checkpoint. It holds no path, so files may move."""
+    return f"{part} from {origin.kind}"
+
+
+def _addends(key: str) -> tuple[str, str]:
+    changes = {EMBEDDING: "embedding.row_changes", OUTPUT: "output_layer.row_changes"}
+    return f"{key.removesuffix('.weight')}.lora.up", changes.get(key, "")
+
+
+def _is_adapted(key: str, architecture: Architecture) -> bool:
+    lora, (*start, module) = architecture.lora, key.split(".", 3)
+    is_target = (
+        lora
+        and start[:2] == ["decoder", "layers"]
+        and module.removesuffix(".weight") in lora.targets
     )
-    mean, squares = (
-        torch.stack([torch.stack([b.sum(0), b.square().sum(0)]) for b in blocks]).sum(0) / rows
+    return bool(lora and is_target and int(start[2]) in lora.layers)
+
+
+def _with_new_rows(reader: Reader, key: str, shape: Shape, slices: Slices) -> Tensor:
+    """New tokens start near the mean row, where they hardly disturb the softmax."""
+    known, (wanted, columns) = reader.known_tokens, slices
+
+    def old_rows(start: int, stop: int) -> Tensor:
+        return reader.read(key, (known, shape[1]), (slice(start, min(stop, known)), columns))
+
+    if wanted.stop <= known:
+        return old_rows(wanted.start, wanted.stop)
+    blocks = (old_rows(at, at + _ROWS_AT_ONCE).double() for at in range(0, known, _ROWS_AT_ONCE))
+    mean, squares = sum(torch.stack([b.sum(0), b.square().sum(0)]) for b in blocks) / known  # type: ignore[misc]
+    spread = (squares - mean.square()).clamp(min=0).sqrt()
+    new_ids = range(max(wanted.start, known), wanted.stop)
+    noise = torch.stack(
+        [initial.normal(f"{key} {token}", shape[1:], 0)[columns] for token in new_ids]
     )
-    return mean.float(), (squares - mean.square()).clamp(min=0).sqrt().float()
+    old = [old_rows(wanted.start, known)] if wanted.start < known else []
+    return torch.cat([*old, (mean + 0.01 * spread * noise).float()])  # noise tells them apart
+
+
+class RunReader(Reader):
+    """Another run's weights, with its adapters merged."""
+
+    def __init__(self, origin: Origin, architecture: Architecture, cache: Path) -> None:
+        super().__init__(origin, architecture, cache)
+        self._saved = saved = Checkpoint.open(Path(origin.source.name))
+        self._weights = Weights(saved.architecture, saved.config.model, cache, saved)
+        self.known_tokens = saved.vocabulary.size
+
+    def digest(self) -> str:
+        return fingerprint(self._saved.manifest)
+
+    def holds(self, key: str) -> bool:
+        if self._weights.is_changed(key):
+            return True
+        if part_of(key) in self._weights.architecture.parts() and key != OUTPUT:
+            self._weights.reader(key)  # checks that the origin is still what that run used
+        return part_of(key) == "projector"
+
+    def read(self, key: str, shape: Shape, slices: Slices) -> Tensor:
+        if (
+            part_of(key) == "projector"
+            and self._saved.architecture.projector != self._architecture.projector
+        ):
+            raise WeightsError(
+                f"{self._saved.folder} has another projector. Set model.mm_cfg.mm_mlp_adapter_type "
+                "to match."
+            )
+        return self._weights.merged(key, shape, slices)
+
+
+class RunAdapterReader(RunReader):
+    """Another run's adapters as they are, and what trained beside them."""
+
+    def holds(self, key: str) -> bool:
+        return self._weights.is_stored(key)
+
+
+READERS: dict[str, type[Reader]] = {
+    "transformers": TransformersReader,
+    "open_clip": OpenClipReader,
+    "peft": PeftReader,
+    "nemo": NemoReader,
+    "run": RunReader,
+    "run_adapter": RunAdapterReader,
+}

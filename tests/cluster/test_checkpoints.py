@@ -80,7 +80,10 @@ def test_a_failed_write_ends_all_ranks_and_leaves_the_last_checkpoint(run, finis
     ("override", "words"),
     [
         ("model.num_layers=2", "decoder.num_layers was 4 and is 2"),
-        ("model.mm_cfg.llm.freeze=true", "llm.freeze was False and is True"),
+        (
+            "model.mm_cfg.llm.freeze=true",
+            "what trains was llm, projector, tower and is projector, tower",
+        ),
         ("exp_manager.resume_if_exists=false", "holds a run"),
     ],
 )

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,14 @@ PartitionName=urgent Nodes={host} PriorityTier=2
 """
 
 
+SLOW_DISK = """
+import time
+from nemo_mm.config import checkpoint
+seal = checkpoint.seal
+checkpoint.seal = lambda *arguments: (time.sleep(4), seal(*arguments))
+"""
+
+
 @pytest.fixture
 def slurm(tmp_path, monkeypatch):
     host, ports = socket.gethostname().partition(".")[0], [free_port(), free_port()]
@@ -68,11 +77,17 @@ def status():
 def start_again(job):
     """Slurm holds a requeued job back for two minutes."""
     wait_for(lambda: "PENDING" in run(["squeue", f"--job={job}", "--format=%T"]).out, seconds=90)
+    time.sleep(2)  # it would refuse a start within the second in which the job ended
     run(["scontrol", "update", f"JobId={job}", "StartTime=now"])
 
 
 def test_a_job_is_preempted_runs_out_of_time_and_still_finishes(slurm, mixed_data):
-    options = ("trainer.max_steps=120", "trainer.val_check_interval=null")
+    Path("slow_disk.py").write_text(SLOW_DISK)
+    options = (
+        "trainer.max_steps=40",
+        "trainer.val_check_interval=null",
+        "model.data.plugins=[slow_disk.py]",
+    )
     resources = (
         "--ntasks-per-node=2",
         "--cpus-per-task=1",

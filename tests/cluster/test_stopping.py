@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nemo_mm.weights.checkpoint import find_checkpoint
+from nemo_mm.config.checkpoint import find_checkpoint
 from tests.cluster import fault_drill
 from tests.support import models
 from tests.support.commands import (

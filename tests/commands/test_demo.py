@@ -57,9 +57,9 @@ def test_its_output_is_short_and_plain(demo):
 def test_the_runs_folder(demo):
     metrics = read_metrics(demo[0] / "metrics.jsonl")
     steps = [line for line in metrics if "loss" in line]
-    assert [line["step"] for line in steps] == list(range(1, 501))
+    assert [line["step"] for line in steps] == list(range(1, 401))
     assert {"loss", "grad_norm", "lr", "samples", "tokens", "step_seconds"} < steps[0].keys()
-    assert [line["step"] for line in metrics if "val_loss" in line] == [250, 500]
+    assert [line["step"] for line in metrics if "val_loss" in line] == [200, 400]
     assert {"checkpoints", "config.yaml", "loss.png", "tensorboard"} < {
         path.name for path in demo[0].iterdir()
     }

@@ -28,7 +28,7 @@ def one_broken():
         (["model.global_batchsize=4"], "Did you mean model.global_batch_size?"),
         (["trainer.devices=3", TP2], "multiple of 2 processes"),
         (["trainer.devices=2", "model.data.data_path=gone.json"], "gone.json does not exist"),
-        (["trainer.devices=2", PP2], "data.json, record 2 (line 30): 2.jpg is truncated"),
+        (["trainer.devices=2", PP2], "data.json, record 2 (line 28): 2.jpg is truncated"),
     ],
 )
 def test_one_message_from_our_launcher(overrides, words, one_broken):

@@ -5,9 +5,9 @@ import pytest
 import yaml
 
 from nemo_mm.config import foreign_keys, load_config
-from nemo_mm.config.compose import _nest, recipe_names
+from nemo_mm.config.compose import recipe_names
 from nemo_mm.config.schema import Config
-from nemo_mm.config.typed import all_keys
+from nemo_mm.config.typed import all_keys, nest
 from nemo_mm.errors import ConfigError
 from tests.support.samples import golden
 
@@ -162,7 +162,7 @@ def test_every_key_of_neva_is_known():
 def test_nevas_own_files_compose_with_one_notice(name, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("nemo_mm"), "propagate", True)
     values = neva_values(name)
-    Path("neva.yaml").write_text(yaml.safe_dump(_nest(values)))
+    Path("neva.yaml").write_text(yaml.safe_dump(nest(values)))
     config = load_config(["+conf=neva.yaml", "++cluster_type=BCP", "model.global_batch_size=64"])
     assert (config.model.global_batch_size, config.trainer.precision) == (64, "bf16")
     assert config.model.optim.lr == float(values["model.optim.lr"])

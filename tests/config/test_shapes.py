@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from nemo_mm.config import load_config
-from nemo_mm.config.architecture import describe_model
+from nemo_mm.config.describe import describe_model
 from nemo_mm.config.layout import Layout
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import UserError

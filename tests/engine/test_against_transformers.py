@@ -1,6 +1,7 @@
 """With the same weights and samples, we compute what transformers computes."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,23 +12,19 @@ from transformers import LlavaConfig, LlavaForConditionalGeneration
 from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.sample import Sample
 from tests.support import models
-from tests.support.ranks import PP2, SP, TP2, run_ranks, settings
+from tests.support.ranks import EP2, PP2, SP, TP2, run_ranks, settings
 
 IMAGE_ID = models.VOCABULARY - 1
 
 
 def _step(overrides):
     """The weights, loss and gradients of one step, and the samples that it took."""
-    from nemo_mm.training.batches import Batches
-    from nemo_mm.training.progress import Progress
-    from nemo_mm.training.stepper import Stepper
-
-    with (
-        models.built(overrides) as (job, runtime, model),
-        Batches(job, runtime, Progress()).training() as stream,
-    ):
-        weights, batch = models.portable(model.shards()), next(stream)
-        measured, _ = Stepper(job, runtime, model).train(batch, step=1, lr=0.0)
+    with models.built(overrides) as (job, runtime, model):
+        weights, (stepper, batch) = (
+            models.portable(model.shards()),
+            models.stepper(job, runtime, model),
+        )
+        measured, _ = stepper.train(batch, step=1, lr=0.0)
         gradients = [s for p, place in model.placements.items() for s in place.shards(p.main_grad)]
         taken = [job.data.corpus.parts[0].samples(item)[0] for item in batch.items]
         return weights, measured.metrics["loss"], models.portable(gradients), taken
@@ -111,14 +108,8 @@ def test_loss_and_gradients_equal_llava(family, tied, layout, mixed_data, tmp_pa
 
 
 def _log_probs(overrides, packs):
-    from nemo_mm.engine.pipeline import run_schedule
-
-    def report(log_probs, batch):
-        return log_probs.sum(), 1, log_probs.numpy()
-
-    with models.built(overrides) as (_, runtime, model):
-        batches = [collate(list(enumerate(pack))) for pack in packs]
-        return run_schedule(model.chunks, batches, runtime.machine.device, report, train=False)
+    with models.built(overrides) as (_, _, model):
+        return models.forward(model, [collate(list(enumerate(pack))) for pack in packs])
 
 
 def _text(seed, length):
@@ -155,14 +146,19 @@ DECODERS = {
     "qwen2": {},
     "qwen3": {"head_dim": 16},
     "nemotron": {},
+    "mixtral": {"num_local_experts": 4},
 }
 
 
-@pytest.mark.parametrize("layout", [(1,), (4, TP2, SP, PP2)], ids=["one", "tp2_pp2"])
-@pytest.mark.parametrize("name", DECODERS)
+SPREAD = {"one": (1,), "tp2_pp2": (4, TP2, SP, PP2), "ep2": (2, EP2)}
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [*product(DECODERS, ["one", "tp2_pp2"]), ("mixtral", "ep2")]
+)
 def test_decoders_equal_transformers(name, layout, mixed_data):
     decoder = models.save_decoder("llm", name.partition("_")[0], **DECODERS[name])
-    pack = [_text(0, 50), _text(1, 23)]
+    layout, pack = SPREAD[layout], [_text(0, 50), _text(1, 23)]
     overrides = settings("run", mixed_data, *models.pretrained("llm"), *layout[1:])
     found = run_ranks(layout[0], _log_probs, overrides, [pack])[-1][0]
     expected = []

@@ -38,6 +38,7 @@ def _ours(vocabulary, targets, chunk):
     shard = head.VocabularyShard(
         first=first,
         real_rows=max(vocabulary - first, 0),
+        size=vocabulary,
         group=dist.group.WORLD,
         extra_columns=columns,
     )

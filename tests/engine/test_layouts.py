@@ -5,14 +5,18 @@ import torch
 
 from tests.support import models, samples
 from tests.support.ranks import (
+    EP2,
+    EXPERTS,
     FROZEN_LLM,
     FROZEN_PROJECTOR,
     FROZEN_TOWER,
     INTERLEAVED,
+    LORA,
     OVERLAP,
     PP2,
     RECOMPUTE,
     SP,
+    TIED,
     TP2,
     curve,
     run_ranks,
@@ -20,7 +24,6 @@ from tests.support.ranks import (
     train,
 )
 
-TIED = "model.share_embeddings_and_output_weights=true"
 PP4 = "model.pipeline_model_parallel_size=4"
 NO_SAVES = ("exp_manager.create_checkpoint_callback=false", "model.data.valid_size=5")
 # What is trained. Each variant has its own run in one process.
@@ -32,6 +35,9 @@ VARIANTS = {
     "llm": (FROZEN_TOWER, FROZEN_PROJECTOR),
     "new_tokens": (FROZEN_TOWER, FROZEN_LLM, FROZEN_PROJECTOR, "model.data.conv_template=llama_3"),
     "new_tied_tokens": (FROZEN_TOWER, FROZEN_LLM, TIED, "model.data.conv_template=llama_3"),
+    "lora": (*LORA, FROZEN_TOWER, FROZEN_PROJECTOR),
+    "experts": EXPERTS,
+    "experts_lora": (*EXPERTS, *LORA, "model.peft.lora_tuning.target_modules=[attention]"),
     "one_sample": ("model.global_batch_size=1",),
     "three_groups": (
         "model.num_attention_heads=6",
@@ -55,6 +61,9 @@ LAYOUTS = {
     "tp2_pp2": (4, TP2, PP2),
     "tp2_sp_pp2_interleaved": (4, TP2, SP, PP2, INTERLEAVED),
     "pp2_dp2_overlap": (4, PP2, *OVERLAP),
+    "ep2": (2, EP2),
+    "tp2_ep2_recompute": (4, TP2, EP2, RECOMPUTE),
+    "unshared": (1, "model.data.share_starts=false"),
     "unpacked": (1, "model.data.packing=false", "model.micro_batch_size=1"),
     "unpacked_3": (1, "model.data.packing=false", "model.micro_batch_size=3"),
     "one_pack": (1, "model.micro_batch_tokens=4096"),
@@ -65,7 +74,10 @@ LAYOUTS = {
 }
 _FEW = ("tp2_sp", "pp2", "pp2_interleaved", "dp2_overlap")
 CASES = [
-    *(("all", layout) for layout in LAYOUTS if layout != "tp3_sp"),
+    *(("all", layout) for layout in LAYOUTS if layout != "tp3_sp" and "ep2" not in layout),
+    *(("lora", layout) for layout in ("tp2", *_FEW, "recompute", "recompute_tp2_sp")),
+    *(("experts", layout) for layout in ("ep2", "tp2", "pp2", "dp2_overlap", "tp2_ep2_recompute")),
+    ("experts_lora", "ep2"),
     *(("frozen_tower", layout) for layout in ("tp2", *_FEW, "tp2_pp2")),
     *(("tied", layout) for layout in (*_FEW, "pp2_dp2_overlap", "dp2_overlap_gather")),
     *(("projector", layout) for layout in (*_FEW, "recompute", "recompute_tp2_sp")),

@@ -12,6 +12,7 @@ from tests.support.ranks import (
     OVERLAP,
     PP2,
     SP,
+    TIED,
     TP2,
     curve,
     roll_back,
@@ -21,7 +22,6 @@ from tests.support.ranks import (
 
 TEN = ("trainer.max_steps=10", "trainer.val_check_interval=5", "model.data.valid_size=3")
 DROPOUT = ("model.hidden_dropout=0.1", "model.attention_dropout=0.1")
-TIED = "model.share_embeddings_and_output_weights=true"
 SAME_LAYOUT = {
     "one": (1,),
     "dp2_overlap": (2, *OVERLAP, "model.optim.overlap_param_sync=true"),

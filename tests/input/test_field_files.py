@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nemo_mm.config.architecture import describe_model
+from nemo_mm.config.describe import describe_model
 from nemo_mm.data import open_media
 from nemo_mm.data.media.pixels import Resizer
 from nemo_mm.data.text.templates import TEMPLATES
@@ -73,7 +73,9 @@ def test_pictures(case):
     image = open_media(FIELD).image(case["file"])
     assert_picture(image, case["expect"])
     for aspect in ("square", "pad", "keep"):
-        resize = Resizer(describe_model(text.model_settings()).tower, aspect)
+        resize = Resizer(
+            describe_model(text.model_settings(f"model.data.image_aspect_ratio={aspect}")).tower
+        )
         size = resize.input_size(*image.size)
         assert resize(image, *size).shape == (*size, 3) and min(size) >= 16
 

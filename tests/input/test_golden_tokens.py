@@ -8,18 +8,20 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_mm.config.architecture import describe_model, projector_shape
+from nemo_mm.config.architecture import LitaShape, projector_shape
+from nemo_mm.config.describe import describe_model
 from nemo_mm.data import knapsack_rows, neva_collate
 from nemo_mm.data.conversation import LeftOutError
 from nemo_mm.data.media.pixels import Resizer
 from nemo_mm.data.media.video import Sampling
-from nemo_mm.data.media_tokens import MediaTokens, features_per_frame
+from nemo_mm.data.media_tokens import feature_count, media_block
 from nemo_mm.data.packs import algorithms
 from nemo_mm.data.sample import Medium
 from nemo_mm.data.text.render import text_of
+from nemo_mm.data.text.time_tokens import Clock
 from nemo_mm.data.text.truncation import Supervision, infer_seqlen
 from nemo_mm.errors import ConfigError, DataError
-from nemo_mm.models.projectors import merge_patches
+from nemo_mm.models.projectors import merge_patches, pool_video
 from tests.input.test_templates import PICTURE, chat
 from tests.support import text
 from tests.support.samples import golden, noise_picture
@@ -34,29 +36,78 @@ def runs(pairs):
 
 
 def expand(options):
-    demo = describe_model(text.model_settings())
-    tower = replace(demo.tower, patch_dim=options["patch_dim"])
-    model = replace(demo, tower=tower, projector=projector_shape(options["mm_mlp_adapter_type"]))
-    features = features_per_frame(model, *options["image_size"]) * options.get("num_frames", 1)
-    return features, MediaTokens.of_neva(options["model_type"], options["use_im_start_end"]).block(
-        0, features
-    )
+    lita, size = options.get("lita", {}), options["image_size"]
+    values = {
+        "mm_cfg.vision_encoder.patch_dim": options["patch_dim"],
+        "mm_cfg.vision_encoder.crop_size": f"[{size[0]},{size[0]}]",
+        "mm_cfg.llm.model_type": options["model_type"],
+        **{f"mm_cfg.{name}": options[name] for name in ("mm_mlp_adapter_type", "use_im_start_end")},
+        "mm_cfg.use_lita": bool(lita),
+        **{f"mm_cfg.lita.{name}": value for name, value in lita.items()},
+        "data.num_frames": options.get("num_frames", 1),
+    }
+    model = describe_model(text.model_settings(*(f"model.{k}={v}" for k, v in values.items())))
+    medium = Medium(options["media_type"], "a", options.get("num_frames", 1), *size)
+    return feature_count(model, medium), media_block(model, 0, medium)
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in MEDIA["expansions"] if "lita" not in case["settings"]]
-)
+def as_embedded(stored):
+    """NeVA stores this LITA block with its outer tokens in the place of two patches, and its
+    model moves them back. We store what is embedded."""
+    (start, _), (patch, first), *middle, (_, last), video_end, _ = stored
+    return [[start, 1], [patch, first + 1], *middle, [patch, last + 1], video_end]
+
+
+@pytest.mark.parametrize("case", MEDIA["expansions"])
 def test_placeholders_expand(case):
+    options = case["settings"]
     if not case["valid"]:
-        with pytest.raises(ConfigError, match="use_im_start_end=true"):
-            expand(case["settings"])
+        with pytest.raises(
+            ConfigError, match="lita" if "lita" in options else "use_im_start_end=true"
+        ):
+            expand(options)
         return
-    features, block = expand(case["settings"])
-    assert features == case["feature_vectors"]
-    assert runs((piece.text, piece.repeat) for piece in block) == case["runs"]
+    features, block = expand(options)
+    is_moved = (
+        "im_vid_start_end" in options.get("lita", {}).values() and not options["use_im_start_end"]
+    )
+    assert (features, sum(piece.repeat for piece in block)) == (
+        case["feature_vectors"],
+        case["total_tokens"],
+    )
+    assert runs((p.text, p.repeat) for p in block) == (
+        as_embedded(case["runs"]) if is_moved else case["runs"]
+    )
     assert (
         runs(("feature" if p.overwritten else p.text, p.repeat) for p in block)
         == case["embedded_runs"]
+    )
+
+
+@pytest.mark.parametrize("case", MEDIA["lita_pooling"])
+def test_lita_pooling(case):
+    lita = LitaShape(
+        pooling=case["lita_video_arch"], kept_frames=case["sample_frames"], time_tokens=2
+    )
+    features = 100.0 * torch.arange(case["num_frames"])[:, None] + torch.arange(case["grid"] ** 2)
+    order = ("spatial", "temporal") if lita.marks_frames else ("temporal", "spatial")
+    assert pool_video(features[..., None], lita)[:, 0].tolist() == case[order[0]] + case[order[1]]
+
+
+@pytest.mark.parametrize(
+    ("way", "case"), [(way, case) for way in ("encode", "decode") for case in MEDIA[f"time_{way}"]]
+)
+def test_time_tokens(way, case):
+    assert (
+        getattr(Clock(case["duration"], case["num_time_tokens"]), way)(case["text"])
+        == case["output"]
+    )
+
+
+def test_times_keep_the_text_around_them_and_stay_within_the_clip():
+    assert (
+        Clock(10, 11).encode("At 3s, 4.2 seconds or <99s>; MP3s 3 stars")
+        == "At <t3>, <t4> or <t10>; MP3s 3 stars"
     )
 
 
@@ -97,7 +148,7 @@ def test_aspect_shapes(case):
     tower = replace(
         describe_model(text.model_settings()).tower, image_size=224, short_side=224, patch_dim=14
     )
-    resize, size = Resizer(tower, case["mode"]), (case["width"], case["height"])
+    resize, size = Resizer(replace(tower, aspect=case["mode"])), (case["width"], case["height"])
     assert resize(noise_picture(0, *size), *resize.input_size(*size)).shape == (
         *case["output_shape"][1:],
         3,
@@ -131,7 +182,9 @@ def test_supervised_samples(case):
 @pytest.mark.parametrize("case", CUTS["pairwise"])
 def test_pairs(case):
     prompt, *answers = (np.array(case[f"{name}_ids"]) for name in ("prompt", "chosen", "rejected"))
-    prompt, answers = supervision(case).apply_to_pair(prompt, answers)
+    prompt, answers = supervision(case).cut_pair(
+        prompt, list(map(supervision(case).ended, answers))
+    )
     for side, answer in zip(("chosen", "rejected"), answers, strict=True):
         assert [*prompt, *answer] == case["expected"][f"{side}_input_ids"]
         assert [*[-100] * len(prompt), *answer] == case["expected"][f"{side}_labels"]

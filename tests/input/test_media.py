@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from nemo_mm.config.architecture import describe_model
+from nemo_mm.config.describe import describe_model
 from nemo_mm.data import open_media
 from nemo_mm.data.media import containers, video
 from nemo_mm.data.media.pixels import Resizer
@@ -112,7 +112,7 @@ def tower():
 
 
 def test_pad_centres_the_picture_on_the_mean_colour(tower):
-    pixels = Resizer(tower, "pad")(Image.new("RGB", (32, 15), "white"), 32, 32)
+    pixels = Resizer(replace(tower, aspect="pad"))(Image.new("RGB", (32, 15), "white"), 32, 32)
     assert (pixels[8:23] == 255).all()
     assert (pixels[:8] == (122, 116, 104)).all() and (pixels[23:] == (122, 116, 104)).all()
 
@@ -121,7 +121,7 @@ def test_pad_centres_the_picture_on_the_mean_colour(tower):
     ("size", "limited"), [((2000, 1000), (1086, 543)), ((10, 20), (22, 45)), ((99, 50), (99, 50))]
 )
 def test_pixel_limits(size, limited, tower):
-    assert Resizer(tower, "square", 32**2, 768**2).limited_size(*size) == limited
+    assert Resizer(tower, 32**2, 768**2).limited_size(*size) == limited
 
 
 @pytest.mark.parametrize("size", [(640, 427), (333, 500), (17, 300), (224, 224)])

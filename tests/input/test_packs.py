@@ -67,17 +67,15 @@ def pack(data, folder, *more):
 def _sample_losses(overrides):
     from nemo_mm.data.batches.loader import BatchLoader
     from nemo_mm.data.batches.plan import BatchLayout
-    from nemo_mm.engine.pipeline import run_schedule
 
-    def report(log_probs, batch):
-        return log_probs.sum(), 1, np.bincount(batch.host.target_answers, -log_probs.numpy())
-
-    with models.built(overrides) as (job, runtime, model):
-        step = BatchLoader(job.data.corpus, BatchLayout(tokens=600))(job.data.training[0])
-        losses = run_schedule(
-            model.chunks, step.micro_batches, runtime.machine.device, report, False
+    with models.built(overrides) as (job, _, model):
+        batches = BatchLoader(job.data.corpus, BatchLayout(tokens=600))(
+            job.data.training[0]
+        ).micro_batches
+        found = zip(batches, models.forward(model, batches), strict=True)
+        return np.sort(
+            np.concatenate([np.bincount(b.target_answers, -log_probs) for b, log_probs in found])
         )
-        return np.sort(np.concatenate(losses))
 
 
 @pytest.mark.parametrize("ends", ["false", "true"])

@@ -1,7 +1,7 @@
 """The data commands' results, in this process."""
 
 from nemo_mm.config import load_config
-from nemo_mm.config.architecture import describe_model
+from nemo_mm.config.describe import describe_model
 from nemo_mm.config.layout import Layout
 from nemo_mm.data.dataset import open_run_data
 from nemo_mm.data.inspection.check import check_data

@@ -2,18 +2,22 @@
 
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from nemo_mm.config import load_config
+from nemo_mm.config.checkpoint import find_checkpoint
 from nemo_mm.data.text.tokenizer_files import built_in
 from nemo_mm.engine.machine import inspect_machine
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import WeightsError
 from nemo_mm.hub import locate
 from nemo_mm.training.job import check_layout, prepare_job
-from nemo_mm.weights.checkpoint import find_checkpoint
+from nemo_mm.weights.origins import Weights
+from tests.support.ranks import run_ranks
 
 VOCABULARY = 400  # more than the built-in tokenizer has, as with Qwen
 
@@ -93,7 +97,7 @@ def built(overrides):
 
     with Runtime(ranks, layout, machine, config.trainer) as runtime:
         model = build_model(architecture, job.vocabulary, config.model, job.layers, runtime)
-        load_weights(model, config.model, None, None)
+        load_weights(model.placements, Weights(architecture, config.model, job.cache))
         yield job, runtime, model
 
 
@@ -131,3 +135,131 @@ def saved_tensors(run):
 def assert_same_bits(found, expected):
     assert found.keys() == expected.keys()
     assert [key for key in found if not torch.equal(found[key], expected[key])] == []
+
+
+def forward(model, batches, wants="log_probs"):
+    """On the last stage, each micro-batch's output."""
+    from nemo_mm.engine.device_batch import DeviceBatch
+    from nemo_mm.engine.pipeline import run_forward
+
+    on_cpu = [DeviceBatch(batch, torch.device("cpu"), wants=wants) for batch in batches]
+    return run_forward(model.chunks, on_cpu, lambda output, _: output.numpy())
+
+
+def stepper(job, runtime, model):
+    """For supervised training, with the first step's batch."""
+    from nemo_mm.training.batches import Batches
+    from nemo_mm.training.objectives.base import Objective
+    from nemo_mm.training.progress import Progress
+    from nemo_mm.training.stepper import Stepper
+
+    batches = Batches(job, runtime, Progress())
+    return Stepper(job, runtime, model, batches, Objective()), next(batches.training())
+
+
+def _logits(location, records, overrides):
+    from dataclasses import replace
+    from pathlib import Path
+
+    from nemo_mm.config.data_schema import SourceOptions
+    from nemo_mm.data.batches.micro_batch import collate
+    from nemo_mm.data.sample import Sample
+    from nemo_mm.inference.prompts import Question, prompt_sample
+    from nemo_mm.inference.trained_model import TrainedModel
+
+    found = []
+    with TrainedModel(location, ["trainer.accelerator=cpu", *overrides]) as model:
+        library = model.processor.library(SourceOptions(), Path())
+        for question in (Question("test", record) for record in records):
+            prompt = prompt_sample(question.conversation(question.text), model.processor, library)
+            tokens = np.append(prompt.tokens, 0)
+            batch = collate([(0, Sample(tokens, tokens, prompt.media, prompt.slots))], alignment=1)
+            found.append(
+                model.logits(replace(batch, pixels=list(map(library.load, batch.media)))).numpy()
+            )
+    return found
+
+
+def logits(location, *records, overrides=()):
+    """[tokens, vocabulary] for each prompt, as `nemo-mm generate` would put it to the model."""
+    return run_ranks(1, _logits, str(location), records, overrides)[0]
+
+
+def their_logits(folder, record, model=None, **options):
+    """The same from plain transformers, given raw messages and the picture."""
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    processor = AutoProcessor.from_pretrained(folder, backend="pil", **options)
+    if model is None:
+        model, report = AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True
+        )
+        assert not any(report.values()), report
+    parts = [
+        {"type": "image", "image": Image.open(record["image"])},
+        {"type": "text", "text": record["prompt"]},
+    ]
+    inputs = processor.apply_chat_template(
+        [{"role": "user", "content": parts}],
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+    with torch.no_grad():
+        return model(**inputs).logits[0].numpy()
+
+
+# In the manner of LLaVA-1.5's: pictures go first, and neither BOS nor EOS is written.
+LLAVA_TEMPLATE = (
+    "{% for m in messages %}{{ m.role.upper() ~ ': ' if m.role != 'system' }}"
+    "{% for part in m.content if part.type == 'image' %}{{ '<image>\\n' }}{% endfor %}"
+    "{% for part in m.content if part.type == 'text' %}{{ part.text ~ ' ' }}{% endfor %}"
+    "{% endfor %}{{ 'ASSISTANT:' if add_generation_prompt }}"
+)
+
+
+def save_llava(folder, family="clip", dtype=torch.float32, chat_template=LLAVA_TEMPLATE):
+    from tokenizers.processors import TemplateProcessing
+    from transformers import LlavaConfig, LlavaForConditionalGeneration, LlavaProcessor
+
+    decoder, (tower, pictures) = (
+        save_decoder(f"{folder}_llm"),
+        save_tower(f"{folder}_tower", family),
+    )
+    tokenizer, is_clip = built_in(), family == "clip"
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    tokenizer.pad_token = tokenizer.eos_token
+    bos = (tokenizer.bos_token, tokenizer.bos_token_id)
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        f"{bos[0]} $A", special_tokens=[bos]
+    )
+    strategy = {"vision_feature_select_strategy": "default" if is_clip else "full"}
+    config = LlavaConfig(
+        vision_config=tower.config,
+        text_config=decoder.config,
+        image_token_index=len(tokenizer) - 1,
+        tie_word_embeddings=False,
+        **strategy,
+    )
+    model = _shaken(LlavaForConditionalGeneration(config)).to(dtype)
+    model.save_pretrained(folder)
+    LlavaProcessor(
+        pictures,
+        tokenizer,
+        8,
+        chat_template=chat_template,
+        num_additional_image_tokens=int(is_clip),
+        **strategy,
+    ).save_pretrained(folder)
+    return model
+
+
+def restored(location):
+    """Overrides that put a whole model in the place of the demo's."""
+    return [
+        "~llm",
+        "~vision_encoder",
+        "~model.mm_cfg.mm_mlp_adapter_type",
+        f"model.restore_from_path={location}",
+    ]

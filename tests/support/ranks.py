@@ -125,6 +125,25 @@ PP2 = "model.pipeline_model_parallel_size=2"
 INTERLEAVED = "model.virtual_pipeline_model_parallel_size=2"
 RECOMPUTE = "model.activations_checkpoint_granularity=full"
 OVERLAP = ("model.optim.overlap_grad_sync=true", "model.optim.bucket_cap_mb=0.05")
+TIED = "model.share_embeddings_and_output_weights=true"
+LORA = (
+    "model.peft.peft_scheme=lora",
+    "model.peft.lora_tuning.target_modules=[all]",
+    "model.peft.lora_tuning.adapter_dim=4",
+    "model.peft.lora_tuning.alpha=12",
+)
+EXPERTS = ("model.num_moe_experts=4", "model.moe_aux_loss_coeff=0")
+EP2 = "model.expert_model_parallel_size=2"
+AUDIO = tuple(
+    f"model.mm_cfg.audio_encoder.{option}"
+    for option in (
+        "hidden_size=32",
+        "num_layers=1",
+        "num_attention_heads=2",
+        "window_seconds=1",
+        "freeze=false",
+    )
+)
 FROZEN_LLM = "model.mm_cfg.llm.freeze=true"
 FROZEN_TOWER = "model.mm_cfg.vision_encoder.freeze=true"
 FROZEN_PROJECTOR = "model.mm_cfg.freeze_mm_mlp_adapter=true"

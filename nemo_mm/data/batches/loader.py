@@ -1,12 +1,16 @@
 """One rank's micro-batches for a step, with their media decoded."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nemo_mm.data.batches.micro_batch import ALIGNMENT, MicroBatch, collate
 from nemo_mm.data.batches.plan import BatchLayout, plan_step
 from nemo_mm.data.dataset import Corpus
+from nemo_mm.data.media.feature_cache import FeatureCache
+from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.sample import Ids, Sample
 from nemo_mm.errors import DataError
 
@@ -28,6 +32,8 @@ class BatchLoader:
     """Among the data-parallel ranks."""
     decodes_media: bool = True
     alignment: int = ALIGNMENT
+    share_starts: bool = False
+    features: FeatureCache | None = None
 
     def __call__(self, items: Ids) -> StepBatch:
         corpus, broken = self.corpus, dict[int, str]()
@@ -37,19 +43,29 @@ class BatchLoader:
 
     def _micro_batch(self, items: list[int], broken: dict[int, str]) -> MicroBatch:
         samples = [(item, sample) for item in items for sample in self._samples(item, broken)]
-        batch = collate(samples, self.alignment, scope=lambda item: self.corpus.locate(item)[0])
-        pixels = []
-        for medium, owners in (
-            zip(batch.media, batch.media_items, strict=True) if self.decodes_media else ()
-        ):
+        batch = collate(
+            samples, self.alignment, lambda item: self.corpus.locate(item)[0], self.share_starts
+        )
+        for at, owners in enumerate(batch.media_items if self.decodes_media else ()):
+            library = self.corpus.locate(owners[0])[0].library
             try:
-                pixels.append(self.corpus.locate(owners[0])[0].library.load(medium))
+                batch.pixels.append(self._load(batch, at, library))
             except DataError as error:
                 broken.update(dict.fromkeys(owners, str(error)))
-                pixels.append(np.zeros((medium.frames, medium.height, medium.width, 3), np.uint8))
+                batch.pixels.append(library.blank(batch.media[at]))
         # Embedded files and stored pixels need not travel back from a worker.
-        media = [medium._replace(source=None) for medium in batch.media]
-        return replace(batch, media=media, pixels=pixels)
+        return replace(batch, media=[medium._replace(source=None) for medium in batch.media])
+
+    def _load(self, batch: MicroBatch, at: int, library: MediaLibrary) -> NDArray[Any]:
+        medium = batch.media[at]
+        name = self.features and medium.kind != "audio" and library.fingerprint(medium)
+        if name and self.features and (features := self.features.get(name)) is not None:
+            batch.cached[at] = features
+            return np.empty(0)
+        pixels = library.load(medium)
+        if name:
+            batch.cache_names[at] = name
+        return pixels
 
     def _samples(self, item: int, broken: dict[int, str]) -> list[Sample]:
         part, local = self.corpus.locate(item)

@@ -36,7 +36,8 @@ class BatchLayout:
             samples=None if packs else model.micro_batch_size,
             count_multiple=layout.pipeline if layout.chunks > 1 else 1,
             attention_cost=costs.per_squared_length_and_layer / costs.per_token_and_layer,
-            frame_cost=costs.per_frame / (costs.per_token_and_layer * costs.layers),
+            frame_cost=(costs.per_frame or costs.per_window)
+            / (costs.per_token_and_layer * costs.layers),
         )
 
     def cost(self, length: int, frames: int) -> float:

@@ -4,6 +4,7 @@ import base64
 import binascii
 import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from nemo_mm.config.data_schema import Columns
@@ -49,12 +50,21 @@ def _read_turn(message: Any, columns: Columns, media: dict[str, list[Any]]) -> T
         )
     content = as_text(_first(message, columns.content_tag, _CONTENT_KEYS))
     if isinstance(content, list):
-        content = "".join(_read_part(part, media) for part in content)
+        content = join_parts(_read_part(part, media) for part in content)
     calls = message.get("tool_calls")
     if not isinstance(content, str) and not calls:
         raise DataError(f"the text of a message is missing, or is not text: {content!r:.60}")
     role = _role(str(speaker), columns)
     return {"role": role, "content": content, "label": message.get("label"), "tool_calls": calls}
+
+
+def join_parts(parts: Iterable[str]) -> str:
+    """A line each. The chat templates that we export join them in the same way."""
+    text = ""
+    for part in parts:
+        is_apart = not text or not part or text.endswith("\n") or part.startswith("\n")
+        text += part if is_apart else f"\n{part}"
+    return text
 
 
 def _first(message: dict[str, Any], chosen: str | None, usual: tuple[str, ...]) -> Any:

@@ -29,7 +29,9 @@ def unpack_runs(codes: NDArray[np.int32]) -> Ids:
 
 
 def encode(sample: Sample) -> dict[str, NDArray[Any]]:
-    extras = json.dumps([sample.media, sample.slots, sample.answer_starts], default=_bytes_as_json)
+    extras = json.dumps(
+        [sample.media, sample.slots, sample.answer_starts, sample.ratings], default=_bytes_as_json
+    )
     return {
         "tokens": pack_runs(sample.tokens),
         "labels": pack_runs(sample.labels),
@@ -38,13 +40,15 @@ def encode(sample: Sample) -> dict[str, NDArray[Any]]:
 
 
 def decode(tokens: NDArray[Any], labels: NDArray[Any], extras: NDArray[Any]) -> Sample:
-    media, slots, answer_starts = decode_extras(extras)
-    return Sample(unpack_runs(tokens), unpack_runs(labels), media, slots, answer_starts)
-
-
-def decode_extras(extras: NDArray[Any]) -> tuple[list[Medium], list[Slot], tuple[int, ...]]:
-    media, slots, answer_starts = json.loads(extras.tobytes(), object_hook=_json_as_bytes)
-    return [Medium(*item) for item in media], [Slot(*item) for item in slots], tuple(answer_starts)
+    media, slots, answer_starts, ratings = json.loads(extras.tobytes(), object_hook=_json_as_bytes)
+    return Sample(
+        unpack_runs(tokens),
+        unpack_runs(labels),
+        [Medium(*item) for item in media],
+        [Slot(*item) for item in slots],
+        tuple(answer_starts),
+        ratings=ratings,
+    )
 
 
 def _bytes_as_json(value: bytes) -> dict[str, str]:

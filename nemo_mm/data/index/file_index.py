@@ -95,4 +95,4 @@ class FileIndex:
         return True
 
     def _media_exist(self, item: int) -> bool:
-        return all(map(self.library.exists, codec.decode_extras(self._stretch("extras", item))[0]))
+        return all(map(self.library.exists, self.samples(item)[0].media))

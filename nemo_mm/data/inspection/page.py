@@ -47,7 +47,7 @@ def _article(item: Shown | Problem) -> str:
     if isinstance(item, Problem):
         return f'<span class="problem">{escape(str(item))}</span>'
     figures = (
-        f"<figure>{''.join(map(_thumbnail, frames[:: -(-len(frames) // _MOST_FRAMES)]))}"
+        f"<figure>{''.join(map(_thumbnail, frames[:: len(frames) // (_MOST_FRAMES + 1) + 1]))}"
         f"<figcaption>{escape(label(medium.source))}</figcaption></figure>"
         for medium, frames in zip(item.sample.media, item.frames, strict=True)
     )

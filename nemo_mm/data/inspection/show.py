@@ -53,12 +53,15 @@ class Shown:
             "trained_text": self._trained_text(turns),
             **{f"{kind}s": found for kind, found in names.items()},
             "tokens": len(self.sample.tokens),
-            **({"chosen": answers[0], "rejected": answers[1]} if self.sample.answer_starts else {}),
+            **({"chosen": answers[0], "rejected": answers[1]} if len(answers) == 2 else {}),
+            **({"ratings": self.sample.ratings} if self.sample.ratings else {}),
         }
 
     def _trained_text(self, turns: list[Turn]) -> list[str]:
         """In the spelling of `text`, unless the trained tokens are not simply the answers."""
         rules = self.processor.supervision
+        if self.conversation.compares_videos:
+            return []
         if self.sample.was_cut or rules.train_on_prompt:
             return [span.text for span in self.spans() if span.style not in ("plain", "media")]
         targets = [turn.target for turn in turns if turn.target]

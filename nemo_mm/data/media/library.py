@@ -10,39 +10,41 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from nemo_mm.config.data_schema import DataConfig, SourceOptions
-from nemo_mm.config.tower_shape import TowerShape
+from nemo_mm.config.architecture import Architecture
+from nemo_mm.config.audio_shape import SAMPLING_RATE
+from nemo_mm.config.data_schema import SourceOptions
+from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.data.media import decord_reader, images, video
 from nemo_mm.data.media.pixels import Resizer
 from nemo_mm.data.media.store import MediaStore, label, open_media
 from nemo_mm.data.sample import Medium
 from nemo_mm.errors import DataError
+from nemo_mm.files import fingerprint
 
 
 class MediaLibrary:
     def __init__(
-        self, data: DataConfig, folders: SourceOptions, home: Path, tower: TowerShape | None
+        self, model: ModelConfig, architecture: Architecture, folders: SourceOptions, home: Path
     ) -> None:
         """Media lie in `home` unless `folders` says otherwise."""
+        data, tower, self._audio = model.data, architecture.tower, architecture.audio
         pictures = open_media(folders.image_folder or home, data.cache_dir)
-        clips = (
-            open_media(folders.video_folder, data.cache_dir) if folders.video_folder else pictures
-        )
-        self.stores: dict[str, MediaStore] = {"image": pictures, "video": clips}
+        self.stores: dict[str, MediaStore] = {"image": pictures}
+        for kind, folder in (("video", folders.video_folder), ("audio", folders.audio_folder)):
+            self.stores[kind] = open_media(folder, data.cache_dir) if folder else pictures
         limits = {
             "image": (data.image_min_pixels, data.image_max_pixels),
             "video": (data.video_min_pixels, data.video_max_pixels),
         }
-        self._resizers = {
-            kind: Resizer(tower, data.image_aspect_ratio, *limits[kind]) for kind in limits if tower
-        }
+        self._resizers = {kind: Resizer(tower, *limits[kind]) for kind in limits if tower}
         self._sampling = video.Sampling(
             num_frames=data.num_frames,
             fps=data.video_fps,
             most_frames=data.video_maxlen,
             single_frame=data.splice_single_frame,
+            reward_sampler=model.reward.sample_type if architecture.scores else None,
         )
-        self._keeps_aspect = data.image_aspect_ratio == "keep"
+        self._keeps_aspect = tower is not None and tower.aspect == "keep"
         self._decode_video = video.decode
         if data.video_reader == "decord":
             decord_reader.require()
@@ -62,6 +64,10 @@ class MediaLibrary:
 
         Adds to `watched` the paths whose change would outdate the answer.
         """
+        if kind == "audio" and self._audio:
+            sound = self._locate(kind, reference, watched, opens=True)
+            samples = len(self.stores[kind].audio(sound, SAMPLING_RATE))
+            return Medium(kind, sound, -(-samples // self._window), samples, 0)
         if kind not in self._resizers:
             raise DataError(f"the record has {kind} input, but the model has no encoder for it")
         is_frame_list = kind == "video" and isinstance(reference, list) and bool(reference)
@@ -79,10 +85,46 @@ class MediaLibrary:
         sources = medium.source if isinstance(medium.source, list) else [medium.source]
         return all(self.stores[medium.kind].find(name) for name in sources if isinstance(name, str))
 
+    def fingerprint(self, medium: Medium) -> str | None:
+        """Of all that decides what `load` gives. None for the pixels of a stored pack."""
+        if isinstance(medium.source, np.ndarray):
+            return None
+        sources = medium.source if isinstance(medium.source, list) else [medium.source]
+        stamps = [self.stores[medium.kind].stamp(source) for source in sources]
+        sampling = medium.kind == "video" and [self._sampling, self._decode_video.__module__]
+        return fingerprint(
+            [stamps, medium._replace(source=None), self._resizers.get(medium.kind), sampling]
+        )
+
+    def seconds(self, medium: Medium) -> float:
+        """Of a video."""
+        if isinstance(medium.source, list):
+            return len(medium.source) / self._sampling.fps
+        with self.stores["video"].open(medium.source) as file:
+            return video.probe(file, label(medium.source)).seconds
+
+    def blank(self, medium: Medium) -> NDArray[Any]:
+        """Takes the place of a broken file, whose sample has no weight."""
+        if medium.kind == "audio":
+            return np.zeros((medium.frames, self._window), np.float32)
+        return np.zeros((medium.frames, medium.height, medium.width, 3), np.uint8)
+
+    @property
+    def _window(self) -> int:
+        assert self._audio is not None
+        return self._audio.window_seconds * SAMPLING_RATE
+
     def load(self, medium: Medium) -> NDArray[Any]:
-        """[frames, height, width, 3]: bytes, or floats that are normalised already."""
+        """[frames, height, width, 3] in bytes or normalised floats, or [windows, samples]."""
         if isinstance(medium.source, np.ndarray):
             return medium.source
+        if medium.kind == "audio":
+            windows, sound = (
+                self.blank(medium),
+                self.stores["audio"].audio(medium.source, SAMPLING_RATE),
+            )
+            windows.reshape(-1)[: len(sound)] = sound[: windows.size]
+            return windows
         resize = self._resizers[medium.kind]
         return np.stack(
             [resize(frame, medium.height, medium.width) for frame in self.frames(medium)]
@@ -90,12 +132,16 @@ class MediaLibrary:
 
     def frames(self, medium: Medium) -> list[Image.Image]:
         store = self.stores[medium.kind]
+        if medium.kind == "audio":
+            self.load(medium)
+            return []
         if medium.kind == "image":
             return [store.image(medium.source)]
         sampling = replace(self._sampling, num_frames=medium.frames)
         if isinstance(medium.source, list):
             return [
-                store.image(medium.source[at]) for at in sampling.indices(len(medium.source), 0)
+                store.image(medium.source[at])
+                for at in sampling.indices(len(medium.source), self.seconds(medium))
             ]
         with store.open(medium.source) as file:
             return self._decode_video(file, label(medium.source), sampling)

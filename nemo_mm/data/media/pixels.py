@@ -16,13 +16,12 @@ _MAX_STRETCH = 64  # beyond this ratio of sides, resizing all of a strip could f
 @dataclass(frozen=True)
 class Resizer:
     tower: TowerShape
-    aspect: str = "square"
     min_pixels: int | None = None
     max_pixels: int | None = None
 
     def input_size(self, width: int, height: int) -> tuple[int, int]:
         """Height and width of the tower's input, for a picture of this size."""
-        if self.aspect != "keep":
+        if self.tower.aspect != "keep":
             return self.tower.image_size, self.tower.image_size
         width, height = self.limited_size(width, height)
         short, long = sorted((width, height))
@@ -40,9 +39,13 @@ class Resizer:
         """[height, width, 3]"""
         if (limited := self.limited_size(*image.size)) != image.size:
             image = image.resize(limited)
-        if self.aspect == "pad":
+        if self.tower.aspect == "pad":
             image = self._pad(image)
-        if self.aspect == "keep" or self.tower.short_side is None:
+        if self.tower.long_side:
+            image = image.resize(
+                _with_long_side(*image.size, self.tower.long_side), self.tower.resample
+            )
+        if self.tower.aspect == "keep" or self.tower.short_side is None:
             return np.asarray(image.resize((width, height), self.tower.resample))
         return np.asarray(self._resize_and_crop(image, self.tower.short_side))
 
@@ -60,6 +63,13 @@ class Resizer:
             image = _centre(image, *(min(length, 8 * short) for length in image.size))
         width, height = (int(short_side * length / short) for length in image.size)
         return _centre(image.resize((width, height), self.tower.resample), side, side)
+
+
+def _with_long_side(width: int, height: int, side: int) -> tuple[int, int]:
+    """The short side is rounded up to an even number."""
+    short = int(side / (width / height) if width >= height else side * (width / height))
+    short = max(short + short % 2, 1)
+    return (side, short) if width >= height else (short, side)
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:

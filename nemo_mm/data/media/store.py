@@ -1,6 +1,7 @@
 """Media by name, from a folder, a tar or tar shards."""
 
 import glob
+import hashlib
 import io
 import os
 import re
@@ -40,6 +41,20 @@ class MediaStore(ABC):
 
     @abstractmethod
     def _open(self, name: str) -> BinaryIO: ...
+
+    @abstractmethod
+    def _holder(self, name: str) -> Path:
+        """The file that has its content."""
+
+    def stamp(self, source: str | bytes) -> list[Any]:
+        """Changes with the content, but not when the files are copied with their times."""
+        if isinstance(source, bytes):
+            return [hashlib.sha256(source).hexdigest()]
+        try:
+            status = self._holder(self.require(source)).stat()
+        except OSError as error:
+            raise DataError(f"{source} cannot be read: {error.strerror}") from error
+        return [source, status.st_size, status.st_mtime_ns]
 
     def require(self, name: str) -> str:
         if (found := self.find(name)) is None:
@@ -99,7 +114,10 @@ class FolderStore(MediaStore):
         return self._root / name if content else (self._root / name).parent
 
     def _open(self, name: str) -> BinaryIO:
-        return (self._root / name).open("rb")
+        return self._holder(name).open("rb")
+
+    def _holder(self, name: str) -> Path:
+        return self._root / name
 
 
 def _is_file(folder: Location, name: str) -> bool:
@@ -130,6 +148,9 @@ class TarStore(MediaStore):
         key = member_key(name)
         at = bisect_left(self._keys, key)  # searchsorted would copy the strided column
         return self._members[at] if at < len(self._keys) and self._keys[at] == key else None
+
+    def _holder(self, name: str) -> Path:
+        return self._archives[self._entry(name)["shard"]]
 
     def _open(self, name: str) -> BinaryIO:
         _, shard, offset, size = self._entry(name).tolist()

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from nemo_mm.errors import DataError
 
 MAX_SECONDS = 12 * 3600
 MAX_FRAMES = 3_000_000
+_RUNS, _RUN_FRAMES, _RUN_FPS = 4, 6, 8
 _ATTACHED_PICTURE = 0x400  # the disposition of a sound file's cover
 _T = Image.Transpose
 # Signs of the display matrix's upper left corner -> what makes the frame upright.
@@ -35,21 +36,40 @@ class Sampling:
     fps: float = 2.0
     most_frames: int = 128
     single_frame: str | None = None
+    reward_sampler: str | None = None
 
     @property
     def fixed_count(self) -> int | None:
         """The number of frames, if it is the same for every clip."""
         if self.single_frame:
             return 1
+        if self.reward_sampler == "multi_pts":
+            return _RUNS * _RUN_FRAMES
         return self.num_frames if self.num_frames != -1 else None
 
     def indices(self, total: int, seconds: float) -> list[int]:
         if self.single_frame:
             return [{"first": 0, "middle": total // 2, "last": total - 1}[self.single_frame]]
+        if self.reward_sampler == "multi_pts":
+            return _runs(total, seconds)
+        if self.reward_sampler and self.num_frames != -1:
+            even = 2 * round(min(max(seconds * self.fps, 4), 768, total) / 2)
+            return _rounded(total, self.num_frames or max(min(even, total - total % 2), 1))
         by_rate = min(total, self.most_frames, max(1, int(seconds * self.fps + 1e-6)))
         count = total if self.num_frames == -1 else self.num_frames or by_rate
         spread = np.linspace(0, total - 1, min(total, count)).astype(int).tolist()
         return spread + spread[-1:] * (count - len(spread))
+
+
+def _rounded(total: int, count: int) -> list[int]:
+    return np.linspace(0, total - 1, count).round().astype(int).tolist()
+
+
+def _runs(total: int, seconds: float) -> list[int]:
+    resampled = _rounded(total, max(int(seconds * _RUN_FPS + 1e-6), _RUN_FRAMES + 1))
+    half = _RUN_FRAMES // 2
+    centres = np.linspace(half, len(resampled) - half - 1, _RUNS).round().astype(int)
+    return [index for centre in centres for index in resampled[centre - half : centre + half]]
 
 
 class Timeline(NamedTuple):
@@ -90,9 +110,7 @@ def decode(file: BinaryIO, name: str, sampling: Sampling) -> list[Image.Image]:
         total = sum(1 for _ in _all_frames(file, name))
         if not total:
             raise DataError(f"{name} is damaged: none of its frames can be decoded")
-        indices = Sampling(num_frames=len(indices), single_frame=sampling.single_frame).indices(
-            total, 0
-        )
+        indices = replace(sampling, num_frames=len(indices)).indices(total, timeline.seconds)
         wanted, frames = set(indices), enumerate(_all_frames(file, name))
         found = {at: _upright(*frame) for at, frame in frames if at in wanted}
     size = found[indices[0]].size  # a recorded call may change its size midway

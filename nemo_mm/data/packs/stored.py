@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_mm.config.data_schema import DataConfig, DatasetConfig, SourceOptions
-from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.media_tokens import features_per_frame
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.records import Problem
@@ -26,10 +25,10 @@ class StoredPacks:
     def __init__(self, entry: DatasetConfig, data: DataConfig, processor: Processor) -> None:
         self.name = str(Path(entry.path).expanduser()).removesuffix(".idx").removesuffix(".bin")
         self._stored, self._processor = _open(self.name), processor
-        self._side = _image_side(processor)
+        self._side = image_side(processor)
         _check_settings(Path(f"{self.name}.json"), processor)
         self.digest = file_digest(Path(f"{self.name}.idx"), cache_folder(data.cache_dir))
-        self.library = MediaLibrary(data, SourceOptions(), Path(), processor.architecture.tower)
+        self.library = processor.library(SourceOptions(), Path())
         sizes = self._stored.sequence_lengths.reshape(-1, len(MODES))[: entry.max_samples]
         none = np.zeros(len(sizes), np.int32)
         frames = sizes[:, 3] // (3 * self._side**2)
@@ -77,7 +76,7 @@ class StoredPacks:
 
     def _slots(self, tokens: Ids) -> list[Slot]:
         """The format records no places, so here alone media are found by their tokens."""
-        marks, find = self._processor.media_tokens, self._processor.tokenizer.token_id
+        marks, find = self._processor.architecture.marks, self._processor.tokenizer.token_id
         starts, ends = (np.flatnonzero(tokens == find(m)) for m in (marks.start[0], marks.end[0]))
         features = features_per_frame(self._processor.architecture, self._side, self._side)
         expected = features + 2 * marks.keeps_ends
@@ -106,9 +105,13 @@ class StoredPacks:
             self.samples(item)
 
 
-def _image_side(processor: Processor) -> int:
+def image_side(processor: Processor) -> int:
     if processor.architecture.tower is None:
         raise ConfigError("Stored packs hold pictures, so they need a model with a vision encoder.")
+    if len(processor.architecture.marks.start) != 1:
+        raise ConfigError(
+            "Stored packs need NeVA's media tokens. Train this model from the records."
+        )
     return processor.architecture.tower.image_size
 
 
@@ -122,11 +125,15 @@ def _open(prefix: str) -> Any:
             )
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
+    class Dataset(IndexedDataset):
+        def __del__(self) -> None:
+            """Megatron's fails, with a traceback, for a dataset that could not be opened."""
+
     try:
-        stored = IndexedDataset(prefix, multimodal=True)
+        stored = Dataset(prefix, multimodal=True)
     except (AssertionError, ValueError, KeyError, AttributeError, IndexError) as error:
         raise DataError(f"{index} is cut short, or is no index of NeVA's packs.") from error
-    lengths, modes = stored.sequence_lengths, stored.sequence_modes
+    lengths, modes = stored.sequence_lengths, stored.index.sequence_modes  # its property raises
     if len(lengths) % 4 or (modes.reshape(-1, 4) != MODES).any():
         raise DataError(f"{index} does not hold NeVA's packs, which have four items each.")
     if data.stat().st_size != 4 * lengths.sum(dtype=np.int64):

@@ -39,7 +39,7 @@ def pack_dataset(
     if (
         tower is None
         or data.packed_sequence
-        or data.image_aspect_ratio == "keep"
+        or tower.aspect == "keep"
         or data.concat_sampling_probabilities
     ):
         raise ConfigError(
@@ -47,6 +47,7 @@ def pack_dataset(
             "encoder, and rule out model.data.packed_sequence, concat_sampling_probabilities and "
             "image_aspect_ratio=keep."
         )
+    stored.image_side(processor)
     run_data = open_run_data(model, processor)
     corpus, items = run_data.corpus, np.concatenate(run_data.training)
     lengths = corpus.lengths[items].tolist()
@@ -87,7 +88,8 @@ def _sound_packs(
 
 
 def _load(corpus: Corpus, tower: TowerShape, items: list[int]) -> tuple[Pack, list[Problem]]:
-    tokens, labels, pixels, broken = [np.empty(0)], [np.empty(0)], [np.empty(0)], []
+    tokens, labels, pixels = (list[NDArray[Any]]([np.empty(0)]) for _ in range(3))
+    broken = []
     for item in items:
         part, local = corpus.locate(item)
         (sample,) = part.samples(local)
@@ -120,6 +122,6 @@ def shifted_labels(sample: Sample) -> NDArray[Any]:
 def _normalised(pictures: list[NDArray[Any]], tower: TowerShape) -> NDArray[np.float32]:
     if not pictures:
         return np.zeros(3 * tower.image_size**2, np.float32)
-    mean, std = np.float32(tower.mean), np.float32(tower.std)
+    mean, std = np.array([tower.mean, tower.std], np.float32)
     values = (np.concatenate(pictures).astype(np.float32) / 255 - mean) / std
     return values.transpose(0, 3, 1, 2).ravel()

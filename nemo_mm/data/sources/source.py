@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data import drawings
+from nemo_mm.data.formats import rated_videos
 from nemo_mm.data.formats.recognise import USUAL_NAMES, column_name
 from nemo_mm.data.sources import arrow_files
 from nemo_mm.data.sources.csv_files import read_csv
@@ -88,5 +89,6 @@ def _reader(path: Path, dataset: DatasetConfig) -> Callable[[], Iterator[Row]]:
     if suffix == ".txt" and "\t" not in opening.partition("\n")[0]:
         return partial(read_plain_text, path, dataset.encoding)
     known = {name for names in USUAL_NAMES.values() for name in names}
+    known |= set(rated_videos.COLUMNS)
     known |= {column_name(name) for role in USUAL_NAMES if (name := getattr(dataset, role))}
     return partial(read_csv, path, dataset.encoding, known)

@@ -1,13 +1,14 @@
 """`conv_template=auto`: derive a template record from the tokenizer's own Jinja template."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from nemo_mm.data.conversation import Conversation, Message
-from nemo_mm.data.text.render import Renderer, text_of
-from nemo_mm.data.text.templates import CONTENT, EOS, Template
+from nemo_mm.data.text.render import Renderer, as_pictures, content_part
+from nemo_mm.data.text.templates import BOS, CONTENT, EOS, Template
 from nemo_mm.errors import ConfigError, DataError, first_line
 
 # Some templates print today's date, which would change the data from day to day.
@@ -24,6 +25,9 @@ _LOOKALIKES = {
 }
 
 
+_TOOL_MARKS = {"<tool_call>": "qwen", "[TOOL_CALLS]": "mistral"}
+
+
 def derive_template(tokenizer: Any) -> Template:
     """Render marker contents, read the text between them, and check the result."""
     if not tokenizer.chat_template:
@@ -32,8 +36,9 @@ def derive_template(tokenizer: Any) -> Template:
             "has none. Choose a built-in one, such as model.data.conv_template=v1."
         )
     try:
-        template = _with_system(_from_markers(tokenizer), tokenizer)
-        for question, answer in (("Why?", "So."), (" Why?\n", "\nSo. ")):
+        probe = _Probe(tokenizer)
+        template = probe.with_bos(probe.with_media(probe.with_system(probe.from_markers())))
+        for question, answer in (("Why?", "So."), (" Why?\n", "\nSo. "), ("<image>\nWhy?", "So.")):
             round_ = [Message("user", question), Message("assistant", answer)]
             for rounds in (1, 3):
                 *prompt, last = round_ * rounds
@@ -45,20 +50,16 @@ def derive_template(tokenizer: Any) -> Template:
 
 def check(renderer: Renderer, tokenizer: Any, conversation: Conversation) -> None:
     """Raise unless we write exactly what the tokenizer's template writes."""
-    # An EOS stand-in is ours: it is added where the template gives answers no end marker.
-    turns = [
-        turn._replace(
-            target=[
-                p if p.typed else p._replace(text=p.text.removesuffix(EOS)) for p in turn.target
-            ]
-        )
-        for turn in renderer.render(conversation)
-    ]
-    if text_of(turns) != _apply(tokenizer, renderer.chat_messages(conversation)):
+    # The stand-ins are ours: an end marker that the template lacks, a BOS that a processor adds.
+    pieces = (piece for turn in renderer.render(conversation) for side in turn for piece in side)
+    ours = "".join(
+        p.text if p.typed else p.text.removesuffix(EOS).removeprefix(BOS) for p in pieces
+    )
+    if as_pictures(ours) != as_pictures(_apply(tokenizer, renderer.chat_messages(conversation))):
         raise _refusal(tokenizer, "its text depends on the messages in a way that we cannot follow")
 
 
-def _apply(tokenizer: Any, messages: list[dict[str, str]], prompt: bool = False) -> str:
+def _apply(tokenizer: Any, messages: list[dict[str, Any]], prompt: bool = False) -> str:
     try:
         return tokenizer.apply_chat_template(
             messages,
@@ -83,40 +84,87 @@ def _refusal(tokenizer: Any, cause: str) -> DataError:
     )
 
 
-def _chat(contents: list[str], system: str | None = None) -> list[dict[str, str]]:
-    roles = ["user", "assistant"] * len(contents)
-    opening = [{"role": "system", "content": system}] if system else []
-    return opening + [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
+class _Probe:
+    """Renders markers. The template of a vision-language model gets them as lists of parts."""
 
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._takes_parts = tokenizer, True
+        try:
+            self._takes_parts = "<image>" in self._render([["<image>", _MARKERS[1]]])
+        except DataError:
+            self._takes_parts = False
 
-def _from_markers(tokenizer: Any) -> Template:
-    markers = _MARKERS[1:]
-    between = re.split("|".join(markers), _apply(tokenizer, _chat(markers)))
-    header = _apply(tokenizer, _chat(markers[:1]), prompt=True).partition(markers[0])[2]
-    if len(between) != 5 or between[1] != between[3] or not between[1].startswith(header):
-        raise _refusal(tokenizer, "it writes earlier and later rounds differently")
-    start, before_answer, after_answer, _, closing = between
-    end_marker = _end_marker(after_answer, closing, tokenizer)
-    spaced = _apply(tokenizer, _chat([f" {marker} " for marker in markers[:2]]))
-    plain = _apply(tokenizer, _chat(markers[:2]))
-    source = str(tokenizer.chat_template)
-    return Template(
-        name="auto",
-        start=start,
-        first_user=CONTENT + header,
-        user=after_answer.removeprefix(end_marker) + CONTENT + header,
-        answer=before_answer.removeprefix(header) + CONTENT + (end_marker or EOS),
-        end=closing.removeprefix(end_marker),
-        strips_questions=spaced.startswith(start + markers[0]),
-        strips_answers=spaced.endswith(plain.partition(markers[0])[2].removeprefix(header)),
-        tool_format=(
-            "qwen"
-            if "<tool_call>" in source
-            else "mistral"
-            if "[TOOL_CALLS]" in source
-            else "default"
-        ),
-    )
+    def _render(
+        self, contents: Sequence[str | list[str]], system: str = "", prompt: bool = False
+    ) -> str:
+        roles = ["system"] * bool(system) + ["user", "assistant"] * len(contents)
+        messages = []
+        for role, content in zip(roles, [*[system] * bool(system), *contents], strict=False):
+            parts = map(content_part, [content] if isinstance(content, str) else content)
+            messages.append(
+                {"role": role, "content": list(parts) if self._takes_parts else content}
+            )
+        return _apply(self._tokenizer, messages, prompt)
+
+    def from_markers(self) -> Template:
+        markers, source = _MARKERS[1:], str(self._tokenizer.chat_template)
+        between = re.split("|".join(markers), self._render(markers))
+        header = self._render(markers[:1], prompt=True).partition(markers[0])[2]
+        if len(between) != 5 or between[1] != between[3] or not between[1].startswith(header):
+            raise _refusal(self._tokenizer, "it writes earlier and later rounds differently")
+        start, before_answer, after_answer, _, closing = between
+        end_marker = _end_marker(after_answer, closing, self._tokenizer)
+        spaced, plain = (
+            self._render([f" {marker} " for marker in markers[:2]]),
+            self._render(markers[:2]),
+        )
+        return Template(
+            name="auto",
+            start=start,
+            first_user=CONTENT + header,
+            user=after_answer.removeprefix(end_marker) + CONTENT + header,
+            answer=before_answer.removeprefix(header) + CONTENT + (end_marker or EOS),
+            end=closing.removeprefix(end_marker),
+            strips_questions=spaced.startswith(start + markers[0]),
+            strips_answers=spaced.endswith(plain.partition(markers[0])[2].removeprefix(header)),
+            tool_format=next(
+                (name for mark, name in _TOOL_MARKS.items() if mark in source), "default"
+            ),
+        )
+
+    def with_system(self, template: Template) -> Template:
+        """A template that rejects system texts, or moves them, fails the check of such a record."""
+        try:
+            text = self._render(_MARKERS[1:3], system=_MARKERS[0])
+        except DataError:
+            return template
+        before, found, after = text.partition(_MARKERS[1])[0].partition(_MARKERS[0])
+        if not found:
+            return template
+        own = re.fullmatch(f"{re.escape(before)}(.+){re.escape(after)}", template.start, re.DOTALL)
+        return replace(
+            template, system=before + CONTENT + after, default_system=own[1] if own else ""
+        )
+
+    def with_media(self, template: Template) -> Template:
+        if not self._takes_parts:
+            return template
+        opening, closing = (
+            self._render([parts]) for parts in (["<image>", _MARKERS[1]], [_MARKERS[1], "<image>"])
+        )
+        joins = not opening.startswith(template.start)
+        image = opening.partition(_MARKERS[1])[0][len(template.start) - joins :]
+        return replace(template, image=image, media_first=opening == closing, joins_media=joins)
+
+    def with_bos(self, template: Template) -> Template:
+        """A processor lets the tokenizer add its BOS to a text that opens with none."""
+        tokenizer = self._tokenizer
+        adds_bos = self._takes_parts and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+        if not adds_bos or template.start.startswith(tokenizer.bos_token):
+            return template
+        return replace(
+            template, start=BOS + template.start, system=template.system and BOS + template.system
+        )
 
 
 def _end_marker(after_answer: str, closing: str, tokenizer: Any) -> str:
@@ -125,16 +173,3 @@ def _end_marker(after_answer: str, closing: str, tokenizer: Any) -> str:
     ends = [closing.index(token) + len(token) for token in tokens]
     marker = closing[: min(ends, default=0)]
     return marker if after_answer.startswith(marker) else ""
-
-
-def _with_system(template: Template, tokenizer: Any) -> Template:
-    """A template that rejects system texts, or moves them, fails the check of such a record."""
-    try:
-        text = _apply(tokenizer, _chat(_MARKERS[1:3], system=_MARKERS[0]))
-    except DataError:
-        return template
-    before, found, after = text.partition(_MARKERS[1])[0].partition(_MARKERS[0])
-    if not found:
-        return template
-    own = re.fullmatch(f"{re.escape(before)}(.+){re.escape(after)}", template.start, re.DOTALL)
-    return replace(template, system=before + CONTENT + after, default_system=own[1] if own else "")

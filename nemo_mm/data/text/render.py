@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nemo_mm.data.conversation import PLACEHOLDERS, Conversation, Message
 from nemo_mm.data.text.templates import CONTENT, RAW, Template
@@ -11,8 +11,10 @@ from nemo_mm.data.text.tools import TOOL_FORMATS, read_calls, read_schemas
 from nemo_mm.errors import DataError
 
 _PLACEHOLDER = re.compile(f"({'|'.join(PLACEHOLDERS.values())})")
+_PART = re.compile(f"\n?{_PLACEHOLDER.pattern}\n?")
+_IMAGE = PLACEHOLDERS["image"]
 _THOUGHT = re.compile(r"<think>.*?</think>\n*", re.DOTALL)
-_EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
+EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 
 
 class Piece(NamedTuple):
@@ -76,16 +78,39 @@ class Renderer:
         *history, last = sides[0]
         return [*history, Turn(last.source, [])], [side[-1].target for side in sides]
 
-    def chat_messages(self, conversation: Conversation) -> list[dict[str, str]]:
+    def chat_messages(self, conversation: Conversation) -> list[dict[str, Any]]:
         """The conversation with its tools written out, as `apply_chat_template` takes it."""
         system = self._system_text(conversation)
-        messages = [{"role": "system", "content": system}] if system else []
+        messages = [("system", [system])] if system else []
         for position, message in enumerate([*conversation.prompt, *conversation.response[:1]]):
-            content = (
-                self._answer_text(message) if position % 2 else self._question(message, position)[1]
-            )
-            messages.append({"role": "assistant" if position % 2 else "user", "content": content})
-        return messages
+            if position % 2:
+                messages.append(("assistant", [self._answer_text(message)]))
+            else:
+                messages.append(("user", self._parts(self._question(message, position)[1])))
+        if self.template.image is None:
+            return [{"role": role, "content": text} for role, (text,) in messages]
+        return [
+            {"role": role, "content": list(map(content_part, parts))} for role, parts in messages
+        ]
+
+    def _parts(self, question: str) -> list[str]:
+        if self.template.image is None:
+            return [question]
+        parts = _PART.split(question)
+        if self.template.media_first:
+            return [*parts[1::2], " ".join(filter(None, parts[::2]))]
+        return [part for part in parts if part] or [""]
+
+    def _ask(self, before: list[Piece], pattern: str, question: str) -> list[Piece]:
+        parts, spelling = self._parts(question), self.template.image or _IMAGE
+        text = "".join(
+            spelling.replace(_IMAGE, p) if _PLACEHOLDER.fullmatch(p) else p for p in parts
+        )
+        *opening, typed, closing = [*before, *_fill(pattern, text, holds_media=True)]
+        if self.template.joins_media and _PLACEHOLDER.fullmatch(parts[0]):
+            *opening, last = (piece for piece in opening if piece.text)
+            opening.append(last._replace(text=last.text.removesuffix(" ")))
+        return [*opening, typed, closing]
 
     def _render_raw(self, conversation: Conversation) -> list[Turn]:
         source = [Piece(m.content, True, True) for m in conversation.prompt]
@@ -100,7 +125,7 @@ class Renderer:
         turns, source = [], self._opening(conversation)
         for position in range(0, len(messages), 2):
             answer, is_last = messages[position + 1], position + 2 == len(messages)
-            source += _fill(*self._question(messages[position], position), holds_media=True)
+            source = self._ask(source, *self._question(messages[position], position))
             if template.label and (label := answer.label or template.default_label):
                 source += _fill(template.label, label)
             thought, text = self._think(self._answer_text(answer), train_history or is_last)
@@ -169,10 +194,19 @@ class Renderer:
         if not self.template.reasoning:
             return "", answer
         if not keep_thoughts or self.enable_thinking is False:
-            return _EMPTY_THOUGHT if keep_thoughts else "", _THOUGHT.sub("", answer)
+            return EMPTY_THOUGHT if keep_thoughts else "", _THOUGHT.sub("", answer)
         if _THOUGHT.search(answer):
             return "", answer
-        return ("", _EMPTY_THOUGHT + answer) if self.enable_thinking else (_EMPTY_THOUGHT, answer)
+        return ("", EMPTY_THOUGHT + answer) if self.enable_thinking else (EMPTY_THOUGHT, answer)
+
+
+def content_part(text: str) -> dict[str, str]:
+    """Videos and sounds are written as pictures are."""
+    return {"type": "image"} if _PLACEHOLDER.fullmatch(text) else {"type": "text", "text": text}
+
+
+def as_pictures(text: str) -> str:
+    return _PLACEHOLDER.sub(_IMAGE, text)
 
 
 def _fill(pattern: str, content: str, holds_media: bool = False) -> list[Piece]:

@@ -1,6 +1,7 @@
 """Chat templates, as data for the one renderer."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from nemo_mm.errors import ConfigError
 
@@ -46,6 +47,18 @@ class Template:
     """`caption` is one round whose question shrinks to its media; `document` is one plain text."""
     zero_patch_id: bool = False
     """NeVA stores id 0 at the positions of patches."""
+
+    image: str | None = None
+    """For a template that takes a message in parts: how it writes `<image>`. Line ends beside
+    a placeholder then only part it from the text."""
+    media_first: bool = False
+    """Such a template writes a message's media before all of its text."""
+    joins_media: bool = False
+    """Such a template drops the space before a message that opens with a medium."""
+
+    @classmethod
+    def from_record(cls, values: dict[str, Any]) -> "Template":
+        return replace(cls(**values), special_tokens=tuple(values["special_tokens"]))
 
     def __post_init__(self) -> None:
         for name in ("system", "user", "first_user", "observation", "label", "answer"):

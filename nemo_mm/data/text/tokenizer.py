@@ -16,6 +16,7 @@ from nemo_mm.data.text.tokenizer_files import LEADING_SPACE
 from nemo_mm.errors import ConfigError, DataError
 
 MAX_TEXT_CHARACTERS = 4_000_000  # about a million tokens, and seconds of work
+ORIGINAL_SIZE = "nemo_mm_original_size"
 _NEVA_TOKENS = [f"<extra_id_{number}>" for number in range(8)]
 _TURN_TOKENS = {token for template in TEMPLATES.values() for token in template.special_tokens}
 _MEANT_FOR_MESSAGES = re.compile(r"</?(think|tool_call|tool_response|t\d+)>|\[/?\w*TOOL\w*\]")
@@ -30,6 +31,7 @@ def add_missing_tokens(pretrained: Any, tokens: Iterable[str]) -> None:
         wanted = _NEVA_TOKENS + wanted  # all eight, in order, get the ids that NeVA gives them
     missing = [token for token in dict.fromkeys(wanted) if token not in known]
     added = [AddedToken(token, special=True, normalized=False) for token in missing]
+    pretrained.init_kwargs.setdefault(ORIGINAL_SIZE, len(pretrained))
     pretrained.add_tokens(added, special_tokens=True)
 
 
@@ -50,6 +52,8 @@ class Tokenizer:
         self.pretrained = pretrained
         self.eos_id: int = pretrained.eos_token_id
         self._leading_space = " " if pretrained.init_kwargs.get(LEADING_SPACE) else ""
+        self.original_size: int = pretrained.init_kwargs.get(ORIGINAL_SIZE, len(pretrained))
+        """Later ids are ours, from this run or an earlier one."""
         secret = secrets.token_hex(4)
         self._protected = _protected_tokens(pretrained, markup, set(recognised))
         self._names = {token: f"<{secret}{at}>" for at, token in enumerate(self._protected)}
@@ -104,10 +108,8 @@ class Tokenizer:
         """The private copy. It is made on first use, which a warm start never comes to."""
         from tokenizers import Tokenizer as Backend
 
-        state, names = json.loads(self.pretrained.backend_tokenizer.to_str()), self._names
-        for token in state["added_tokens"]:
-            token["content"] = names.get(token["content"], token["content"])
-        _rename_in_model(state["model"], names)
+        state = json.loads(self.pretrained.backend_tokenizer.to_str())
+        rename_tokens(state, self._names)
         # Post-processors trim offsets, and the other two would change the length.
         state.update(post_processor=None, truncation=None, padding=None)
         return Backend.from_str(json.dumps(state))
@@ -135,8 +137,11 @@ def _protected_tokens(pretrained: Any, markup: str, recognised: set[str]) -> lis
     return sorted(protected)
 
 
-def _rename_in_model(model: dict[str, Any], names: dict[str, str]) -> None:
+def rename_tokens(state: dict[str, Any], names: dict[str, str]) -> None:
     """Special tokens may stand in the model's own vocabulary too, where text could reach them."""
+    for token in state["added_tokens"]:
+        token["content"] = names.get(token["content"], token["content"])
+    model = state["model"]
     vocabulary = model["vocab"]
     if isinstance(vocabulary, list):
         model["vocab"] = [[names.get(token, token), score] for token, score in vocabulary]

@@ -5,6 +5,7 @@ from typing import Any
 
 from nemo_mm.config.model_schema import TokenizerConfig
 from nemo_mm.errors import ConfigError, first_line
+from nemo_mm.files import read_json
 from nemo_mm.hub import Source, locate
 
 LEADING_SPACE = "nemo_mm_leading_space"
@@ -17,22 +18,23 @@ _CHATML = (
 # Whole tokens in the built-in tokenizer, to keep the demos' samples short. All else is bytes.
 _WORDS = """user assistant system What Which Where When Is is it the a in on of colour shape side
 half picture clip move does red green blue yellow purple orange square ring triangle
-left right top bottom up down Describe"""
+left right top bottom up down Describe first"""
 
 
-def load_tokenizer(settings: TokenizerConfig, llm: Source | None) -> Any:
+def load_tokenizer(settings: TokenizerConfig, of_model: Source | None) -> Any:
     """A tokenizer of transformers, backed by the `tokenizers` library."""
     if settings.model:
         return from_sentencepiece(Path(settings.model).expanduser())
-    if settings.library == "megatron":
+    if settings.library == "megatron" and not of_model:
         raise ConfigError(
             "model.tokenizer.library=megatron is not supported. Give a SentencePiece file in "
             "model.tokenizer.model, or set library=huggingface and a name or folder in `type`."
         )
     if settings.type:
         return from_folder(locate(settings.type, "model.tokenizer.type").folder())
-    if llm:
-        return from_folder(llm.folder())
+    if of_model:
+        path = Path(of_model.name)
+        return from_sentencepiece(path) if path.is_file() else from_folder(of_model.folder())
     if settings.library == "builtin":
         return built_in()
     raise ConfigError("There is no tokenizer. Set model.tokenizer.type or model.tokenizer.model.")
@@ -52,7 +54,16 @@ def from_folder(folder: Path) -> Any:
             f"The tokenizer in {folder} gives no character offsets. Add its tokenizer.json, or "
             "name its SentencePiece file in model.tokenizer.model."
         )
+    if (of_processor := folder / "chat_template.json").exists():
+        tokenizer.chat_template = read_json(of_processor)["chat_template"]
     return tokenizer
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
+        raise OSError(str(error)) from error
 
 
 def built_in() -> Any:

@@ -45,9 +45,10 @@ class Supervision:
             return tokens, labels, kept
         return np.append(tokens, self.eos_id), np.append(labels, self.eos_id), kept
 
-    def apply_to_pair(self, prompt: Ids, answers: list[Ids]) -> tuple[Ids, list[Ids]]:
-        if self.efficient_eos:
-            answers = [np.append(answer, self.eos_id) for answer in answers]
+    def ended(self, answer: Ids) -> Ids:
+        return np.append(answer, self.eos_id) if self.efficient_eos else answer
+
+    def cut_pair(self, prompt: Ids, answers: list[Ids]) -> tuple[Ids, list[Ids]]:
         if self.proportional:
             source, target = infer_seqlen(len(prompt), max(map(len, answers)), self.limit)
         else:

@@ -39,7 +39,9 @@ class ConsoleDisplay:
             self._printed = time.monotonic()
 
     def validation(self, step: int, metrics: dict[str, float]) -> None:
-        log.info("step %d/%d  validation loss %.4f", step, self._steps, metrics["val_loss"])
+        shown = (name for name in metrics if "accurac" in name or "margins" in name)
+        more = "".join(f"  {name.removeprefix('eval_')} {metrics[name]:.3f}" for name in shown)
+        log.info("step %d/%d  validation loss %.4f%s", step, self._steps, metrics["val_loss"], more)
 
     def close(self) -> None:
         if not self._bar.disable:

@@ -6,7 +6,6 @@ import time
 
 import torch
 
-from nemo_mm.config.costs import Costs, Work
 from nemo_mm.engine.runtime import Runtime
 
 # Dense bf16 TFLOP/s, from NVIDIA's data sheets. The first name that fits counts.
@@ -39,19 +38,19 @@ def peak_memory(device: torch.device) -> int:
 
 
 def speed_metrics(
-    runtime: Runtime, costs: Costs, work: Work, began: float, waited: float
+    runtime: Runtime, operations: float, tokens: int, began: float, waited: float
 ) -> dict[str, float]:
-    """A collective. Only real tokens count, and no recomputation."""
+    """A collective. The operations are those of the policy, without padding and recomputation."""
     device = runtime.machine.device
     if runtime.machine.on_gpu:
         torch.cuda.synchronize(device)
     waited, memory = runtime.largest([waited, peak_memory(device)])
     seconds = time.perf_counter() - began
-    flops = costs.total(work) / seconds
+    flops = operations / seconds
     metrics = {
         "step_seconds": seconds,
         "data_wait_seconds": waited,
-        "tokens_per_second": work.tokens / seconds,
+        "tokens_per_second": tokens / seconds,
         "model_flops_per_second": flops,
         "peak_memory_gib": memory / 2**30,
     }

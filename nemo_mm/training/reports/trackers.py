@@ -6,7 +6,8 @@ from pathlib import Path
 
 from nemo_mm.config.schema import Config
 from nemo_mm.errors import ConfigError, first_line
-from nemo_mm.files import fingerprint
+from nemo_mm.files import fingerprint, write_text
+from nemo_mm.weights.model_card import TRACKER_LINK
 
 
 class TensorBoard:
@@ -46,6 +47,8 @@ class Wandb:
                 f"Weights & Biases did not start ({first_line(error)}). Log in, set "
                 "WANDB_MODE=offline, or set exp_manager.create_wandb_logger=false."
             ) from error
+        if self._run.url:  # the model card links to it
+            write_text(manager.run_folder / TRACKER_LINK, self._run.url)
         # Its own step may never go back, which ours does after a crash.
         self._run.define_metric("*", step_metric="step")
 

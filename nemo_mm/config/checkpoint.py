@@ -2,18 +2,14 @@
 
 import logging
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_mm import __version__
 from nemo_mm.config.architecture import Architecture
 from nemo_mm.config.schema import Config
 from nemo_mm.config.typed import build
-from nemo_mm.data.processor import Processor
-from nemo_mm.data.text.templates import Template
-from nemo_mm.data.text.tokenizer_files import from_folder
-from nemo_mm.data.text.vocabulary import Vocabulary
+from nemo_mm.config.vocabulary import Vocabulary
 from nemo_mm.errors import WeightsError
 from nemo_mm.files import read_json, sync, write_json
 
@@ -69,35 +65,9 @@ class Checkpoint:
         values = self.manifest["vocabulary"]
         return Vocabulary(**values | {"trained_ids": tuple(values["trained_ids"])})
 
-    def processor(self, config: Config) -> Processor:
-        """As in training, without the user's plugins or the original tokenizer."""
-        values = self.manifest["template"]
-        template = Template(**values | {"special_tokens": tuple(values["special_tokens"])})
-        tokenizer = from_folder(self.folder / "tokenizer")
-        return Processor(config.model, self.architecture, tokenizer, template)
-
 
 class IncompleteError(WeightsError):
     """A checkpoint's files are missing or cut short."""
-
-
-def describe_run(config: Config, processor: Processor, vocabulary: Vocabulary) -> dict[str, Any]:
-    """The part of a manifest that is the same for every checkpoint of a run."""
-    return {
-        "format": FORMAT,
-        "version": __version__,
-        "config": asdict(config),
-        "architecture": asdict(processor.architecture),
-        "template": asdict(processor.template),
-        "vocabulary": asdict(vocabulary),
-    }
-
-
-def save_tokenizer(processor: Processor, folder: Path) -> None:
-    try:
-        processor.tokenizer.pretrained.save_pretrained(folder / "tokenizer")
-    except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
-        raise OSError(str(error)) from error
 
 
 def seal(partial: Path, folder: Path, manifest: dict[str, Any]) -> None:
@@ -132,6 +102,11 @@ def newest_checkpoint(run: Path) -> Checkpoint | None:
             f"No checkpoint in {run} is whole. Restore one, or move them away to start afresh."
         )
     return None
+
+
+def is_run(location: str | Path) -> bool:
+    path = Path(location).expanduser()
+    return any((path / name).exists() for name in (MANIFEST, "checkpoints", "metrics.jsonl"))
 
 
 def find_checkpoint(location: str | Path) -> Checkpoint:

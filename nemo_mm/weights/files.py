@@ -1,6 +1,7 @@
-"""Read stretches of a transformers model's weights. Each rank touches only its own share."""
+"""Read stretches of safetensors files, and of pickles that hold only tensors."""
 
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nemo_mm.engine.shards import Shape, Shard
+from nemo_mm.engine.shards import Shape
 from nemo_mm.errors import WeightsError, first_line
 from nemo_mm.weights.names import Stripe
+
+Slices = tuple[slice, ...]
 
 
 class WeightFiles:
@@ -25,6 +28,7 @@ class WeightFiles:
                 OSError,
                 RuntimeError,
                 EOFError,
+                AttributeError,
                 pickle.UnpicklingError,
             ) as error:
                 raise WeightsError(
@@ -32,8 +36,13 @@ class WeightFiles:
                     "it again."
                 ) from error
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+    def find(self, *endings: str, without: str = "\0") -> str | None:
+        """The shortest name with the first of these endings: prefixes vary with the class."""
+        for ending in endings:
+            found = (name for name in self._tensors if f".{name}".endswith(f".{ending}"))
+            if name := min((name for name in found if without not in name), key=len, default=None):
+                return name
+        return None
 
     def names(self) -> list[str]:
         return list(self._tensors)
@@ -44,32 +53,39 @@ class WeightFiles:
         tensor = self._tensors[name]
         return tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
 
-    def read(self, name: str, slices: tuple[slice, ...] = ()) -> Tensor:
+    def read(self, name: str, slices: Slices = ()) -> Tensor:
         self.shape(name)
         return self._tensors[name][slices or ...]
 
-    def fill(self, shard: Shard, stripes: list[Stripe]) -> None:
-        wanted, *others = shard.slices
+    def gather(self, stripes: list[Stripe], shape: Shape, slices: Slices) -> Tensor:
+        """A box of one of our tensors. Only its own rows and columns are read."""
+        wanted, *others = slices
+        pieces = {}
         for stripe in stripes:
             rows = sum(other.rows for other in stripes if other.name == stripe.name)
-            if (found := self.shape(stripe.name)) != (expected := (rows, *shard.whole_shape[1:])):
-                raise WeightsError(
-                    f"In {self.origin}, the weight {stripe.name} has the shape {found}, not "
-                    f"{expected}."
-                )
+            check_shape(stripe.name, self.shape(stripe.name), (rows, *shape[1:]), self.origin)
             first, last = (
                 max(wanted.start, stripe.ours),
                 min(wanted.stop, stripe.ours + stripe.rows),
             )
             if first < last:
                 shift = stripe.theirs - stripe.ours
-                values = self.read(stripe.name, (slice(first + shift, last + shift), *others))
-                shard.data[first - wanted.start : last - wanted.start] = values
+                pieces[first] = self.read(
+                    stripe.name, (slice(first + shift, last + shift), *others)
+                )
+        return torch.cat([pieces[first] for first in sorted(pieces)])
+
+
+def check_shape(name: str, found: Shape, expected: Shape, origin: str) -> None:
+    if found != expected:
+        raise WeightsError(f"In {origin}, the weight {name} has the shape {found}, not {expected}.")
 
 
 def _open(path: Path) -> dict[str, Any]:
     """Lazy tensors by name."""
     if path.suffix != ".safetensors":
-        return dict(torch.load(path, "cpu", weights_only=True, mmap=True))
+        stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        stored = stored.get("state_dict", stored)
+        return {name: value for name, value in stored.items() if isinstance(value, Tensor)}
     file = safe_open(path, "pt")
     return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118

@@ -1,0 +1,16 @@
+# Llama 3 8B: fine-tuning.
+defaults:
+  - llm: llama3_8b
+  - vision_encoder: clip_large_336
+  - stage: finetune
+  - _self_
+
+exp_manager:
+  name: llama3_8b_finetune
+
+model:
+  encoder_seq_length: 8192
+  optim:
+    lr: 2e-6
+    sched:
+      min_lr: 2e-8

@@ -1,0 +1,12 @@
+# Llama 3 8B: the projector alone.
+defaults:
+  - llm: llama3_8b
+  - vision_encoder: clip_large_336
+  - stage: pretrain
+  - _self_
+
+exp_manager:
+  name: llama3_8b_pretrain
+
+model:
+  encoder_seq_length: 8192

@@ -1,0 +1,12 @@
+# LLaVA-1.5 13B: LoRA.
+defaults:
+  - llm: vicuna_13b
+  - vision_encoder: clip_large_336
+  - stage: lora
+  - _self_
+
+exp_manager:
+  name: llava_13b_lora
+
+model:
+  tensor_model_parallel_size: 8

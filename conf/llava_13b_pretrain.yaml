@@ -1,0 +1,12 @@
+# LLaVA-1.5 13B: the projector alone.
+defaults:
+  - llm: vicuna_13b
+  - vision_encoder: clip_large_336
+  - stage: pretrain
+  - _self_
+
+exp_manager:
+  name: llava_13b_pretrain
+
+model:
+  tensor_model_parallel_size: 8

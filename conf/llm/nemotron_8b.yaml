@@ -1,0 +1,3 @@
+# @package model.mm_cfg.llm
+from_pretrained: nvidia/Minitron-8B-Base
+model_type: nvgpt

@@ -1,0 +1,9 @@
+# Mistral 7B: fine-tuning, with LLaVA-1.5's figures. Add stage=pretrain or stage=lora for those.
+defaults:
+  - llm: mistral_7b
+  - vision_encoder: clip_large_336
+  - stage: finetune
+  - _self_
+
+exp_manager:
+  name: mistral_7b

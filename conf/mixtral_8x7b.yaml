@@ -1,0 +1,14 @@
+# Mixtral: fine-tuning, with LLaVA-1.5's figures. Add stage=pretrain or stage=lora for those.
+defaults:
+  - llm: mixtral_8x7b
+  - vision_encoder: clip_large_336
+  - stage: finetune
+  - _self_
+
+exp_manager:
+  name: mixtral_8x7b
+
+model:
+  tensor_model_parallel_size: 2
+  pipeline_model_parallel_size: 2
+  expert_model_parallel_size: 8

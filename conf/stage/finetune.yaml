@@ -1,0 +1,21 @@
+# @package _global_
+# Tune projector and language model. The figures are those published for LLaVA-1.5's 665K mix.
+# Give it the first stage's run in model.restore_from_path.
+trainer:
+  max_steps: 5190
+
+model:
+  global_batch_size: 128
+  tensor_model_parallel_size: 4
+  sequence_parallel: true
+  mm_cfg:
+    mm_mlp_adapter_type: mlp2x_gelu
+    llm:
+      freeze: false
+  data:
+    image_aspect_ratio: pad
+  optim:
+    lr: 2e-5
+    sched:
+      warmup_steps: 150
+      min_lr: 2e-7

@@ -1,0 +1,23 @@
+# @package _global_
+# As `finetune`, with adapters in the place of the language model.
+trainer:
+  max_steps: 5190
+
+model:
+  global_batch_size: 128
+  tensor_model_parallel_size: 4
+  sequence_parallel: true
+  mm_cfg:
+    mm_mlp_adapter_type: mlp2x_gelu
+  peft:
+    peft_scheme: lora
+    lora_tuning:
+      adapter_dim: 128
+      target_modules: [all]
+  data:
+    image_aspect_ratio: pad
+  optim:
+    lr: 2e-4
+    sched:
+      warmup_steps: 150
+      min_lr: 2e-7

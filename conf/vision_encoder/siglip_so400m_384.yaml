@@ -1,0 +1,2 @@
+# @package model.mm_cfg.vision_encoder
+from_pretrained: google/siglip-so400m-patch14-384

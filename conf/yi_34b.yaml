@@ -1,0 +1,13 @@
+# Yi 34B: fine-tuning, with LLaVA-1.5's figures. Add stage=pretrain or stage=lora for those.
+defaults:
+  - llm: yi_34b
+  - vision_encoder: clip_large_336
+  - stage: finetune
+  - _self_
+
+exp_manager:
+  name: yi_34b
+
+model:
+  tensor_model_parallel_size: 8
+  pipeline_model_parallel_size: 2

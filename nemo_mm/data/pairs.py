@@ -1,0 +1,60 @@
+"""Two sequences as one sample, for DPO and for reward models."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nemo_mm.config.preference_schema import DIMENSIONS, DpoConfig
+from nemo_mm.data.sample import IGNORED, Ids, Sample
+from nemo_mm.errors import DataError
+
+REWARD_TOKENS = [f"<|{name}_reward|>" for name in DIMENSIONS]
+
+
+def truncate_side(prompt: Ids, answer: Ids, limits: DpoConfig) -> tuple[Ids, Ids]:
+    prompt = prompt[-(limits.max_prompt_length or len(prompt)) :]
+    answer = answer[: limits.max_completion_length]
+    if limits.max_length is None:
+        return prompt, answer
+    if limits.truncation_mode == "keep_start":
+        return prompt[: limits.max_length], answer[: max(limits.max_length - len(prompt), 0)]
+    excess = max(len(prompt) + len(answer) - limits.max_length, 0)
+    return prompt[excess:], answer[max(excess - len(prompt), 0) :]
+
+
+def join_sides(sides: list[Sample], shared: int) -> Sample:
+    """The first `shared` tokens, which then hold all media, are stored once."""
+    first, second = sides
+    start, media = len(first.tokens), len(first.media)
+    moved = [
+        slot._replace(medium=slot.medium + media, start=slot.start + start) for slot in second.slots
+    ]
+    labels = np.concatenate([first.labels, second.labels[shared:]])
+    labels[start] = (
+        labels[start] if shared else IGNORED
+    )  # nothing predicts a sequence's first token
+    return Sample(
+        np.concatenate([first.tokens, second.tokens[shared:]]),
+        labels,
+        first.media + ([] if shared else second.media),
+        first.slots + ([] if shared else moved),
+        answer_starts=(shared, start),
+        was_cut=first.was_cut or second.was_cut,
+    )
+
+
+def mark_scored_rows(sample: Sample, pooling: str, reward_ids: list[int]) -> Sample:
+    """A reward head reads the rows that have a label after them; a label names the dimension.
+
+    One more token is appended, since a sequence's last token is not computed.
+    """
+    labels = np.full(len(sample.tokens) + 1, IGNORED)
+    if pooling != "special":
+        labels[1 if pooling == "mean" else -1 :] = 0
+    for dimension, token in enumerate(reward_ids if pooling == "special" else ()):
+        if len(rows := np.flatnonzero(sample.tokens == token)) != 1:
+            raise DataError(
+                f"the text must hold {REWARD_TOKENS[dimension]} once, not {len(rows)} times"
+            )
+        labels[rows + 1] = dimension
+    return replace(sample, tokens=np.append(sample.tokens, sample.tokens[-1]), labels=labels)

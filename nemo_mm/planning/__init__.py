@@ -1,0 +1,1 @@
+"""Memory and work of a job under each layout, from shapes alone. It imports no torch."""

@@ -1,0 +1,213 @@
+"""Bytes on one rank of each pipeline stage."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from nemo_mm.config.architecture import Architecture, part_of
+from nemo_mm.config.costs import Work
+from nemo_mm.config.layout import Layout
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.vocabulary import Vocabulary
+from nemo_mm.config.weight_list import (
+    EMBEDDING,
+    OUTPUT,
+    ListedWeights,
+    Shape,
+    list_weights,
+    split_axis,
+)
+
+_CHUNK_LOGITS = 1 << 26  # as in the engine's head
+
+
+class Memory(NamedTuple):
+    parameters: int
+    """Their count."""
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    saving: int
+    """In host memory, while a checkpoint is written in the background."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+@dataclass(frozen=True)
+class Sizer:
+    architecture: Architecture
+    vocabulary: Vocabulary
+    model: ModelConfig
+    value_bytes: int
+    on_gpu: bool = True
+    """There, norms and activations are fused, and keep less."""
+
+    @cached_property
+    def _listed(self) -> ListedWeights:
+        return list_weights(self.architecture, self.vocabulary)
+
+    @cached_property
+    def _trained(self) -> set[str]:
+        return self.architecture.trained_parts(self.model) | {"new_rows"}
+
+    def stage(
+        self, layout: Layout, layers: Sequence[int], stage: int, batch: Work, count: int
+    ) -> Memory:
+        """`batch` is the largest micro-batch, and `count` how many a step has."""
+        chunks = [
+            self._chunk(layout, layers, at) for at in range(stage, layout.stages, layout.pipeline)
+        ]
+        held = sum(size for chunk in chunks for size in chunk.values())
+        buffer = own = trained = 0
+        for number, chunk in enumerate(chunks):
+            for of_experts in (False, True):
+                sizes = {
+                    key: size
+                    for key, size in chunk.items()
+                    if part_of(key) in self._trained
+                    and (".experts." in key and layout.expert > 1) == of_experts
+                }
+                ranks = layout.data // (layout.expert if of_experts else 1)
+                padded, shares = self._buffer(
+                    sizes, ranks, layout, has_buckets=stage == number == 0
+                )
+                buffer, trained = buffer + padded, trained + sum(sizes.values())
+                own = own + np.tile(shares, layout.data // ranks)
+        most = int(np.max(own))
+        return Memory(
+            parameters=held,
+            weights=(held + trained * self._has_live_reference) * self.value_bytes,
+            gradients=4 * buffer,
+            optimizer=(8 if self.value_bytes == 4 else 12)
+            * most,  # two moments, and master weights
+            activations=int(self._activations(layout, layers, stage, batch, count)),
+            saving=12 * most,
+        )
+
+    @property
+    def _has_live_reference(self) -> bool:
+        dpo = self.model.dpo
+        is_live = (
+            dpo.sync_ref_model or dpo.generate_during_eval or dpo.precompute_ref_log_probs is False
+        )
+        return (
+            self.model.objective == "dpo"
+            and not dpo.reference_free
+            and bool(is_live or self.architecture.lora)
+        )
+
+    def _chunk(self, layout: Layout, layers: Sequence[int], number: int) -> dict[str, int]:
+        first, listed = sum(layers[:number]), self._listed
+        groups = [listed.first] * (number == 0) + listed.layers[first : first + layers[number]]
+        groups += [listed.last] * (number == layout.stages - 1)
+        experts = (self.architecture.decoder.num_moe_experts or 0) // layout.expert
+        return {
+            key: self._local_size(key, shape, layout)
+            for group in groups
+            for key, shape in group.items()
+            if ".experts." not in key or int(key.split(".")[5]) < experts
+        }
+
+    def _local_size(self, key: str, shape: Shape, layout: Layout) -> int:
+        if key in (EMBEDDING, OUTPUT):
+            return self.vocabulary.rows_per_rank(layout.tensor) * shape[1]
+        return math.prod(shape) // (1 if split_axis(key) is None else layout.tensor)
+
+    def _buffer(
+        self, sizes: dict[str, int], ranks: int, layout: Layout, has_buckets: bool
+    ) -> tuple[int, np.ndarray]:
+        """The length of Megatron's padded buffer, and how many parameters each rank updates."""
+        optim, is_tied = (
+            self.model.optim,
+            self.architecture.decoder.share_embeddings_and_output_weights,
+        )
+        limit = optim.bucket_cap_mb * 2**18 if optim.bucket_cap_mb else max(40e6, 1e6 * layout.data)
+        buckets: list[list[int]] = [[]]
+        for key, size in reversed(sizes.items()):
+            is_alone = is_tied and layout.pipeline > 1 and key.startswith("embedding.")
+            buckets += [[size], []] if is_alone else []
+            buckets[-1] += [] if is_alone else [size]
+            if optim.overlap_grad_sync and has_buckets and sum(buckets[-1]) >= limit:
+                buckets.append([])
+        total, shares = 0, np.zeros(ranks, np.int64)
+        for bucket in map(np.array, filter(None, buckets)):
+            spans = -(-bucket // 64) * 64
+            starts, step = spans.cumsum() - spans, math.lcm(ranks, 128)
+            padded = int(-(-(starts[-1] + bucket[-1]) // step) * step)
+            bounds = np.arange(ranks + 1)[:, None] * (padded // ranks)
+            total, shares = (
+                total + padded,
+                shares + np.diff((bounds - starts).clip(0, bucket).sum(1)),
+            )
+        return total, shares
+
+    def _activations(
+        self, layout: Layout, layers: Sequence[int], stage: int, batch: Work, count: int
+    ) -> float:
+        """What waits for its backward pass, and the largest thing that comes and goes."""
+        shape, model, size = self.architecture.decoder, self.model, self.value_bytes
+        layer = self._layer_values(layout) * batch.tokens * size
+        boundary = (
+            shape.hidden_size
+            * batch.tokens
+            * size
+            / (layout.tensor if layout.sequence_parallel else 1)
+        )
+        is_recomputed = model.activations_checkpoint_granularity == "full"
+        later = layout.pipeline - stage - 1
+        waiting = 2 * later + (layout.chunks - 1) * layout.pipeline if layout.chunks > 1 else later
+        waiting = min(waiting + 1, count * layout.chunks)
+        kept = (
+            waiting * max(layers[stage :: layout.pipeline]) * (boundary if is_recomputed else layer)
+        )
+        passing = [layer * (1.5 if is_recomputed else 0.5)]
+        if stage == 0 and self.architecture.tower:
+            tower_kept, tower_passing = self._tower_values(is_recomputed, layout)
+            kept += min(waiting, 2 * layout.pipeline) * tower_kept * batch.frames * size
+            passing.append(tower_passing * batch.frames * size - kept / waiting)
+        if later == 0 and not self.architecture.scores:
+            rows = self.vocabulary.rows_per_rank(layout.tensor)
+            logits = min(batch.targets * rows, _CHUNK_LOGITS) * (8 if size == 4 else 10)
+            passing.append(logits + rows * shape.hidden_size * size * ("llm" in self._trained))
+        return kept + max(passing)
+
+    def _layer_values(self, layout: Layout) -> float:
+        """Kept per token. A linear layer keeps its input only for a weight that trains."""
+        shape, trains = self.architecture.decoder, bool(self._trained & {"llm", "adapter"})
+        queries, keys = (
+            n * shape.kv_channels for n in (shape.num_attention_heads, shape.num_query_groups)
+        )
+        norms = 2 * shape.hidden_size * (1 + trains + (trains and not self.on_gpu))
+        attention = 3 * (queries + keys) + trains * queries * (not self.on_gpu)
+        mlp = shape.ffn_hidden_size * (1 + shape.gated + trains + (not self.on_gpu))
+        if shape.num_moe_experts:
+            mlp = shape.moe_router_topk * (mlp + 2 * shape.hidden_size * layout.tensor)
+        return (
+            norms / (layout.tensor if layout.sequence_parallel else 1)
+            + (attention + mlp) / layout.tensor
+        )
+
+    def _tower_values(self, is_recomputed: bool, layout: Layout) -> tuple[float, float]:
+        """Per frame: kept, and passing."""
+        tower, width = self.architecture.tower, self.architecture.decoder.hidden_size
+        assert tower is not None
+        patches, projector = (tower.image_size // tower.patch_dim) ** 2, self.architecture.projector
+        layer = (
+            8 * tower.hidden_size
+            + (3 if tower.activation == "quick_gelu" else 2) * tower.ffn_hidden_size
+        )
+        kept = (
+            tower.hidden_size
+            + width * max(2 * projector.linear_layers - 1, 1) / projector.merged_side**2
+        )
+        if "tower" not in self._trained:
+            return patches * kept, patches * layer / layout.tensor
+        kept += tower.used_layers * (tower.hidden_size if is_recomputed else layer)
+        return patches * kept, patches * layer

@@ -1,0 +1,1 @@
+"""What each objective does within a step, and the state that it keeps between steps."""

@@ -1,0 +1,242 @@
+"""DPO within a step: the reference's scores, the loss, its state and its metrics."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_mm.config.checkpoint import Checkpoint
+from nemo_mm.data.progress import counting
+from nemo_mm.data.sample import Ids
+from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.pipeline import run_forward
+from nemo_mm.engine.runtime import Runtime
+from nemo_mm.engine.shards import Shard
+from nemo_mm.engine.tensor_files import StoredTensors
+from nemo_mm.errors import WeightsError
+from nemo_mm.files import fingerprint
+from nemo_mm.models.assembly import Model
+from nemo_mm.objectives import dpo
+from nemo_mm.training.batches import Batches
+from nemo_mm.training.job import Job
+from nemo_mm.training.objectives.base import PairObjective, Rows, Table
+from nemo_mm.training.objectives.game_log import write_game_log
+from nemo_mm.training.objectives.reference import OtherModel, Reference, reference_weights
+from nemo_mm.training.objectives.score_cache import ScoreCache
+
+log = logging.getLogger(__name__)
+
+_PIECE_SECONDS = 30.0
+
+
+class Dpo(PairObjective):
+    wants = "statistics"
+
+    def __init__(self, job: Job, runtime: Runtime, policy: Model, saved: Checkpoint | None) -> None:
+        self._job, self._runtime, self._policy, self._saved = job, runtime, policy, saved
+        self._options = options = job.config.model.dpo
+        state = saved.manifest["objective"] if saved else {}
+        self._identity: str | None = state.get("reference")
+        self._shift = torch.tensor(state.get("shift", [0.0, 0.0]), device=runtime.machine.device)
+        self._reference: Reference | None = None
+        self._scores = (
+            np.zeros((len(job.data.corpus), 2), np.float32) if options.reference_free else None
+        )
+        self._live_scores: dict[DeviceBatch, Tensor] = {}
+        self._nll_scale, self._is_training = 0.0, True
+        self.passes = 1 + (not options.reference_free)
+
+    def set_up_reference(self, batches: Batches, should_stop: Callable[[], bool]) -> None:
+        """A collective, while the optimizer takes no memory yet."""
+        options = self._options
+        if options.reference_free:
+            return
+        is_cached = options.precompute_ref_log_probs
+        if is_cached is None:
+            is_cached = not (self._job.architecture.lora or options.sync_ref_model)
+        if is_cached:
+            self._fill_cache(batches, should_stop)
+        if not is_cached or options.generate_during_eval:
+            self._reference = self._load_reference()
+        self.passes = 1 + (not is_cached)
+
+    def _check_identity(self) -> str:
+        weights = reference_weights(self._job)
+        found = fingerprint([weights.identity(), bool(self._options.ref_adapter_name)])
+        if self._identity not in (None, found):
+            raise WeightsError(
+                "The reference model is not the one that this run began with. Put back the weights "
+                "that it started from, and keep model.seed and the reference's settings."
+            )
+        self._identity = found
+        return found
+
+    def _load_reference(self) -> Reference:
+        kind = OtherModel if self._options.ref_model else Reference
+        with self._runtime.together():
+            reference = kind(self._job, self._runtime, self._policy)
+            if not (self._saved and reference.restore(StoredTensors(self._saved.folder))):
+                self._check_identity()
+                reference.load(reference_weights(self._job))
+        return reference
+
+    def _fill_cache(self, batches: Batches, should_stop: Callable[[], bool]) -> None:
+        job, runtime, options = self._job, self._runtime, self._options
+        items, scores = batches.items_ahead(), None
+        with runtime.together():
+            model = replace(job.architecture, origins=[], tokenizer=None, template=None)
+            key = fingerprint(
+                [
+                    self._identity or self._check_identity(),
+                    model,
+                    job.vocabulary.size,
+                    runtime.machine.dtype,
+                    options.ld_alpha,
+                    options.loss_type == "ipo",
+                ]
+            )
+            homes = (job.config.exp_manager.run_folder, job.cache)
+            cache = ScoreCache(job.data.corpus, [home / "reference" / key for home in homes])
+            if runtime.is_leader:
+                scores = cache.read(items)
+        self._scores = scores = runtime.broadcast(scores, source=0)
+        missing = batches.without_broken(items[np.isnan(scores[items, 0])])
+        log.info(
+            "Reference  %s pairs are in the cache, %s to score",
+            f"{len(items) - len(missing):,}",
+            f"{len(missing):,}",
+        )
+        if len(missing):
+            self._score(missing, cache, batches, should_stop)
+
+    def _score(
+        self, items: Ids, cache: ScoreCache, batches: Batches, should_stop: Callable[[], bool]
+    ) -> None:
+        reference, runtime, scores = self._load_reference(), self._runtime, self._scores
+        assert scores is not None
+        piece, written = list[int](), time.monotonic()
+        with counting("Scoring the reference", "pairs", is_shown=runtime.is_leader) as advance:
+            for step in batches.once(items):
+                micro = batches.on_device(step, self)
+                found = zip(micro, reference.score(self._policy.chunks, micro), strict=False)
+                own = [
+                    (batch.host.answers()[0][::2], values.cpu().numpy()) for batch, values in found
+                ]
+                batches.keep_features(micro)
+                for pairs, values in (
+                    entry
+                    for rank in runtime.gather(own if runtime.tensor_rank == 0 else [])
+                    for entry in rank
+                ):
+                    scores[pairs] = values
+                    piece += pairs.tolist()
+                advance(len(step.items))
+                if should_stop():
+                    break
+                if runtime.is_leader and time.monotonic() - written > _PIECE_SECONDS:
+                    cache.write(piece, scores)
+                    piece, written = [], time.monotonic()
+        if runtime.is_leader:
+            cache.write(piece, scores)
+
+    def prepare(self, models: Sequence[Any], batches: Sequence[DeviceBatch], train: bool) -> None:
+        self._is_training = train
+        if self._scores is None and self._reference:
+            self._live_scores = dict(
+                zip(batches, self._reference.score(models, batches), strict=False)
+            )
+        if self._options.rpo_alpha and train:
+            self._nll_scale = self._weight_per_chosen_token(models, batches)
+
+    def _weight_per_chosen_token(
+        self, models: Sequence[Any], batches: Sequence[DeviceBatch]
+    ) -> float:
+        """Of the whole step. With WPO, the weights take a pass of their own."""
+        weights = float(sum(batch.weight for batch in batches))
+        if self._options.use_weighting:
+            weights = sum(
+                run_forward(models, batches, lambda *found: float(self._weights(*found).sum()))
+            )
+        tokens = float(
+            sum(np.count_nonzero(batch.host.target_answers % 2 == 0) for batch in batches)
+        )
+        is_last = self._runtime.pipeline_rank == self._job.layout.pipeline - 1
+        weights, tokens = self._runtime.add_up([weights * is_last, tokens * is_last])
+        return weights / max(tokens, 1)
+
+    def _weights(self, output: Tensor, batch: DeviceBatch) -> Tensor:
+        if not self._options.use_weighting:
+            return output.new_ones(batch.weight)
+        return dpo.wpo_weights(
+            output[0], output[2], batch.put(batch.host.answers()[1]), batch.weight
+        )
+
+    def loss(self, output: Tensor, batch: DeviceBatch) -> tuple[Tensor, Rows]:
+        options, (items, answers), pairs = self._options, batch.host.answers(), batch.weight
+        lengths, sides = np.bincount(answers).reshape(-1, 2), batch.put(answers)
+        policy = dpo.answer_log_probs(output[0], sides, pairs, options)
+        reference = (
+            self._live_scores.pop(batch)
+            if self._scores is None
+            else batch.put(self._scores[items[::2]])
+        )
+        rewards, weights = dpo.rewards(policy, reference, options), self._weights(output, batch)
+        losses = dpo.pair_losses(policy, reference, options, self._current_shift(rewards))
+        nll = -dpo.sum_by_side(output[0], sides, pairs)[:, 0]
+        columns = {
+            "loss": weights * losses,
+            "wpo": weights,
+            "nll": nll,
+            "logps": policy,
+            "rewards": rewards,
+            "logits": dpo.sum_by_side(output[1], sides, pairs),
+        }
+        rows: Rows = {"item": items[::2], "weight": np.ones(pairs), "lengths": lengths}
+        total = dpo.total_losses(losses, weights, nll, self._nll_scale, options).sum()
+        return total, rows | {name: values.detach() for name, values in columns.items()}
+
+    def _current_shift(self, rewards: Tensor) -> Tensor:
+        """Micro-batches that run side by side count as one. Validation changes nothing."""
+        if self._options.loss_type == "bco_pair" and self._is_training:
+            own = torch.stack([rewards.sum(), torch.ones_like(rewards).sum()])
+            total, count = self._runtime.add_up_side_by_side(own)
+            self._shift = dpo.updated_shift(self._shift, total / count)
+        return self._shift[0]
+
+    def metrics(self, table: Table) -> dict[str, float]:
+        gaps, lengths = table["rewards"][:, 0] - table["rewards"][:, 1], table["lengths"].sum(0)
+        metrics = {"rewards/margins": gaps.mean(), "rewards/accuracies": (gaps > 0).mean()}
+        for at, side in enumerate(("chosen", "rejected")):
+            metrics |= {
+                f"{name}/{side}": table[name][:, at].mean() for name in ("rewards", "logps")
+            }
+            metrics[f"logits/{side}"] = table["logits"][:, at].sum() / lengths[at]
+        if self._options.rpo_alpha:
+            metrics["nll_loss"] = nll = table["nll"].sum() / lengths[0]
+            metrics["loss"] = (
+                table["loss"].mean() + self._options.rpo_alpha * table["wpo"].mean() * nll
+            )
+        return {name: float(value) for name, value in metrics.items()}
+
+    def after_step(self, models: Sequence[Any], step: int) -> None:
+        options = self._options
+        if self._reference and options.sync_ref_model and step % options.ref_model_sync_steps == 0:
+            for model in models if self._job.config.model.optim.overlap_param_sync else ():
+                model.start_param_sync(force_sync=True)
+            self._reference.move_towards_policy(options.ref_model_mixup_alpha)
+
+    def after_validation(self, models: Sequence[Any], step: int) -> None:
+        if self._options.generate_during_eval:
+            write_game_log(self._job, self._runtime, models, self._reference, step)
+
+    def state(self) -> dict[str, Any]:
+        shift = self._runtime.broadcast(self._shift.tolist(), source=self._job.ranks.size - 1)
+        return {"reference": self._identity, "shift": shift}
+
+    def shards(self) -> list[Shard]:
+        return self._reference.shards() if self._reference else []
