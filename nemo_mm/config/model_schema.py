@@ -231,6 +231,8 @@ class ModelConfig:
     """`auto` uses Transformer Engine when it and a GPU are present."""
     use_flash_attention: bool = True
     """False computes attention with plain SDPA, one sample at a time, as on CPUs."""
+    compile_kernels: bool = True
+    """On GPUs, fuse rotation, activation and softmax with `torch.compile`, which needs `gcc`."""
     fp8: bool = False
     """FP8 matrix products in the decoder. Needs Transformer Engine and Ada, Hopper or later."""
     fp8_e4m3: bool = False

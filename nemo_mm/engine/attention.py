@@ -16,6 +16,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
+from nemo_mm.engine.compiling import compiled_on_gpus
 from nemo_mm.engine.key_value_cache import KeyValueCache
 
 
@@ -26,6 +27,8 @@ class Segments(PackedSeqParams):
     query_lengths: list[int] = field(default_factory=list)
     key_lengths: list[int] = field(default_factory=list)
     key_rows: Tensor | None = None
+    rotation: Tensor | None = None
+    """Cosines and sines [2, T, 1, half the rotating width]. Megatron makes them in each layer."""
     cache: KeyValueCache | None = None
     batch: Any = None
     """The `DeviceBatch`. This way it reaches a layer that is recomputed, too."""
@@ -66,6 +69,8 @@ class PackedAttention(torch.nn.Module):
     ) -> Tensor:
         segments = packed_seq_params
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)  # [T, H or G, D]
+        if segments.rotation is not None:
+            query, key = rotate(query, key, segments.rotation)
         if segments.cache is not None:
             key, value = segments.cache.extend(self.layer_number, key, value)
         if segments.key_rows is not None:
@@ -91,6 +96,16 @@ class PackedAttention(torch.nn.Module):
             return plain_attention(
                 query, key, value, segments, self.settings, self._dropout * self.training
             )
+
+
+@compiled_on_gpus
+def rotate(query: Tensor, key: Tensor, rotation: Tensor) -> list[Tensor]:
+    (cos, sin), half, rotated = rotation, rotation.shape[-1], []
+    for heads in (query, key):
+        first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], -1)
+        halves = (first * cos - second * sin, second * cos + first * sin)
+        rotated.append(torch.cat([*(part.to(heads.dtype) for part in halves), rest], -1))
+    return rotated
 
 
 def plain_attention(

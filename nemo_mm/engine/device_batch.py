@@ -35,7 +35,7 @@ class DeviceBatch:
             tensor = tensor.pin_memory()
         return tensor.to(self.device, non_blocking=True)
 
-    def segments(self) -> Segments:
+    def segments(self, rotation: Tensor | None = None) -> Segments:
         host = self.host
         queries, keys = np.diff(host.query_bounds).tolist(), np.diff(host.key_bounds).tolist()
         query_bounds = self.put(host.query_bounds)
@@ -48,6 +48,7 @@ class DeviceBatch:
             query_lengths=queries,
             key_lengths=keys,
             key_rows=None if host.key_rows is None else self.put(host.key_rows),
+            rotation=rotation,
             cache=self.cache,
             batch=self,
         )

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_mm.engine.compiling import compiled_on_gpus
+
 CHUNK_LOGITS = 1 << 26
 """Most logits at once: 256 MiB in float32."""
 
@@ -27,10 +29,9 @@ class VocabularyShard:
     """The columns to which `extra` logits are added."""
 
     def logits(self, hidden: Tensor, weight: Tensor, extra: Tensor | None) -> Tensor:
-        logits = (hidden @ weight.T).float()  # [n, V]
+        logits = hidden @ weight.T  # [n, V]
         if extra is not None and self.extra_columns is not None:
-            logits.index_add_(1, self.extra_columns, extra.float())
-        logits[:, self.real_rows :] = -torch.inf
+            logits.index_add_(1, self.extra_columns, extra)
         return logits
 
     def reduce(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
@@ -68,6 +69,28 @@ def _part(extra: Tensor | None, rows: slice) -> Tensor | None:
     return None if extra is None else extra[rows]
 
 
+@compiled_on_gpus
+def summarise_logits(logits: Tensor, is_padding: Tensor, with_statistics: bool) -> Tensor:
+    """[2 or 4, n]: the peak; the sums of exponentials below it, of their squares, of logits."""
+    values = logits.to(torch.float32, copy=True).masked_fill_(is_padding, 0)
+    sums = [values.sum(1)] if with_statistics else []
+    # A rank may hold nothing but padding.
+    peak = values.masked_fill_(is_padding, -torch.inf).amax(1).clamp(min=-1e30)
+    exponentials = values.sub_(peak[:, None]).exp_()
+    squares = [exponentials.norm(dim=1).square()] if with_statistics else []
+    return torch.stack([peak, exponentials.sum(1), *squares, *sums])
+
+
+@compiled_on_gpus
+def logit_gradients(
+    logits: Tensor, is_padding: Tensor, normalisers: Tensor, targets: Tensor, upstream: Tensor
+) -> Tensor:
+    """`targets` are columns, and may lie on another rank."""
+    probabilities = (logits.float() - normalisers[:, None]).exp_().masked_fill_(is_padding, 0)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    return probabilities.neg_().add_(is_target).mul_(upstream[:, None]).to(logits.dtype)
+
+
 class _TargetLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -79,45 +102,42 @@ class _TargetLogProbs(torch.autograd.Function):
         shard: VocabularyShard,
         statistics: Tensor | None,
     ) -> Tensor:
-        local = targets - shard.first
-        is_here = (local >= 0) & (local < len(weight))
-        columns = local.clamp(0, len(weight) - 1)[:, None]  # [N, 1]
+        local, chunks, logits = targets - shard.first, _chunks(hidden, weight), None
+        is_here, columns = (local >= 0) & (local < len(weight)), local.clamp(0, len(weight) - 1)
+        is_padding = torch.arange(len(weight), device=weight.device) >= shard.real_rows
         chosen, normalisers = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
-        probabilities, chunks = None, _chunks(hidden, weight)
         for rows in chunks:
             logits = shard.logits(hidden[rows], weight, _part(extra, rows))
-            own = logits.gather(1, columns[rows])[:, 0].where(is_here[rows], 0)
-            peak = shard.reduce(logits.amax(1), dist.ReduceOp.MAX)
-            sums = None if statistics is None else logits[:, : shard.real_rows].sum(1)
-            exponentials = logits.sub_(peak[:, None]).exp_()
-            total, chosen[rows] = shard.reduce(torch.stack([exponentials.sum(1), own]))
+            own = logits.gather(1, columns[rows, None])[:, 0].float().where(is_here[rows], 0)
+            own_peak, total, *more = summarise_logits(logits, is_padding, statistics is not None)
+            peak = shard.reduce(own_peak.clone(), dist.ReduceOp.MAX)
+            scale = (own_peak - peak).exp()
+            more = [more[0] * scale.square(), more[1]] if more else []
+            chosen[rows], total, *more = shard.reduce(torch.stack([own, total * scale, *more]))
             normalisers[rows] = peak + total.log()
-            if statistics is not None and sums is not None:
-                sums, squares = shard.reduce(torch.stack([sums, exponentials.norm(dim=1).square()]))
+            if statistics is not None:
                 statistics[:, rows] = torch.stack(
-                    [sums / shard.size, squares.log() - 2 * total.log()]
+                    [more[1] / shard.size, more[0].log() - 2 * total.log()]
                 )
-            if len(chunks) == 1:  # small enough to keep, which saves the backward pass a product
-                probabilities = exponentials.div_(total[:, None])
         ctx.shard = shard
-        ctx.save_for_backward(hidden, weight, extra, columns, is_here, normalisers, probabilities)
+        kept = logits if len(chunks) == 1 else None  # small enough, and it saves a product later
+        ctx.save_for_backward(hidden, weight, extra, local, is_padding, normalisers, kept)
         return chosen - normalisers
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, extra, columns, is_here, normalisers, kept = ctx.saved_tensors
-        shard, upstream = ctx.shard, gradients[0][:, None]
+        hidden, weight, extra, local, is_padding, normalisers, kept = ctx.saved_tensors
+        shard, upstream = ctx.shard, gradients[0]
         for_hidden = torch.empty_like(hidden)
         for_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for_extra = None if extra is None else torch.empty_like(extra)
         for rows in _chunks(hidden, weight):
-            if kept is None:
-                logits = shard.logits(hidden[rows], weight, _part(extra, rows))
-                for_logits = logits.sub_(normalisers[rows, None]).exp_().mul_(-upstream[rows])
-            else:
-                for_logits = kept * -upstream
-            for_logits.scatter_add_(1, columns[rows], upstream[rows] * is_here[rows, None])
-            for_logits = for_logits.to(weight.dtype)
+            logits = (
+                shard.logits(hidden[rows], weight, _part(extra, rows)) if kept is None else kept
+            )
+            for_logits = logit_gradients(
+                logits, is_padding, normalisers[rows], local[rows], upstream[rows]
+            )
             for_hidden[rows] = for_logits @ weight
             if for_weight is not None:
                 for_weight.addmm_(for_logits.T, hidden[rows])

@@ -1,4 +1,4 @@
-"""Before step 1, compare the chosen attention kernel with plain SDPA, forward and backward."""
+"""Before step 1, compare the attention kernel and the compiled ones with plain torch."""
 
 from copy import copy
 from dataclasses import replace
@@ -10,11 +10,50 @@ from torch import Tensor
 
 from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.sample import Sample
-from nemo_mm.engine.attention import AttentionSettings, PackedAttention
+from nemo_mm.engine.attention import AttentionSettings, PackedAttention, rotate
 from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.head import logit_gradients, summarise_logits
 from nemo_mm.errors import ConfigError, first_line
 
 _TOLERANCE = 0.03  # bf16 rounding gives about 0.005, and a misaligned mask about 1
+
+
+def check_compiled(device: torch.device, dtype: torch.dtype) -> None:
+    generator = torch.Generator().manual_seed(0)
+    heads, logits, rows = (
+        torch.randn(size, generator=generator).to(device) for size in ((9, 4, 16), (9, 40), (2, 9))
+    )
+    logits, is_padding = logits.to(dtype), torch.arange(40, device=device) > 35
+    calls: list[tuple[Any, ...]] = [
+        (
+            rotate,
+            heads.to(dtype),
+            heads[:, :2].to(dtype),
+            torch.stack([heads.cos(), heads.sin()])[:, :, :1, :8],
+        ),
+        (summarise_logits, logits, is_padding, True),
+        (
+            logit_gradients,
+            logits,
+            is_padding,
+            rows[0].exp() + 3,
+            torch.arange(9, device=device),
+            rows[1],
+        ),
+    ]
+    for function, *arguments in calls:
+        try:
+            torch.testing.assert_close(
+                function(*arguments),
+                function.__wrapped__(*arguments),
+                rtol=_TOLERANCE,
+                atol=_TOLERANCE,
+            )
+        except (RuntimeError, AssertionError) as failure:
+            raise ConfigError(
+                f"The compiled {function.__name__} fails here ({first_line(failure)}). Install gcc "
+                "and Python's headers, or set model.compile_kernels=false."
+            ) from failure
 
 
 def check_attention(settings: AttentionSettings, config: Any, device: torch.device) -> None:

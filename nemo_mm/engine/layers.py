@@ -142,7 +142,6 @@ def _speed_options(shape: DecoderShape, model: ModelConfig, machine: Machine) ->
     options: dict[str, Any] = {
         "bias_activation_fusion": machine.on_gpu and shape.gated,
         "bias_dropout_fusion": machine.on_gpu and bool(shape.bias or model.hidden_dropout),
-        "apply_rope_fusion": machine.transformer_engine,
         "gradient_accumulation_fusion": model.gradient_accumulation_fusion,
     }
     if model.fp8:

@@ -62,6 +62,8 @@ def inspect_machine(
     on_gpu = device.type == "cuda"
     if not on_gpu:  # Megatron would import them, and take their GPU-only optimizers
         sys.modules.update(dict.fromkeys(["transformer_engine", "apex"]))  # type: ignore[arg-type]
+    if not model.compile_kernels:
+        torch.compiler.set_stance("force_eager")
     capability = torch.cuda.get_device_capability(device) if on_gpu else (0, 0)
     dtype = _DTYPES[(trainer.precision or ("bf16" if on_gpu else "32")).partition("-")[0]]
     uses_te = model.transformer_engine is not False and is_installed("transformer_engine")

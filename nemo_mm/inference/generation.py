@@ -48,6 +48,10 @@ class Sampling:
             )
         if not self.temperature:
             return int(logits.argmax())
+        if not self.top_k and self.top_p == 1:  # without sorting, rounding hardly changes the draw
+            return int(
+                torch.multinomial((logits / self.temperature).softmax(0), 1, generator=generator)
+            )
         values, ids = (logits / self.temperature).topk(min(self.top_k or len(logits), len(logits)))
         chances = values.softmax(0)
         chances[chances.cumsum(0) - chances >= self.top_p] = 0

@@ -73,7 +73,7 @@ class OutputLayer(nn.Module):
             changes = tensor_parallel.copy_to_tensor_model_parallel_region(self.row_changes)
             extra = hidden @ changes[self._own_changes].T
         if batch.wants == "logits":
-            logits = self._shard.logits(hidden, self.weight, extra)
+            logits = self._shard.logits(hidden, self.weight, extra).float()
             return tensor_parallel.gather_from_tensor_model_parallel_region(logits)[:, : self._size]
         targets, with_statistics = batch.put(batch.host.targets), batch.wants == "statistics"
         return target_log_probs(hidden, self.weight, targets, self._shard, extra, with_statistics)

@@ -12,13 +12,14 @@ class Rotary:
         frequencies, factor = 1.0 / shape.rotary_base ** (torch.arange(0, width, 2) / width), 1.0
         if shape.rope_scaling:
             frequencies, factor = _scaled(shape)
-        self._frequencies = frequencies.repeat(2).to(device)
+        self._frequencies = frequencies.to(device)
         # YaRN scales queries and keys alike, which comes to scaling their product.
         self.softmax_scale: float = factor**2 * shape.kv_channels**-0.5
 
-    def angles(self, positions: Tensor) -> Tensor:
-        """[tokens] to [tokens, 1, 1, rotating width], in float32."""
-        return positions[:, None, None, None].float() * self._frequencies
+    def rotation(self, positions: Tensor) -> Tensor:
+        """[tokens] to cosines and sines [2, tokens, 1, half the rotating width], in float32."""
+        angles = positions[:, None, None].float() * self._frequencies
+        return torch.stack([angles.cos(), angles.sin()])
 
 
 def _scaled(shape: DecoderShape) -> tuple[Tensor, float]:

@@ -92,8 +92,7 @@ class Stage(MegatronModule):
         hidden = self.decoder(
             self._embed(batch) if self.pre_process else None,
             None,
-            rotary_pos_emb=self.rotary.angles(batch.put(batch.host.positions)),
-            packed_seq_params=batch.segments(),
+            packed_seq_params=batch.segments(self.rotary.rotation(batch.put(batch.host.positions))),
         )
         if self.head is not None:
             return self.head(self._target_rows(hidden, batch, is_split=False)).float()

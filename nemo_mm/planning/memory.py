@@ -132,9 +132,15 @@ class Sizer:
         buckets: list[list[int]] = [[]]
         for key, size in reversed(sizes.items()):
             is_alone = is_tied and layout.pipeline > 1 and key.startswith("embedding.")
-            buckets += [[size], []] if is_alone else []
-            buckets[-1] += [] if is_alone else [size]
-            if optim.overlap_grad_sync and has_buckets and sum(buckets[-1]) >= limit:
+            if is_alone:
+                buckets += [[size], []]
+                continue
+            buckets[-1].append(size)
+            if (
+                optim.overlap_grad_sync
+                and has_buckets
+                and _aligned(buckets[-1][:-1]) + size >= int(limit)
+            ):
                 buckets.append([])
         total, shares = 0, np.zeros(ranks, np.int64)
         for bucket in map(np.array, filter(None, buckets)):
@@ -167,14 +173,14 @@ class Sizer:
         kept = (
             waiting * max(layers[stage :: layout.pipeline]) * (boundary if is_recomputed else layer)
         )
-        passing = [layer * (1.5 if is_recomputed else 0.5)]
+        passing = [layer * (2 if is_recomputed else 1)]
         if stage == 0 and self.architecture.tower:
             tower_kept, tower_passing = self._tower_values(is_recomputed, layout)
             kept += min(waiting, 2 * layout.pipeline) * tower_kept * batch.frames * size
             passing.append(tower_passing * batch.frames * size - kept / waiting)
         if later == 0 and not self.architecture.scores:
             rows = self.vocabulary.rows_per_rank(layout.tensor)
-            logits = min(batch.targets * rows, _CHUNK_LOGITS) * (8 if size == 4 else 10)
+            logits = min(batch.targets * rows, _CHUNK_LOGITS) * (2 * size if self.on_gpu else 11)
             passing.append(logits + rows * shape.hidden_size * size * ("llm" in self._trained))
         return kept + max(passing)
 
@@ -184,7 +190,7 @@ class Sizer:
         queries, keys = (
             n * shape.kv_channels for n in (shape.num_attention_heads, shape.num_query_groups)
         )
-        norms = 2 * shape.hidden_size * (1 + trains + (trains and not self.on_gpu))
+        norms = 2 * shape.hidden_size * (1 + trains + (not self.on_gpu))
         attention = 3 * (queries + keys) + trains * queries * (not self.on_gpu)
         mlp = shape.ffn_hidden_size * (1 + shape.gated + trains + (not self.on_gpu))
         if shape.num_moe_experts:
@@ -211,3 +217,8 @@ class Sizer:
             return patches * kept, patches * layer / layout.tensor
         kept += tower.used_layers * (tower.hidden_size if is_recomputed else layer)
         return patches * kept, patches * layer
+
+
+def _aligned(sizes: list[int]) -> int:
+    """Megatron starts each parameter at a multiple of 64."""
+    return sum(-(-size // 64) * 64 for size in sizes)

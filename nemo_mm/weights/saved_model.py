@@ -35,14 +35,24 @@ class SavedModel:
         saved = find_checkpoint(location) if is_run(location) else None
         base = _for_one_process(saved.config) if saved else _starting_from(str(location))
         config = load_config(overrides, base=base)
+        return cls.of(config, saved)
+
+    @classmethod
+    def of(cls, config: Config, saved: Checkpoint | None = None) -> "SavedModel":
+        """Without a checkpoint, the model that these settings would start from."""
         if saved:
             processor, vocabulary = processor_of(saved, config), saved.vocabulary
         else:
             processor = Processor.from_config(config.model, describe_model(config.model))
             vocabulary = replace(processor.vocabulary(config.model), trained_ids=())
         cache = cache_folder(config.model.data.cache_dir)
-        weights = Weights(processor.architecture, config.model, cache, saved)
-        return cls(config, processor, vocabulary, weights, saved)
+        return cls(
+            config,
+            processor,
+            vocabulary,
+            Weights(processor.architecture, config.model, cache, saved),
+            saved,
+        )
 
 
 def processor_of(saved: Checkpoint, config: Config) -> Processor:

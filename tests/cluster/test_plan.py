@@ -71,7 +71,7 @@ def _real_and_planned(overrides, measures):
             t
             for p, _, found in own
             for name, t in found.items()
-            if name != "param" or p.dtype != t.dtype
+            if name.startswith("exp_avg") or (name == "param" and p.dtype != t.dtype)
         ]
         buffers = [
             b

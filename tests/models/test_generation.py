@@ -21,7 +21,7 @@ def answers(*options):
 
 def test_greedy_answers_equal_those_of_transformers_and_stop_where_asked():
     decoder, tokenizer = (
-        models.save_decoder("llm", "mistral", sliding_window=9, vocab_size=335),
+        models.save_decoder("llm", "mistral", sliding_window=9, vocab_size=len(models.built_in())),
         models.built_in(),
     )
     expected = []

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from nemo_mm.data import drawings
 from tests.support.commands import nemo_mm
-from tests.support.ranks import AUDIO, OVERLAP, SP, TP2, curve, train
+from tests.support.ranks import AUDIO, FROZEN_TOWER, OVERLAP, SP, TP2, curve, train
 from tests.support.samples import noise_picture, record, write_records, write_sound
 
 QUIET = ("trainer.accelerator=cpu", "exp_manager.explicit_log_dir=run", "model.data.num_workers=0")
@@ -36,10 +37,7 @@ def test_the_order_of_frames():
 
 def flash(rng, number):
     at, colour = rng.randrange(6), rng.choice(list(drawings.COLOURS))
-    frames = [
-        drawings.picture(rng, colour, "square", 16 if frame == at else -99, 16)
-        for frame in range(6)
-    ]
+    frames = [Image.new("RGB", (32, 32), colour if frame == at else "black") for frame in range(6)]
     name = drawings.write_clip(Path(f"{number}.mp4"), frames, rate=3)
     return record("<video>When is it?", f"<t{at}>", video=name)
 
@@ -52,6 +50,10 @@ def test_lita_says_when_an_event_happens():
         "model.data.num_frames=6",
         "model.data.num_time_tokens=6",
         "trainer.max_steps=150",
+        "model.optim.lr=2e-3",
+        "model.data.conv_template=plain",
+        FROZEN_TOWER,
+        "model.data.feature_cache_gib=1",
     )
     assert exact_match() >= 0.9
     unseen = flash(random.Random(5), "new")

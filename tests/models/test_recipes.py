@@ -19,12 +19,13 @@ def data_for(model):
         noise_picture(0).save("0.png"),
         write_video("0.mp4", [noise_picture(n, 32, 32) for n in range(3)]),
     )
+    write_video("1.mp4", [noise_picture(9, 32, 32)])
     kind, name = ("video", "0.mp4") if model.data.num_frames else ("image", "0.png")
     answers = [{"from": "gpt", "value": text} for text in ("At <t3>.", "No.")]
     rows = {
         "sft": record(f"<{kind}>Why?", answers[0]["value"], **{kind: name}),
         "dpo": record("<image>Why?", image="0.png", chosen=answers[0], rejected=answers[1]),
-        "reward": {"path_A": "0.mp4", "path_B": "0.mp4", "prompt": "fog", "VQ": "A", "TA": "same"},
+        "reward": {"path_A": "0.mp4", "path_B": "1.mp4", "prompt": "fog", "VQ": "A", "TA": "same"},
     }
     return write_records("a.json", [rows[model.objective]] * 2)
 

@@ -197,11 +197,15 @@ def test_another_model_or_a_named_adapter_as_the_reference(pair_data):
         assert abs(line["rewards/chosen"]) > 1e-3
 
 
-def test_the_table_of_answers_is_the_same_under_any_layout(pair_data):
+def test_the_table_of_answers_is_the_same_under_any_layout():
+    noise_picture(0).save("0.png")
+    pair_data = write_records(
+        "a.json", [pair("<image>" + "?" * n, image="0.png") for n in range(8)]
+    )
     options = (
         *DPO,
         "model.dpo.generate_during_eval=true",
-        "model.encoder_seq_length=400",
+        "model.dpo.max_length=42",
         "trainer.max_steps=2",
         "model.optim.lr=1e-2",
     )

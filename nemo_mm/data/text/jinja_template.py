@@ -11,7 +11,8 @@ _BODY = """
 {%- macro text(message, only_media=false) -%}
   {%- set s = namespace(text='') -%}
   {%- set content = message.content -%}
-  {%- for part in [{'type': 'text', 'text': content}] if content is string else content -%}
+  {%- set parts = [{'type': 'text', 'text': content}] if content is string else content -%}
+  {%- for part in parts -%}
     {%- set piece = part.text if part.type == 'text' else t.image -%}
     {%- if only_media -%}
       {%- set s.text = s.text ~ t.image * piece.count(t.image) -%}

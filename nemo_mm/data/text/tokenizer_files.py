@@ -1,5 +1,6 @@
 """Load a tokenizer from the hub, a folder or a SentencePiece file, or make the built-in one."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,11 +67,11 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
         raise OSError(str(error)) from error
 
 
-def built_in() -> Any:
+def built_in(words: Sequence[str] = tuple(_WORDS.split())) -> Any:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    words = [space + word for word in _WORDS.split() for space in ("", "Ġ") if space or word[1:]]
+    words = [space + word for word in words for space in ("", "Ġ") if space or word[1:]]
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
     vocabulary = {token: number for number, token in enumerate(tokens)}
     backend = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))

@@ -49,6 +49,7 @@ class Dpo(PairObjective):
         )
         self._live_scores: dict[DeviceBatch, Tensor] = {}
         self._nll_scale, self._is_training = 0.0, True
+        self._unreported: dict[str, float] = {}
         self.passes = 1 + (not options.reference_free)
 
     def set_up_reference(self, batches: Batches, should_stop: Callable[[], bool]) -> None:
@@ -60,7 +61,9 @@ class Dpo(PairObjective):
         if is_cached is None:
             is_cached = not (self._job.architecture.lora or options.sync_ref_model)
         if is_cached:
+            began = time.perf_counter()
             self._fill_cache(batches, should_stop)
+            self._unreported = {"reference_seconds": time.perf_counter() - began}
         if not is_cached or options.generate_during_eval:
             self._reference = self._load_reference()
         self.passes = 1 + (not is_cached)
@@ -221,7 +224,8 @@ class Dpo(PairObjective):
             metrics["loss"] = (
                 table["loss"].mean() + self._options.rpo_alpha * table["wpo"].mean() * nll
             )
-        return {name: float(value) for name, value in metrics.items()}
+        once, self._unreported = self._unreported, {}
+        return {name: float(value) for name, value in metrics.items()} | once
 
     def after_step(self, models: Sequence[Any], step: int) -> None:
         options = self._options

@@ -1,0 +1,283 @@
+"""Train with nemo_mm and with TRL in turn: the same weights, samples, optimizer and trained tokens.
+
+    python -m benchmarks.against_trl sft --model smol --data mix.json --image-folder images
+
+Only each record's last answer is trained. A ratio is given only if the losses agree.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from benchmarks import generated
+from nemo_mm.config import load_config
+from nemo_mm.data.dataset import open_readers
+from nemo_mm.data.records import Tally, Usable
+from nemo_mm.data.text.render import text_of
+from nemo_mm.training.reports.metrics_file import read_metrics
+from nemo_mm.training.reports.speed import peak_flops
+from nemo_mm.weights.export import export_model
+from nemo_mm.weights.saved_model import SavedModel
+
+ON_GPU = torch.cuda.is_available()
+_LARGE = {  # CLIP-L/336 and a Llama of 3 billion, with random weights
+    "num_layers": 26,
+    "hidden_size": 3200,
+    "ffn_hidden_size": 8640,
+    "num_attention_heads": 25,
+    "num_query_groups": 25,
+    "override_vocab_size": 32000,
+    "init_method_std": 0.02,
+    "mm_cfg.vision_encoder.crop_size": "[336,336]",
+    "mm_cfg.vision_encoder.patch_dim": 14,
+    "mm_cfg.vision_encoder.hidden_size": 1024,
+    "mm_cfg.vision_encoder.num_layers": 24,
+    "mm_cfg.vision_encoder.num_attention_heads": 16,
+}
+MODELS = {
+    "tiny": ["+conf=demo"],
+    "smol": ["+conf=smol"],
+    "3b": ["+conf=demo", *(f"model.{key}={value}" for key, value in _LARGE.items())],
+}
+_RATES = {"sft": 2e-5, "projector": 1e-3, "dpo": 1e-6}
+
+
+class Result(NamedTuple):
+    losses: list[float]
+    seconds: list[float]
+    """Of each step, with its share of the reference's pass."""
+    peak_gib: float
+
+
+class Comparison:
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self._options, self._folder = options, folder
+        recipe = MODELS[options.model]
+        if options.model != "smol":
+            recipe = [
+                *recipe,
+                f"model.tokenizer.type={generated.write_tokenizer(folder / 'tokenizer')}",
+            ]
+        data, pictures = (options.data, options.image_folder) if options.data else self._generate()
+        config = load_config(
+            [
+                *recipe,
+                f"model.data.data_path={data}",
+                f"model.data.image_folder={pictures or Path(data).parent}",
+            ]
+        )
+        start = SavedModel.of(config)
+        export_model(start, folder / "model", dtype="bfloat16" if ON_GPU else "float32")
+        self._records, self._rows = self._samples(start)
+        self.steps = len(self._rows) // options.batch
+        self.metrics: list[dict[str, Any]] = []
+
+    def _generate(self) -> tuple[Path, Path]:
+        count, folder = self._options.samples, self._folder
+        for number in range(count):
+            (folder / f"{number}.jpg").write_bytes(generated.photo(number % 64))
+        return generated.write_json(
+            folder / "data.json", generated.records(count, count, self._options.work == "dpo")
+        ), folder
+
+    def _samples(self, start: SavedModel) -> tuple[list[Any], list[Any]]:
+        """In the order of training: as our records, and as TRL's rows of rendered text."""
+        data, renderer, rng = start.config.model.data, start.processor.renderer, random.Random(0)
+        reader = open_readers(data.training_sets()[0], "train", data, start.processor)[0]
+        outcomes = (
+            outcome for index, row in reader.rows() for outcome in reader.read(index, row, Tally())
+        )
+        usable = [
+            outcome.conversation
+            for outcome in islice(outcomes, 100_000)
+            if isinstance(outcome, Usable)
+        ]
+        chosen = rng.sample(usable, min(self._options.samples, len(usable)))
+        records, rows = [], []
+        for conversation in (
+            item for _ in range(self._options.epochs) for item in rng.sample(chosen, len(chosen))
+        ):
+            images = [
+                str(Path(str(data.image_folder), name).resolve()) for name in conversation.images
+            ]
+            asked, answers = (
+                [message._asdict() for message in side]
+                for side in (conversation.prompt, conversation.response)
+            )
+            names = ("chosen", "rejected") if len(answers) == 2 else ("completion",)
+            prompt, targets = renderer.render_pair(conversation)
+            records.append(
+                {"prompt": asked, "images": images}
+                | {name: [answer] for name, answer in zip(names, answers, strict=True)}
+            )
+            texts = ("".join(piece.text for piece in target) for target in targets)
+            rows.append(
+                {"prompt": text_of(prompt), "images": images} | dict(zip(names, texts, strict=True))
+            )
+        return records, rows
+
+    def ours(self, name: str, *more: str) -> Result:
+        options, folder = self._options, self._folder
+        settings = {
+            "restore_from_path": folder / "model",
+            "objective": "dpo" if options.work == "dpo" else "sft",
+            "mm_cfg.llm.freeze": options.work == "projector",
+            "global_batch_size": options.batch,
+            "micro_batch_tokens": options.micro_batch_tokens,
+            "optim.lr": _RATES[options.work],
+            "optim.sched.name": "Constant",
+            "data.data_path": generated.write_json(folder / "ordered.json", iter(self._records)),
+            "data.dataloader_type": "single",
+            "data.mask_history": True,
+            "data.cache_dir": folder / "cache",
+        }
+        overrides = [f"model.{key}={value}" for key, value in settings.items()]
+        overrides += [
+            f"trainer.max_steps={self.steps}",
+            f"exp_manager.explicit_log_dir={folder / name}",
+            "exp_manager.create_checkpoint_callback=false",
+        ]
+        _run([sys.executable, "-m", "nemo_mm", "train", *overrides, *more, *options.overrides])
+        lines = read_metrics(folder / name / "metrics.jsonl")
+        self.metrics = self.metrics or lines
+        reference = lines[0].get("reference_seconds", 0) / len(lines)
+        return Result(
+            [line["loss"] for line in lines],
+            [line["step_seconds"] + reference for line in lines],
+            lines[-1]["peak_memory_gib"],
+        )
+
+    def theirs(self, micro_batch: int) -> Result | None:
+        """None if it runs out of memory."""
+        options, job, answer = (
+            self._options,
+            self._folder / "job.json",
+            self._folder / "answer.json",
+        )
+        described = {
+            "work": options.work,
+            "lr": _RATES[options.work],
+            "batch": options.batch,
+            "micro_batch": micro_batch,
+        }
+        places = {"model": str(self._folder / "model"), "folder": str(self._folder / "trl")}
+        job.write_text(json.dumps(described | places | {"steps": self.steps, "rows": self._rows}))
+        if not _run(
+            [sys.executable, str(Path(__file__).with_name("trl_side.py")), str(job), str(answer)],
+            may_run_out=True,
+        ):
+            return None
+        return Result(**json.loads(answer.read_text()))
+
+
+def _run(command: list[str], may_run_out: bool = False) -> bool:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode and not (may_run_out and "OutOfMemoryError" in done.stderr):
+        sys.exit(f"{' '.join(command[:4])} failed:\n{done.stderr}")
+    return not done.returncode
+
+
+def matrix_rate() -> float:
+    """The best FLOP/s of a large product, in the precision of the runs."""
+    side, device = (8192, "cuda") if ON_GPU else (1024, "cpu")
+    matrix, seconds = (
+        torch.randn(side, side, device=device, dtype=torch.bfloat16 if ON_GPU else None),
+        [],
+    )
+    for _ in range(20):
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - began)
+    return 2 * side**3 / min(seconds)
+
+
+def report(
+    comparison: Comparison, ours: dict[str, Result], theirs: dict[str, Result], warm_up: int
+) -> None:
+    """Every row's share of the matrix rate counts the operations of our first run."""
+    lines, rate = comparison.metrics[warm_up:], matrix_rate()
+    samples, tokens = (sum(line[name] for line in lines) for name in ("samples", "tokens"))
+    operations = sum(line["model_flops_per_second"] * line["step_seconds"] for line in lines)
+    seconds = {name: sum(result.seconds[warm_up:]) for name, result in (ours | theirs).items()}
+    best = min(theirs, key=seconds.__getitem__)
+    print(f"{samples} samples; the machine multiplies matrices at {rate / 1e9:,.1f} GFLOP/s")
+    print(" " * 29 + " samples/s  tokens/s  peak GiB  of rate  ratio  loss gap")
+    for name, result in (ours | theirs).items():
+        gap = np.abs(np.array(result.losses) / theirs[best].losses - 1).max()
+        if not gap < (5e-2 if ON_GPU else 1e-3):
+            sys.exit(f"The losses disagree. {name}: {result.losses}; {best}: {theirs[best].losses}")
+        took = seconds[name]
+        print(
+            f"{name:<29}{samples / took:>10.3f}{tokens / took:>10.1f}"
+            f"{result.peak_gib:>10.2f}{operations / took / rate:>9.0%}"
+            f"{seconds[best] / took:>7.2f}{gap:>10.0e}"
+        )
+    waited = sum(line["data_wait_seconds"] for line in lines) / sum(
+        line["step_seconds"] for line in lines
+    )
+    print(f"Our steps waited for data {waited:.2%} of the time.")
+    if ON_GPU and (peak := peak_flops(torch.device("cuda"))):
+        print(f"MFU: {operations / seconds['nemo_mm'] / peak:.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "work", choices=_RATES, help="`projector` is SFT with a frozen language model"
+    )
+    parser.add_argument("--model", choices=MODELS, default="tiny")
+    parser.add_argument("--data", help="default: generated")
+    parser.add_argument("--image-folder")
+    parser.add_argument("--samples", type=int, default=32, help="drawn from the data at random")
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument(
+        "--micro-batch-tokens", type=int, default=8192 if ON_GPU else 1024, help="ours"
+    )
+    parser.add_argument(
+        "--peer-micro-batches",
+        type=int,
+        nargs="+",
+        default=[2, 4] if ON_GPU else [1, 2],
+        help="its best counts",
+    )
+    parser.add_argument(
+        "--warm-up", type=int, default=2 if ON_GPU else 0, help="steps that are not timed"
+    )
+    parser.add_argument(
+        "--feature-cache", action="store_true", help="also run with it, cold and then warm"
+    )
+    parser.add_argument("--overrides", nargs="*", default=[], help="settings for our runs")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        comparison = Comparison(options, Path(scratch))
+        ours = {"nemo_mm": comparison.ours("plain")}
+        for state in (
+            ("cold", "warm")[: 1 if options.epochs > 1 else 2] if options.feature_cache else ()
+        ):
+            ours[f"nemo_mm, {state} feature cache"] = comparison.ours(
+                state, "model.data.feature_cache_gib=100"
+            )
+        tried = {
+            f"TRL, micro-batch {size}": comparison.theirs(size)
+            for size in options.peer_micro_batches
+        }
+        if not (theirs := {name: result for name, result in tried.items() if result}):
+            sys.exit("TRL ran out of memory at each of --peer-micro-batches.")
+        report(comparison, ours, theirs, options.warm_up)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""TRL's half of `against_trl`: one run, described by a JSON file. It imports none of our code."""
+
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset, Image, List
+from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+
+class Clock(TrainerCallback):
+    """Loading a step's data counts towards it."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_train_begin(self, *arguments: Any, **options: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+
+    on_step_end = on_train_begin
+
+
+def run(job: dict[str, Any]) -> dict[str, Any]:
+    on_gpu, is_dpo = torch.cuda.is_available(), job["work"] == "dpo"
+    frozen = torch.bfloat16 if on_gpu else torch.float32
+    model = AutoModelForImageTextToText.from_pretrained(job["model"], dtype=torch.float32)
+    model.requires_grad_(job["work"] != "projector")
+    model.model.multi_modal_projector.requires_grad_(True)
+    model.model.vision_tower.requires_grad_(False).to(frozen)
+    settings = {
+        "output_dir": job["folder"],
+        "max_steps": job["steps"],
+        "per_device_train_batch_size": job["micro_batch"],
+        "gradient_accumulation_steps": job["batch"] // job["micro_batch"],
+        "train_sampling_strategy": "sequential",
+        "learning_rate": job["lr"],
+        "lr_scheduler_type": "constant",
+        "adam_beta2": 0.95,
+        "optim": "adamw_torch_fused",
+        "bf16": on_gpu,
+        "use_cpu": not on_gpu,
+        "gradient_checkpointing": False,
+        "dataloader_num_workers": 8 if on_gpu else 0,
+        "max_length": None,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    clock = Clock()
+    common = {
+        "train_dataset": Dataset.from_list(job["rows"]).cast_column("images", List(Image())),
+        "processing_class": AutoProcessor.from_pretrained(job["model"]),
+        "callbacks": [clock],
+    }
+    if is_dpo:
+        reference = AutoModelForImageTextToText.from_pretrained(job["model"], dtype=frozen)
+        trainer = DPOTrainer(model, reference, DPOConfig(**settings), **common)
+    else:
+        trainer = SFTTrainer(model, SFTConfig(**settings), **common)
+    trainer.train()
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {
+        "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
+        "seconds": torch.tensor(clock.times, dtype=torch.float64).diff().tolist(),
+        "peak_gib": (torch.cuda.max_memory_allocated() if on_gpu else host) / 2**30,
+    }
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(run(json.loads(Path(sys.argv[1]).read_text()))))
