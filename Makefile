@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: $(VENV)/.installed
 	@rm -rf nemo_experiments/demo
@@ -14,13 +14,22 @@ demo: $(VENV)/.installed
 	@$(BIN)/nemo-mm evaluate nemo_experiments/demo --shuffle-media | tail -n 1
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs one GPU of 80 GB and no network. Where all is installed already: make gpu GPU_PYTHON=python
+GPU_PYTHON ?= $(BIN)/python
+GPU_BENCHMARK = $(GPU_PYTHON) -m benchmarks.against_trl --model 3b --samples 160 --batch 32
+
+gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.installed-dev)
+	$(GPU_PYTHON) -m pytest -m gpu
+	$(GPU_BENCHMARK) sft --peer-micro-batches 4
+	$(GPU_BENCHMARK) dpo --peer-micro-batches 2
 
 $(BIN)/uv:
 	@echo "Creating $(VENV)"

@@ -60,8 +60,9 @@ class Result(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
-        self._options, self._folder = options, folder
+    def __init__(self, options: argparse.Namespace, work: str, folder: Path) -> None:
+        self._options, self._work, self._folder = options, work, folder
+        folder.mkdir()
         recipe = MODELS[options.model]
         if options.model != "smol":
             recipe = [
@@ -77,7 +78,9 @@ class Comparison:
             ]
         )
         start = SavedModel.of(config)
-        export_model(start, folder / "model", dtype="bfloat16" if ON_GPU else "float32")
+        self._model = folder.parent / "model"
+        if not self._model.exists():
+            export_model(start, self._model, dtype="bfloat16" if ON_GPU else "float32")
         self._records, self._rows = self._samples(start)
         self.steps = len(self._rows) // options.batch
         self.metrics: list[dict[str, Any]] = []
@@ -87,7 +90,7 @@ class Comparison:
         for number in range(count):
             (folder / f"{number}.jpg").write_bytes(generated.photo(number % 64))
         return generated.write_json(
-            folder / "data.json", generated.records(count, count, self._options.work == "dpo")
+            folder / "data.json", generated.records(count, count, self._work == "dpo")
         ), folder
 
     def _samples(self, start: SavedModel) -> tuple[list[Any], list[Any]]:
@@ -129,12 +132,12 @@ class Comparison:
     def ours(self, name: str, *more: str) -> Result:
         options, folder = self._options, self._folder
         settings = {
-            "restore_from_path": folder / "model",
-            "objective": "dpo" if options.work == "dpo" else "sft",
-            "mm_cfg.llm.freeze": options.work == "projector",
+            "restore_from_path": self._model,
+            "objective": "dpo" if self._work == "dpo" else "sft",
+            "mm_cfg.llm.freeze": self._work == "projector",
             "global_batch_size": options.batch,
             "micro_batch_tokens": options.micro_batch_tokens,
-            "optim.lr": _RATES[options.work],
+            "optim.lr": _RATES[self._work],
             "optim.sched.name": "Constant",
             "data.data_path": generated.write_json(folder / "ordered.json", iter(self._records)),
             "data.dataloader_type": "single",
@@ -165,12 +168,12 @@ class Comparison:
             self._folder / "answer.json",
         )
         described = {
-            "work": options.work,
-            "lr": _RATES[options.work],
+            "work": self._work,
+            "lr": _RATES[self._work],
             "batch": options.batch,
             "micro_batch": micro_batch,
         }
-        places = {"model": str(self._folder / "model"), "folder": str(self._folder / "trl")}
+        places = {"model": str(self._model), "folder": str(self._folder / "trl")}
         job.write_text(json.dumps(described | places | {"steps": self.steps, "rows": self._rows}))
         if not _run(
             [sys.executable, str(Path(__file__).with_name("trl_side.py")), str(job), str(answer)],
@@ -210,6 +213,7 @@ def report(
     operations = sum(line["model_flops_per_second"] * line["step_seconds"] for line in lines)
     seconds = {name: sum(result.seconds[warm_up:]) for name, result in (ours | theirs).items()}
     best = min(theirs, key=seconds.__getitem__)
+    torch.cuda.empty_cache()
     print(f"{samples} samples; the machine multiplies matrices at {rate / 1e9:,.1f} GFLOP/s")
     print(" " * 29 + " samples/s  tokens/s  peak GiB  of rate  ratio  loss gap")
     for name, result in (ours | theirs).items():
@@ -230,12 +234,28 @@ def report(
         print(f"MFU: {operations / seconds['nemo_mm'] / peak:.1%}")
 
 
+def compare(comparison: Comparison, options: argparse.Namespace) -> None:
+    ours, theirs = {"nemo_mm": comparison.ours("plain")}, {}
+    states = ["cold"] if options.epochs > 1 else ["cold", "warm"]
+    for state in states if options.feature_cache else ():
+        cached = comparison.ours(state, "model.data.feature_cache_gib=100")
+        ours[f"nemo_mm, {state} feature cache"] = cached
+    for size in sorted(options.peer_micro_batches):
+        if not (result := comparison.theirs(size)):
+            print(f"TRL runs out of memory at micro-batch {size}; ", end="")
+            break
+        theirs[f"TRL, micro-batch {size}"] = result
+    if not theirs:
+        sys.exit("Lower --peer-micro-batches.")
+    report(comparison, ours, theirs, options.warm_up)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "work", choices=_RATES, help="`projector` is SFT with a frozen language model"
+        "works", nargs="+", choices=_RATES, help="`projector` is SFT with a frozen language model"
     )
     parser.add_argument("--model", choices=MODELS, default="tiny")
     parser.add_argument("--data", help="default: generated")
@@ -244,13 +264,13 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument(
-        "--micro-batch-tokens", type=int, default=8192 if ON_GPU else 1024, help="ours"
+        "--micro-batch-tokens", type=int, default=4096 if ON_GPU else 1024, help="ours"
     )
     parser.add_argument(
         "--peer-micro-batches",
         type=int,
         nargs="+",
-        default=[2, 4] if ON_GPU else [1, 2],
+        default=[1, 2, 4, 8] if ON_GPU else [1, 2],
         help="its best counts",
     )
     parser.add_argument(
@@ -262,21 +282,9 @@ def main() -> None:
     parser.add_argument("--overrides", nargs="*", default=[], help="settings for our runs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        comparison = Comparison(options, Path(scratch))
-        ours = {"nemo_mm": comparison.ours("plain")}
-        for state in (
-            ("cold", "warm")[: 1 if options.epochs > 1 else 2] if options.feature_cache else ()
-        ):
-            ours[f"nemo_mm, {state} feature cache"] = comparison.ours(
-                state, "model.data.feature_cache_gib=100"
-            )
-        tried = {
-            f"TRL, micro-batch {size}": comparison.theirs(size)
-            for size in options.peer_micro_batches
-        }
-        if not (theirs := {name: result for name, result in tried.items() if result}):
-            sys.exit("TRL ran out of memory at each of --peer-micro-batches.")
-        report(comparison, ours, theirs, options.warm_up)
+        for work in options.works:
+            print(f"{work}: ", end="", flush=True)
+            compare(Comparison(options, work, Path(scratch, work)), options)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import TypeVar
 
+__all__ = ["ConfigError", "DataError", "JobError", "UserError", "WeightsError"]
+
 T = TypeVar("T")
 
 

@@ -1,12 +1,17 @@
 import json
 import os
+from contextlib import contextmanager
 
 import pytest
+import torch
 
 from tests.support import samples
 
 # The tests run side by side, and the models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Only the tests marked `gpu` see one.
+GPUS = os.environ.setdefault("GPUS_OF_THE_TESTS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,12 +40,22 @@ def mixed_data(tmp_path_factory):
     return samples.write_mixed(tmp_path_factory.mktemp("mixed"))
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+@pytest.fixture
+def gpu():
+    """Within `with gpu():`, new ranks and commands see the GPUs."""
 
-        if not torch.cuda.device_count():
+    @contextmanager
+    def visible():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("CUDA_VISIBLE_DEVICES", GPUS)
+            if GPUS == "all":
+                patch.delenv("CUDA_VISIBLE_DEVICES")
+            yield
+
+    with visible():
+        if not torch.cuda.device_count():  # this asks NVML, and leaves CUDA untouched
             pytest.skip("no GPU")
+    return visible
 
 
 @pytest.fixture(scope="session")

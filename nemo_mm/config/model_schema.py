@@ -243,8 +243,8 @@ class ModelConfig:
     """Steps that FP8 scaling remembers."""
     fp8_amax_compute_algo: Literal["max", "most_recent"] = "max"
     """How the scaling factor follows from that history."""
-    gradient_accumulation_fusion: bool = False
-    """Add up weight gradients inside the matrix product. Needs Apex or Transformer Engine."""
+    gradient_accumulation_fusion: bool | Literal["auto"] = "auto"
+    """Add up weight gradients inside the matrix product. `auto`: on GPUs, with torch's layers."""
     native_amp_init_scale: Rate = 65536
     """The first loss scale under fp16."""
     native_amp_growth_interval: Positive = 1000

@@ -71,6 +71,13 @@ def _for_callers_in(package: str, name: str, replacement: Callable[[torch.Tensor
     setattr(torch.Tensor, name, method)
 
 
+def _gather_unequal(outputs: list[torch.Tensor], own: torch.Tensor, group: Any) -> None:
+    """Gloo gathers equal sizes only, and experts get unequal numbers of tokens."""
+    outputs[group.rank()].copy_(own)
+    for rank, output in enumerate(outputs):
+        torch.distributed.broadcast(output, group=group, group_src=rank)
+
+
 @cache
 def install() -> None:
     for package in _USED_PACKAGES:
@@ -90,6 +97,9 @@ def install() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
+    vars(sys.modules["megatron.core.tensor_parallel.mappings"])["torch"] = _Patched(
+        stand_in, {"distributed": _Patched(torch.distributed, {"all_gather": _gather_unequal})}
+    )
     # These two reach past `torch.cuda`, to the device's generator.
     vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
         _get_cuda_rng_state=cuda["get_rng_state"], _set_cuda_rng_state=cuda["set_rng_state"]

@@ -142,7 +142,9 @@ def _speed_options(shape: DecoderShape, model: ModelConfig, machine: Machine) ->
     options: dict[str, Any] = {
         "bias_activation_fusion": machine.on_gpu and shape.gated,
         "bias_dropout_fusion": machine.on_gpu and bool(shape.bias or model.hidden_dropout),
-        "gradient_accumulation_fusion": model.gradient_accumulation_fusion,
+        "gradient_accumulation_fusion": machine.on_gpu and not machine.transformer_engine
+        if model.gradient_accumulation_fusion == "auto"
+        else model.gradient_accumulation_fusion,
     }
     if model.fp8:
         same = ("fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo")

@@ -105,14 +105,11 @@ def _check_requests(
             "model.fp8=true needs Transformer Engine, an Ada, Hopper or later GPU, and a 16-bit "
             f"trainer.precision. {_GET_TE}, or set model.fp8=false."
         )
-    has_fused_sum = (uses_te and not model.peft.peft_scheme) or (
-        on_gpu and is_installed("fused_weight_gradient_mlp_cuda")
-    )
-    if model.gradient_accumulation_fusion and not has_fused_sum:
+    if model.gradient_accumulation_fusion is True and not on_gpu:
         raise ConfigError(
-            "model.gradient_accumulation_fusion=true needs a GPU, and Transformer Engine or "
-            "NVIDIA's "
-            f"Apex built with --cuda_ext (not the `apex` of PyPI). {_GET_TE}, or set it to false."
+            "model.gradient_accumulation_fusion=true needs a GPU, where Transformer Engine, "
+            "NVIDIA's Apex or torch does the work. Install a CUDA build of torch on a machine "
+            "with one, or set it to auto."
         )
     if on_gpu and dtype == torch.bfloat16 and capability < (8, 0):
         raise ConfigError("This GPU has no bf16. Set trainer.precision=16 or 32.")

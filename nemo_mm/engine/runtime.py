@@ -15,7 +15,7 @@ from torch import Tensor
 from nemo_mm.config.layout import Layout
 from nemo_mm.config.schema import TrainerConfig
 from nemo_mm.data.workers import usable_cpus
-from nemo_mm.engine import cpu_stand_in, workarounds
+from nemo_mm.engine import cpu_stand_in, fused_gradients, workarounds
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.engine.rendezvous import meet
@@ -121,6 +121,8 @@ class Runtime:
 def _set_up_device(machine: Machine, ranks: Ranks) -> None:
     if machine.on_gpu:
         torch.cuda.set_device(machine.device)
+        torch.backends.cudnn.allow_tf32 = False  # float32 means the same as on a CPU
+        fused_gradients.install()
         return
     cpu_stand_in.install()
     if "OMP_NUM_THREADS" not in os.environ:

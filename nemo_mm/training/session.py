@@ -12,11 +12,11 @@ from nemo_mm.config.checkpoint import Checkpoint
 from nemo_mm.engine.kernel_check import check_attention, check_compiled
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.runtime import Runtime
-from nemo_mm.engine.tensor_files import StoredTensors
 from nemo_mm.errors import JobError
 from nemo_mm.files import fingerprint, locked, write_json, write_text
 from nemo_mm.models.assembly import Model, build_model
 from nemo_mm.training import resume
+from nemo_mm.training.agreement import check_ranks_agree
 from nemo_mm.training.batches import Batches
 from nemo_mm.training.job import Job
 from nemo_mm.training.loop import Loop
@@ -41,7 +41,7 @@ def run_job(job: Job, machine: Machine) -> None:
     with ExitStack() as stack:
         runtime = stack.enter_context(Runtime(job.ranks, job.layout, machine, config.trainer))
         watchdog = stack.enter_context(Watchdog(runtime.store.clone(), job.ranks, config.trainer))
-        _check_ranks_agree(job, runtime)
+        check_ranks_agree(job, runtime)
         with runtime.together():
             if runtime.is_leader:
                 _claim(run, stack)
@@ -99,23 +99,17 @@ def _train(
         return REASONS[int(runtime.largest([stops.reason(0)])[0])]
 
     objective = _objective(job, runtime, model, saved)
-    if isinstance(objective, Dpo):
-        objective.set_up_reference(batches, lambda: bool(reason_to_stop()))
-    if not (reason := reason_to_stop() if isinstance(objective, Dpo) else None):
+    if not (reason := objective.set_up(batches, reason_to_stop)):
         stepper = Stepper(job, runtime, model, batches, objective)
         with runtime.together():
             if saved:
-                StoredTensors(saved.folder).fill(
-                    stepper.optimizer.shards(model.placements, with_copies=True)
-                )
-                stepper.optimizer.restore_counters(saved.manifest["optimizer"])
+                stepper.restore(saved)
             saver = stack.enter_context(
                 closing(Saver(job, runtime, model, stepper, referred, tower))
             )
             reporter = stack.enter_context(closing(Reporter(job, progress.step, runtime.is_leader)))
-        reason = Loop(
-            job, runtime, progress, batches, stepper, saver, reporter, stops, watchdog
-        ).run(stream)
+        loop = Loop(job, runtime, progress, batches, stepper, saver, reporter, stops, watchdog)
+        reason = loop.run(stream)
     stops.honoured()
     return reason
 
@@ -126,9 +120,7 @@ def _objective(job: Job, runtime: Runtime, model: Model, saved: Checkpoint | Non
         return Dpo(job, runtime, model, saved)
     if settings.objective == "reward":
         return Reward(
-            settings.reward,
-            bool(job.data.corpus.tally("formats")["rated videos"])
-            or len(settings.reward.eval_dim) > 1,
+            settings.reward, has_ratings="rated videos" in job.data.corpus.tally("formats")
         )
     return Objective()
 
@@ -141,24 +133,6 @@ def _cached_tower(job: Job, saved: Checkpoint | None) -> str | None:
         return saved.manifest["tower"]
     weights = Weights(job.architecture, (saved or job).config.model, job.cache)
     return fingerprint([weights.identity({"tower"}), replace(job.architecture.tower, aspect="")])
-
-
-def _check_ranks_agree(job: Job, runtime: Runtime) -> None:
-    """Nodes read their own files and caches. If those differ, so would the steps."""
-    own = {
-        "data": [part.digest for part in job.data.corpus.parts],
-        "samples, as when media are missing": job.data.corpus.lengths.tobytes().hex(),
-        "tokenizer": job.processor.tokenizer.fingerprint(),
-        "model": [job.layout, job.layers, job.architecture.decoder, job.architecture.tower],
-        "settings": [job.schedule, job.config.model.seed, job.config.model.global_batch_size],
-    }
-    views = runtime.gather({name: fingerprint(value) for name, value in own.items()})
-    for name in own:
-        if other := next((rank for rank, v in enumerate(views) if v[name] != views[0][name]), 0):
-            raise JobError(
-                f"Rank {other} and rank 0 differ in their {name}. Give every node the same "
-                "files, command line and version of nemo_mm."
-            )
 
 
 def _claim(run: Path, stack: ExitStack) -> None:

@@ -8,12 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from nemo_mm.config.architecture import part_of
+from nemo_mm.config.checkpoint import Checkpoint
 from nemo_mm.config.costs import Work
 from nemo_mm.data.batches.loader import StepBatch
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.optimizer import Optimizer, Update
 from nemo_mm.engine.pipeline import run_schedule, wrap_for_training
 from nemo_mm.engine.runtime import Runtime
+from nemo_mm.engine.tensor_files import StoredTensors
 from nemo_mm.models.assembly import Model
 from nemo_mm.training.batches import Batches
 from nemo_mm.training.job import Job
@@ -32,6 +34,7 @@ class Stepper:
         self, job: Job, runtime: Runtime, model: Model, batches: Batches, objective: Objective
     ) -> None:
         self._job, self._runtime, self._batches, self.objective = job, runtime, batches, objective
+        self._placements = model.placements
         self._models = wrap_for_training(model.chunks, job.config.model.optim)
         rates = {
             parameter: _relative_rate(job, placement.key)
@@ -39,6 +42,10 @@ class Stepper:
         }
         self.optimizer = Optimizer(self._models, job.config, runtime.machine, rates)
         model.chunks[0].config.grad_scale_func = self.optimizer.scale_loss
+
+    def restore(self, saved: Checkpoint) -> None:
+        StoredTensors(saved.folder).fill(self.optimizer.shards(self._placements, with_copies=True))
+        self.optimizer.restore_counters(saved.manifest["optimizer"])
 
     def train(self, batch: StepBatch, step: int, lr: float) -> tuple[Measured, Update]:
         self._runtime.seed(self._job.config.model.seed, step)

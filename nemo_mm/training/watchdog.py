@@ -112,7 +112,7 @@ class Watchdog:
 
 
 def _is_lost_peer(error: BaseException | None) -> bool:
-    is_from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+    is_from_gloo = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
     return is_from_gloo or isinstance(error, dist.DistNetworkError | dist.DistStoreError)
 
 

@@ -83,7 +83,7 @@ def test_a_missing_picture_stops_the_run_before_step_1(one_broken):
     [
         ("model.transformer_engine=true", "needs a GPU and Transformer Engine"),
         ("model.fp8=true", "model.fp8=true needs Transformer Engine"),
-        ("model.gradient_accumulation_fusion=true", "Apex built with --cuda_ext"),
+        ("model.gradient_accumulation_fusion=true", "needs a GPU"),
         ("model.data.conv_template=lama_3", "Did you mean llama_3?"),
         ("model.data.formatting=alpacca", "Did you mean alpaca?"),
         ("model.data.image_folder=nowhere", "nowhere does not exist"),

@@ -156,9 +156,7 @@ def test_every_key_of_neva_is_known():
     assert not ours & {*foreign_keys.FIXED, *foreign_keys.IGNORED}
 
 
-@pytest.mark.parametrize(
-    "name", ["neva_config", "neva_finetune", "llava_config", "video_neva_config"]
-)
+@pytest.mark.parametrize("name", NEVA)
 def test_nevas_own_files_compose_with_one_notice(name, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("nemo_mm"), "propagate", True)
     values = neva_values(name)

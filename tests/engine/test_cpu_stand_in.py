@@ -64,7 +64,7 @@ def _optimizer_groups(overrides):
     from tests.support.models import built
 
     with built(overrides) as (job, runtime, model):
-        (part,) = Stepper(job, runtime, model).optimizer._parts
+        (part,) = Stepper(job, runtime, model, None, None).optimizer._parts
         return type(part).__name__, [group["fused"] for group in part.optimizer.param_groups]
 
 

@@ -1,6 +1,5 @@
 """The GPU's kernels. Without a GPU, their calls are checked on fake tensors."""
 
-import importlib.util
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +10,7 @@ from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.sample import Sample
 from nemo_mm.errors import ConfigError
 from tests.support import models
-from tests.support.ranks import INTERLEAVED, PP2, SP, TP2, curve, run_ranks, settings, train
+from tests.support.ranks import run_ranks, settings
 
 
 def _check(overrides, fault):
@@ -94,20 +93,3 @@ def _on_fake_tensors(overrides):
 def test_a_micro_batch_runs_through_flash_attention_without_waiting_for_the_device(mixed_data):
     overrides = settings("run", mixed_data, "trainer.precision=bf16")
     assert run_ranks(1, _on_fake_tensors, overrides) == [(True, torch.float32, {torch.bfloat16})]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("engine", ["false", "true"])
-@pytest.mark.parametrize(
-    "layout", [(1,), (2,), (2, TP2, SP), (2, PP2, INTERLEAVED)], ids=["one", "dp2", "tp2", "pp2"]
-)
-def test_a_gpu_follows_the_cpu(layout, engine, mixed_data):
-    if torch.cuda.device_count() < layout[0]:
-        pytest.skip(f"needs {layout[0]} GPUs")
-    if engine == "true" and not importlib.util.find_spec("transformer_engine"):
-        pytest.skip("needs Transformer Engine")
-    on_gpu = ("trainer.accelerator=gpu", f"model.transformer_engine={engine}", *layout[1:])
-    expected = curve(train("cpu", mixed_data))
-    assert curve(train("bf16", mixed_data, *on_gpu, ranks=layout[0])) == pytest.approx(
-        expected, rel=0.03
-    )

@@ -61,7 +61,8 @@ def test_common_starts_are_computed_once(mixed_data):
 def test_a_long_system_text_is_shared_in_training(mixed_data):
     system = "model.data.conv_template=v1", "model.micro_batch_tokens=4096"
     shared, separate = (
-        train(on, mixed_data, *system, f"model.data.share_starts={on}") for on in ("true", "false")
+        train(f"run_{on}", mixed_data, *system, f"model.data.share_starts={on}")
+        for on in ("true", "false")
     )
     assert curve(shared) == pytest.approx(curve(separate), rel=1e-4)
     assert (

@@ -172,3 +172,13 @@ def test_a_playlist_opens_no_other_file():
     Path("list.mp4").write_text("ffconcat version 1.0\nfile secret.mp4\n")
     with pytest.raises(DataError, match="not video"):
         open_media(".").video("list.mp4", 2)
+
+
+def test_a_title_that_is_not_utf8_does_no_harm():
+    with av.open("a.mp4", "w") as container:
+        container.metadata["title"] = "TITLE"
+        stream = container.add_stream("libx264", 8, width=32, height=32)
+        for frame in [*map(av.VideoFrame.from_image, greys(4)), None]:
+            container.mux(stream.encode(frame))
+    Path("a.mp4").write_bytes(Path("a.mp4").read_bytes().replace(b"TITLE", b"caf\xe9s"))
+    assert len(open_media(".").video("a.mp4", 2)) == 2

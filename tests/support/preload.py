@@ -1,6 +1,9 @@
 """Imported once by the process that the test ranks are forked from."""
 
+import os
 import warnings
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 with warnings.catch_warnings(action="ignore"):
     import torch.utils.tensorboard  # noqa: F401

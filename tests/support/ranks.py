@@ -7,8 +7,12 @@ import socket
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
+
+import psutil
+import torch
 
 from nemo_mm.config import load_config
 from nemo_mm.errors import UserError
@@ -16,6 +20,7 @@ from nemo_mm.training.reports.metrics_file import read_metrics
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
+GPU_CONTEXT = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
 
 
 def free_port():
@@ -37,15 +42,24 @@ def _rank_main(environment, folder, function, arguments, pipe):
         pipe.send(RuntimeError(traceback.format_exc()))
 
 
+def _as_own_node(rank):
+    """NCCL lets ranks share a GPU if it takes them for different nodes. They talk over loopback."""
+    nccl = {"NCCL_HOSTID": f"node{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return nccl | {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+
+
 class Group:
     def __init__(self, size, function, *arguments, environment=None):
         job = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         self.processes, self._pipes = [], []
+        on_gpu = os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+        context = GPU_CONTEXT if on_gpu else CONTEXT
         for rank in range(size):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank), **(environment or {})}
-            receiver, sender = CONTEXT.Pipe(duplex=False)
+            own |= _as_own_node(rank) if on_gpu and size > torch.cuda.device_count() else {}
+            receiver, sender = context.Pipe(duplex=False)
             call = (os.environ | job | own, Path.cwd(), function, arguments, sender)
-            self.processes.append(CONTEXT.Process(target=_rank_main, args=call))
+            self.processes.append(context.Process(target=_rank_main, args=call))
             self.processes[-1].start()
             sender.close()
             self._pipes.append(receiver)
@@ -70,6 +84,11 @@ class Group:
 
     def kill(self):
         for process in self.processes:
+            with suppress(psutil.NoSuchProcess):  # Megatron's own save leaves a helper behind
+                for child in (
+                    psutil.Process(process.pid).children(True) if process.is_alive() else ()
+                ):
+                    child.kill()
             process.kill()
             process.join()
 

@@ -34,12 +34,10 @@ def opened(file: BinaryIO, name: str) -> Iterator[Any]:
     check_whole(file, name)
     try:
         options = {"format_whitelist": _FORMATS}
+        # Before version 19, a title that is not UTF-8 is an error by default.
+        lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
         with av.open(
-            file,
-            "r",
-            container_options=options,
-            timeout=TIME_LIMIT_SECONDS,
-            metadata_errors="ignore",
+            file, "r", container_options=options, timeout=TIME_LIMIT_SECONDS, **lenient
         ) as container:
             yield container
     except av.FFmpegError as error:

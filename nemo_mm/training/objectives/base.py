@@ -1,7 +1,7 @@
 """What the loop asks of an objective. Supervised fine-tuning is the plainest one."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,9 @@ from nemo_mm.data.batches.micro_batch import MicroBatch
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.shards import Shard
 from nemo_mm.objectives.sft import answer_losses
+
+if TYPE_CHECKING:
+    from nemo_mm.training.batches import Batches
 
 Rows = dict[str, Tensor | NDArray[Any]]
 """Columns with a row per answer or pair. `item`, the summed `loss` and its `weight` are needed."""
@@ -22,6 +25,10 @@ class Objective:
     wants = "log_probs"
     passes = 1
     """How often a micro-batch may go through the model."""
+
+    def set_up(self, batches: "Batches", reason_to_stop: Callable[[], str | None]) -> str | None:
+        """A collective, while the optimizer takes no memory yet. Returns why it gave up, if so."""
+        return None
 
     def weight(self, batch: MicroBatch) -> int:
         """The micro-batch's share of the step's divisor."""

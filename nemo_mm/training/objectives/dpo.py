@@ -1,9 +1,7 @@
 """DPO within a step: the reference's scores, the loss, its state and its metrics."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +9,6 @@ import torch
 from torch import Tensor
 
 from nemo_mm.config.checkpoint import Checkpoint
-from nemo_mm.data.progress import counting
-from nemo_mm.data.sample import Ids
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.pipeline import run_forward
 from nemo_mm.engine.runtime import Runtime
@@ -27,11 +23,7 @@ from nemo_mm.training.job import Job
 from nemo_mm.training.objectives.base import PairObjective, Rows, Table
 from nemo_mm.training.objectives.game_log import write_game_log
 from nemo_mm.training.objectives.reference import OtherModel, Reference, reference_weights
-from nemo_mm.training.objectives.score_cache import ScoreCache
-
-log = logging.getLogger(__name__)
-
-_PIECE_SECONDS = 30.0
+from nemo_mm.training.objectives.scoring import Scorer
 
 
 class Dpo(PairObjective):
@@ -50,23 +42,27 @@ class Dpo(PairObjective):
         self._live_scores: dict[DeviceBatch, Tensor] = {}
         self._nll_scale, self._is_training = 0.0, True
         self._unreported: dict[str, float] = {}
-        self.passes = 1 + (not options.reference_free)
 
-    def set_up_reference(self, batches: Batches, should_stop: Callable[[], bool]) -> None:
-        """A collective, while the optimizer takes no memory yet."""
-        options = self._options
+    def set_up(self, batches: Batches, reason_to_stop: Callable[[], str | None]) -> str | None:
+        options, reason = self._options, None
         if options.reference_free:
-            return
+            return None
         is_cached = options.precompute_ref_log_probs
         if is_cached is None:
             is_cached = not (self._job.architecture.lora or options.sync_ref_model)
         if is_cached:
-            began = time.perf_counter()
-            self._fill_cache(batches, should_stop)
+            began, scorer = (
+                time.perf_counter(),
+                Scorer(self._job, self._runtime, self._policy, batches),
+            )
+            with self._runtime.together():
+                identity = self._identity or self._check_identity()
+            self._scores, reason = scorer.run(identity, self._load_reference, reason_to_stop)
             self._unreported = {"reference_seconds": time.perf_counter() - began}
         if not is_cached or options.generate_during_eval:
             self._reference = self._load_reference()
         self.passes = 1 + (not is_cached)
+        return reason
 
     def _check_identity(self) -> str:
         weights = reference_weights(self._job)
@@ -87,65 +83,6 @@ class Dpo(PairObjective):
                 self._check_identity()
                 reference.load(reference_weights(self._job))
         return reference
-
-    def _fill_cache(self, batches: Batches, should_stop: Callable[[], bool]) -> None:
-        job, runtime, options = self._job, self._runtime, self._options
-        items, scores = batches.items_ahead(), None
-        with runtime.together():
-            model = replace(job.architecture, origins=[], tokenizer=None, template=None)
-            key = fingerprint(
-                [
-                    self._identity or self._check_identity(),
-                    model,
-                    job.vocabulary.size,
-                    runtime.machine.dtype,
-                    options.ld_alpha,
-                    options.loss_type == "ipo",
-                ]
-            )
-            homes = (job.config.exp_manager.run_folder, job.cache)
-            cache = ScoreCache(job.data.corpus, [home / "reference" / key for home in homes])
-            if runtime.is_leader:
-                scores = cache.read(items)
-        self._scores = scores = runtime.broadcast(scores, source=0)
-        missing = batches.without_broken(items[np.isnan(scores[items, 0])])
-        log.info(
-            "Reference  %s pairs are in the cache, %s to score",
-            f"{len(items) - len(missing):,}",
-            f"{len(missing):,}",
-        )
-        if len(missing):
-            self._score(missing, cache, batches, should_stop)
-
-    def _score(
-        self, items: Ids, cache: ScoreCache, batches: Batches, should_stop: Callable[[], bool]
-    ) -> None:
-        reference, runtime, scores = self._load_reference(), self._runtime, self._scores
-        assert scores is not None
-        piece, written = list[int](), time.monotonic()
-        with counting("Scoring the reference", "pairs", is_shown=runtime.is_leader) as advance:
-            for step in batches.once(items):
-                micro = batches.on_device(step, self)
-                found = zip(micro, reference.score(self._policy.chunks, micro), strict=False)
-                own = [
-                    (batch.host.answers()[0][::2], values.cpu().numpy()) for batch, values in found
-                ]
-                batches.keep_features(micro)
-                for pairs, values in (
-                    entry
-                    for rank in runtime.gather(own if runtime.tensor_rank == 0 else [])
-                    for entry in rank
-                ):
-                    scores[pairs] = values
-                    piece += pairs.tolist()
-                advance(len(step.items))
-                if should_stop():
-                    break
-                if runtime.is_leader and time.monotonic() - written > _PIECE_SECONDS:
-                    cache.write(piece, scores)
-                    piece, written = [], time.monotonic()
-        if runtime.is_leader:
-            cache.write(piece, scores)
 
     def prepare(self, models: Sequence[Any], batches: Sequence[DeviceBatch], train: bool) -> None:
         self._is_training = train

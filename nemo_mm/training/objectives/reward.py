@@ -10,9 +10,11 @@ from nemo_mm.training.objectives.base import PairObjective, Rows, Table
 
 
 class Reward(PairObjective):
-    def __init__(self, options: RewardConfig, names_dimensions: bool) -> None:
+    def __init__(self, options: RewardConfig, has_ratings: bool) -> None:
         self._options = options
-        self._suffixes = [f"_{name}" * names_dimensions for name in options.eval_dim]
+        self._suffixes = [
+            f"_{name}" * (has_ratings or len(options.eval_dim) > 1) for name in options.eval_dim
+        ]
 
     def loss(self, output: Tensor, batch: DeviceBatch) -> tuple[Tensor, Rows]:
         host, (items, answers) = batch.host, batch.host.answers()

@@ -3,10 +3,12 @@
 import resource
 import sys
 import time
+from typing import TYPE_CHECKING
 
 import torch
 
-from nemo_mm.engine.runtime import Runtime
+if TYPE_CHECKING:
+    from nemo_mm.engine.runtime import Runtime
 
 # Dense bf16 TFLOP/s, from NVIDIA's data sheets. The first name that fits counts.
 _PEAKS = {
@@ -38,7 +40,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def speed_metrics(
-    runtime: Runtime, operations: float, tokens: int, began: float, waited: float
+    runtime: "Runtime", operations: float, tokens: int, began: float, waited: float
 ) -> dict[str, float]:
     """A collective. The operations are those of the policy, without padding and recomputation."""
     device = runtime.machine.device

@@ -1,0 +1,37 @@
+"""What format 1 stored opens in every later version, under either Megatron."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nemo_mm.training.reports.metrics_file import read_metrics
+from tests.support.models import logits
+from tests.support.ranks import TP2, curve, run_ranks, train_rank
+from tests.support.samples import GOLDEN
+
+QUESTION = {"image": "0.png", "prompt": "Why?"}
+
+
+@pytest.fixture(autouse=True)
+def _stored():
+    shutil.copytree(GOLDEN / "formats/1", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("writer", "layout"), [("megatron_0.16", (2, TP2)), ("megatron_0.21", (1,))]
+)
+def test_a_checkpoint_resumes(writer, layout):
+    overrides = ["+conf=settings.yaml", f"exp_manager.explicit_log_dir={writer}", *layout[1:]]
+    run_ranks(layout[0], train_rank, overrides)
+    found = read_metrics(Path(writer, "metrics.jsonl"))
+    assert [line["step"] for line in found] == [3, 4]
+    assert curve(found) == pytest.approx(curve(read_metrics(Path("unbroken.jsonl"))[2:]), rel=1e-4)
+
+
+@pytest.mark.parametrize("location", ["export", "megatron_0.21"])
+def test_an_export_and_a_checkpoint_give_their_logits(location):
+    np.testing.assert_allclose(
+        logits(location, QUESTION)[0][-1], np.load("last_logits.npy"), atol=1e-4
+    )
