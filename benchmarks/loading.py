@@ -25,70 +25,60 @@ from nemo_mm.data.media.library import MediaLibrary
 _BATCH = 16
 
 
-def rate(load: Callable[[list[str]], Any], names: list[str], repeats: int) -> float:
-    """Pictures a second, in the best of several passes."""
-    seconds = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        for start in range(0, len(names), _BATCH):
-            load(names[start : start + _BATCH])
-        seconds.append(time.perf_counter() - began)
-    return len(names) / min(seconds)
+def rate(load: Callable[[list[str]], Any], names: list[str]) -> float:
+    """Pictures a second."""
+    began = time.perf_counter()
+    for start in range(0, len(names), _BATCH):
+        load(names[start : start + _BATCH])
+    return len(names) / (time.perf_counter() - began)
 
 
-def compare(tar: Path, cache: str, repeats: int) -> None:
-    overrides = [
-        "+conf=demo",
-        "model.mm_cfg.vision_encoder.crop_size=[336,336]",
-        f"model.data.cache_dir={cache}",
+def loader(tar: Path, cache: str, resize_with: str) -> Callable[[list[str]], Any]:
+    settings = [
+        "mm_cfg.vision_encoder.crop_size=[336,336]",
+        f"data.cache_dir={cache}",
+        f"data.resize_with={resize_with}",
     ]
-    model = load_config(overrides).model
+    model = load_config(["+conf=demo", *(f"model.{setting}" for setting in settings)]).model
     library = MediaLibrary(
         model, describe_model(model), SourceOptions(image_folder=str(tar)), Path()
     )
+    return lambda names: np.concatenate(
+        [library.load(library.describe("image", name, set())) for name in names]
+    )
 
-    def ours(names: list[str]) -> Any:
-        return np.concatenate(
-            [library.load(library.describe("image", name, set())) for name in names]
-        )
 
-    with tarfile.open(tar) as archive:
-        members = {member.name: member for member in archive if member.isfile()}
-        own = rate(ours, list(members), repeats)
-        print(f"{'nemo_mm':<38}{own:6.0f} pictures/s")
-        for kind in (CLIPImageProcessorPil, CLIPImageProcessor):
-            processor = kind(size={"shortest_edge": 336}, crop_size=336)
+def compare(
+    archive: tarfile.TarFile, ours: Callable[[list[str]], Any], kind: Any, repeats: int
+) -> str:
+    members = {member.name: member for member in archive.getmembers() if member.isfile()}
+    processor, names = kind(size={"shortest_edge": 336}, crop_size=336), list(members)
 
-            def theirs(names: list[str], processor: Any = processor) -> Any:
-                pictures = [Image.open(archive.extractfile(members[name])) for name in names]
-                return processor(pictures, return_tensors="pt").pixel_values
+    def theirs(names: list[str]) -> Any:
+        pictures = [Image.open(archive.extractfile(members[name])) for name in names]
+        return processor(pictures, return_tensors="pt").pixel_values
 
-            first = list(members)[:4]
-            as_bytes = (
-                theirs(first).permute(0, 2, 3, 1).numpy() * processor.image_std
-                + processor.image_mean
-            ) * 255
-            assert np.abs(as_bytes - ours(first)).mean() < 0.5, "the two give different pictures"
-            other = rate(theirs, list(members), repeats)
-            print(
-                f"{'transformers, ' + processor.backend:<38}{other:6.0f} pictures/s; ours is "
-                f"{own / other:.2f}x"
-            )
+    values = (
+        theirs(names[:4]).permute(0, 2, 3, 1).numpy() * processor.image_std + processor.image_mean
+    )
+    assert np.abs(values * 255 - ours(names[:4])).max() < 0.01, "the two give different pictures"
+    own, other = np.max([[rate(load, names) for load in (ours, theirs)] for _ in range(repeats)], 0)
+    return f"{own:.0f} pictures/s, and transformers {other:.0f}; ours is {own / other:.2f}x"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tar", type=Path, help="default: generated photos of 640 x 480")
     parser.add_argument("--pictures", type=int, default=128)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=5, help="the best counts")
     options = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        compare(
-            options.tar or generated.write_tar(Path(scratch, "photos.tar"), options.pictures),
-            scratch,
-            options.repeats,
-        )
+        tar = options.tar or generated.write_tar(Path(scratch, "photos.tar"), options.pictures)
+        with tarfile.open(tar) as archive:
+            for library, kind in (("pillow", CLIPImageProcessorPil), ("torch", CLIPImageProcessor)):
+                ours = loader(tar, scratch, library)
+                print(f"Resizing with {library}: {compare(archive, ours, kind, options.repeats)}")
 
 
 if __name__ == "__main__":

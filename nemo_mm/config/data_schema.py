@@ -128,6 +128,8 @@ class DataConfig(SourceOptions):
 
     image_aspect_ratio: Literal["square", "pad", "keep"] | None = None
     """The tower's own resizing (the default), padding to a square first, or no crop at all."""
+    resize_with: Literal["pillow", "torch"] = "pillow"
+    """`torch` is quicker, and equals torchvision; a few values differ from Pillow's by 1 in 255."""
     image_max_pixels: Positive | None = None
     """Shrink larger pictures to this area first."""
     image_min_pixels: Positive | None = None

@@ -156,12 +156,16 @@ def _convert_scalar(hint: Any, value: Any) -> Any:
 
 def check_agreement(key: str, settings: Any, found: Any, names: Iterable[str], origin: str) -> None:
     """A setting that follows from a pretrained model must be null, or have the model's value."""
-    for name in names:
-        if getattr(settings, name) not in (None, getattr(found, name)):
-            raise ConfigError(
-                f"{key}.{name}={getattr(settings, name)} conflicts with {origin}, which has "
-                f"{getattr(found, name)}. Set the key to null: it follows from that model."
-            )
+    if wrong := [
+        name for name in names if getattr(settings, name) not in (None, getattr(found, name))
+    ]:
+        conflicts = "\n".join(
+            f"{key}.{name}={getattr(settings, name)} conflicts with {origin}, which has "
+            f"{getattr(found, name)}."
+            for name in wrong
+        )
+        nulls = " ".join(f"{key}.{name}=null" for name in wrong)
+        raise ConfigError(f"{conflicts}\nSuch keys follow from that model, so set {nulls}")
 
 
 def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -86,6 +87,8 @@ def _start_worker(function: Callable[[Any], Any], parent: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):  # its threads do not survive the fork
+        torch.set_num_threads(1)
     _job.append(function)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 

@@ -62,8 +62,9 @@ def inspect_machine(
     on_gpu = device.type == "cuda"
     if not on_gpu:  # Megatron would import them, and take their GPU-only optimizers
         sys.modules.update(dict.fromkeys(["transformer_engine", "apex"]))  # type: ignore[arg-type]
-    if not model.compile_kernels:
-        torch.compiler.set_stance("force_eager")
+    if not (on_gpu and model.compile_kernels):
+        # Unlike `set_stance`, this also spares Megatron's decorators the import of the compiler.
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
     capability = torch.cuda.get_device_capability(device) if on_gpu else (0, 0)
     dtype = _DTYPES[(trainer.precision or ("bf16" if on_gpu else "32")).partition("-")[0]]
     uses_te = model.transformer_engine is not False and is_installed("transformer_engine")

@@ -125,16 +125,16 @@ def test_pixel_limits(size, limited, tower):
 
 
 @pytest.mark.parametrize("size", [(640, 427), (333, 500), (17, 300), (224, 224)])
-def test_pixels_equal_those_of_transformers(size, tower):
-    from transformers import CLIPImageProcessorPil, SiglipImageProcessorPil
+@pytest.mark.parametrize(("library", "suffix"), [("pillow", "Pil"), ("torch", "")])
+def test_pixels_equal_those_of_transformers(library, suffix, size, tower):
+    import transformers
 
     picture = noise_picture(0, *size)
-    for processor, short_side in (
-        (CLIPImageProcessorPil(), 224),
-        (SiglipImageProcessorPil(), None),
-    ):
+    for family, short_side in (("CLIP", 224), ("Siglip", None)):
+        processor = getattr(transformers, f"{family}ImageProcessor{suffix}")()
         expected = processor(picture, do_rescale=False, do_normalize=False).pixel_values[0]
-        found = Resizer(replace(tower, image_size=224, short_side=short_side))(picture, 224, 224)
+        shape = replace(tower, image_size=224, short_side=short_side)
+        found = Resizer(shape, library=library)(picture, 224, 224)
         np.testing.assert_array_equal(found.transpose(2, 0, 1), expected)
 
 

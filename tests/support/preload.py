@@ -1,9 +1,10 @@
 """Imported once by the process that the test ranks are forked from."""
 
+import gc
 import os
 import warnings
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
 
 with warnings.catch_warnings(action="ignore"):
     import torch.utils.tensorboard  # noqa: F401
@@ -13,3 +14,5 @@ with warnings.catch_warnings(action="ignore"):
 
     import nemo_mm.training.run
     import nemo_mm.training.session  # noqa: F401
+
+gc.freeze()  # else each rank's first collection would copy the whole heap

@@ -36,7 +36,9 @@ class MediaLibrary:
             "image": (data.image_min_pixels, data.image_max_pixels),
             "video": (data.video_min_pixels, data.video_max_pixels),
         }
-        self._resizers = {kind: Resizer(tower, *limits[kind]) for kind in limits if tower}
+        self._resizers = {
+            kind: Resizer(tower, *limits[kind], data.resize_with) for kind in limits if tower
+        }
         self._sampling = video.Sampling(
             num_frames=data.num_frames,
             fps=data.video_fps,

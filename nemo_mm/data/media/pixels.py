@@ -10,6 +10,7 @@ from PIL import Image
 from nemo_mm.config.tower_shape import TowerShape
 
 _KEEP_SHORT, _KEEP_LONG = 224, 448  # NeVA's bounds, whatever the tower
+_TORCH_MODES = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
 _MAX_STRETCH = 64  # beyond this ratio of sides, resizing all of a strip could fill the memory
 
 
@@ -18,6 +19,7 @@ class Resizer:
     tower: TowerShape
     min_pixels: int | None = None
     max_pixels: int | None = None
+    library: str = "pillow"
 
     def input_size(self, width: int, height: int) -> tuple[int, int]:
         """Height and width of the tower's input, for a picture of this size."""
@@ -46,8 +48,20 @@ class Resizer:
                 _with_long_side(*image.size, self.tower.long_side), self.tower.resample
             )
         if self.tower.aspect == "keep" or self.tower.short_side is None:
+            return self._resize(image, width, height)
+        return self._resize_and_crop(image, self.tower.short_side)
+
+    def _resize(self, image: Image.Image, width: int, height: int) -> NDArray[np.uint8]:
+        mode = _TORCH_MODES.get(Image.Resampling(self.tower.resample))
+        if self.library == "pillow" or mode is None:
             return np.asarray(image.resize((width, height), self.tower.resample))
-        return np.asarray(self._resize_and_crop(image, self.tower.short_side))
+        import torch
+
+        pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+        resized = torch.nn.functional.interpolate(
+            pixels, (height, width), mode=mode, antialias=True
+        )
+        return resized[0].permute(1, 2, 0).numpy()
 
     def _pad(self, image: Image.Image) -> Image.Image:
         if max(image.size) > _MAX_STRETCH * self.tower.image_size:
@@ -57,12 +71,13 @@ class Resizer:
         square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
         return square
 
-    def _resize_and_crop(self, image: Image.Image, short_side: int) -> Image.Image:
+    def _resize_and_crop(self, image: Image.Image, short_side: int) -> NDArray[np.uint8]:
         short, side = min(image.size), self.tower.image_size
         if max(image.size) > _MAX_STRETCH * short:
             image = _centre(image, *(min(length, 8 * short) for length in image.size))
         width, height = (int(short_side * length / short) for length in image.size)
-        return _centre(image.resize((width, height), self.tower.resample), side, side)
+        left, top = (width - side) // 2, (height - side) // 2
+        return self._resize(image, width, height)[top : top + side, left : left + side]
 
 
 def _with_long_side(width: int, height: int, side: int) -> tuple[int, int]:
