@@ -84,7 +84,7 @@ def _epoch(overrides: list[str]) -> tuple[dict[str, float], list[float]]:
 
 
 def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(function, *arguments).result()
 
 

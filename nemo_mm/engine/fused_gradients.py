@@ -4,6 +4,7 @@ That saves writing each gradient in 16 bits and reading it back, in every micro-
 """
 
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import layers
@@ -13,8 +14,8 @@ from torch import Tensor
 def add_weight_gradient(inputs: Tensor, upstream: Tensor, total: Tensor) -> None:
     """`inputs` [..., in] and `upstream` [..., out] are added to `total` [out, in]."""
     if inputs.numel():  # an expert may get no tokens
-        upstream, inputs = upstream.flatten(0, -2), inputs.flatten(0, -2)
-        torch.addmm(total, upstream.T, inputs, out_dtype=total.dtype, out=total)
+        wider: dict[str, Any] = {} if inputs.dtype == total.dtype else {"out_dtype": total.dtype}
+        torch.addmm(total, upstream.flatten(0, -2).T, inputs.flatten(0, -2), **wider, out=total)
 
 
 def install() -> None:

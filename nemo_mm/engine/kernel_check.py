@@ -1,4 +1,4 @@
-"""Before step 1, compare the attention kernel and the compiled ones with plain torch."""
+"""Before step 1, compare the GPU's kernels with plain torch."""
 
 from copy import copy
 from dataclasses import replace
@@ -12,6 +12,7 @@ from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.sample import Sample
 from nemo_mm.engine.attention import AttentionSettings, PackedAttention, rotate
 from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.fused_gradients import add_weight_gradient
 from nemo_mm.engine.head import logit_gradients, summarise_logits
 from nemo_mm.errors import ConfigError, first_line
 
@@ -54,6 +55,20 @@ def check_compiled(device: torch.device, dtype: torch.dtype) -> None:
                 f"The compiled {function.__name__} fails here ({first_line(failure)}). Install gcc "
                 "and Python's headers, or set model.compile_kernels=false."
             ) from failure
+
+
+def check_gradient_sums(device: torch.device, dtype: torch.dtype) -> None:
+    values = torch.randn(3, 16, 16, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    total, inputs, upstream = values.float().clone()
+    expected = total + upstream.T @ inputs
+    try:
+        add_weight_gradient(values[1], values[2], total)
+        torch.testing.assert_close(total, expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+    except (RuntimeError, TypeError, AssertionError) as failure:
+        raise ConfigError(
+            f"Adding up gradients inside the matrix product fails here ({first_line(failure)}). "
+            "Set model.gradient_accumulation_fusion=false."
+        ) from failure
 
 
 def check_attention(settings: AttentionSettings, config: Any, device: torch.device) -> None:

@@ -9,7 +9,7 @@ from typing import NoReturn
 import yaml
 
 from nemo_mm.config.checkpoint import Checkpoint
-from nemo_mm.engine.kernel_check import check_attention, check_compiled
+from nemo_mm.engine.kernel_check import check_attention, check_compiled, check_gradient_sums
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.errors import JobError
@@ -157,6 +157,8 @@ def _filled_model(job: Job, runtime: Runtime, saved: Checkpoint | None) -> tuple
     with runtime.together():
         if machine.on_gpu:
             check_compiled(machine.device, machine.dtype)
+        if model.chunks[0].config.gradient_accumulation_fusion:
+            check_gradient_sums(machine.device, machine.dtype)
         if machine.attention != "sdpa":
             check_attention(model.chunks[0].attention, model.chunks[0].config, machine.device)
         referred = load_weights(

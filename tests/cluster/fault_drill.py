@@ -26,6 +26,7 @@ def drill(folder, kills, seed):
         "exp_manager.checkpoint_callback_params.every_n_train_steps=2",
         "exp_manager.checkpoint_callback_params.save_top_k=0",
         "model.hidden_dropout=0.1",
+        "model.global_batch_size=4",
         "model.data.num_workers=1",
         *OVERLAP,
     )

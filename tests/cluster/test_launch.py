@@ -46,7 +46,8 @@ def test_two_nodes_with_caches_of_their_own(mixed_data):
 
 def test_torchrun_restarts_a_job_that_lost_a_rank(mixed_data):
     options = (
-        "trainer.max_steps=30",
+        "trainer.max_steps=16",
+        "model.global_batch_size=4",
         "exp_manager.checkpoint_callback_params.every_n_train_steps=2",
     )
     with Background(

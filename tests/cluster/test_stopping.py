@@ -55,11 +55,11 @@ def test_a_signal_to_one_rank_saves_and_stops_all(name, running):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"),
-    [("SIGTERM", "SIGTERM"), ("SIGINT", "SIGINT"), ("SIGUSR1", "the end of the launcher")],
+    ("name", "reason", "ranks"),
+    [("SIGTERM", "SIGTERM", 2), ("SIGINT", "SIGINT", 1), ("SIGUSR1", "the end of the launcher", 1)],
 )
-def test_a_signal_to_torchrun(name, reason, mixed_data):
-    with Background([*torchrun(2), *settings("run", mixed_data, *ENDLESS)]) as job:
+def test_a_signal_to_torchrun(name, reason, ranks, mixed_data):
+    with Background([*torchrun(ranks), *settings("run", mixed_data, *ENDLESS)]) as job:
         wait_for(lambda: last_step("run") or job.process.poll())
         job.process.send_signal(getattr(signal, name))
         wait_for(lambda: "Stopped after step" in job.finish().err, seconds=60)

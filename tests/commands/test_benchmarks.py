@@ -1,10 +1,23 @@
 """The benchmarks run in their smallest form, and their own checks hold. Nothing here is timed."""
 
+import importlib
+import io
+import os
 import sys
+from contextlib import redirect_stdout
 
 import pytest
 
-from tests.support.commands import ROOT, run
+from tests.support.ranks import run_ranks
+
+
+def _output(name, options):
+    for variable in ("RANK", "WORLD_SIZE"):
+        del os.environ[variable]
+    sys.argv = [name, *options]
+    with redirect_stdout(io.StringIO()) as out:
+        importlib.import_module(f"benchmarks.{name}").main()
+    return out.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -17,5 +30,4 @@ from tests.support.commands import ROOT, run
 )
 def test_a_benchmark_runs(arguments, words):
     name, *options = arguments.split()
-    output = run([sys.executable, "-m", f"benchmarks.{name}", *options], cwd=ROOT)
-    assert output.status == 0 and words in output.out, output.err
+    assert words in run_ranks(1, _output, name, options)[0]

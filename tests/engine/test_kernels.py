@@ -1,6 +1,7 @@
 """The GPU's kernels. Without a GPU, their calls are checked on fake tensors."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +10,20 @@ import torch
 from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.sample import Sample
 from nemo_mm.errors import ConfigError
+from nemo_mm.training.reports.metrics_file import read_metrics
 from tests.support import models
-from tests.support.ranks import run_ranks, settings
+from tests.support.ranks import (
+    EXPERTS,
+    OVERLAP,
+    RECOMPUTE,
+    SP,
+    TP2,
+    curve,
+    run_ranks,
+    settings,
+    train,
+    train_rank,
+)
 
 
 def _check(overrides, fault):
@@ -93,3 +106,24 @@ def _on_fake_tensors(overrides):
 def test_a_micro_batch_runs_through_flash_attention_without_waiting_for_the_device(mixed_data):
     overrides = settings("run", mixed_data, "trainer.precision=bf16")
     assert run_ranks(1, _on_fake_tensors, overrides) == [(True, torch.float32, {torch.bfloat16})]
+
+
+def _train_with_fused_sums(overrides):
+    """Only a GPU can add 16-bit products to float32, so this is the float32 case."""
+    from nemo_mm.engine import fused_gradients, layers
+
+    calls, add, options = [], fused_gradients.add_weight_gradient, layers._speed_options
+    fused_gradients.add_weight_gradient = lambda *tensors: calls.append(add(*tensors))
+    fused_gradients.install()
+    layers._speed_options = lambda *given: options(*given) | {"gradient_accumulation_fusion": True}
+    train_rank(overrides)
+    return len(calls)
+
+
+@pytest.mark.parametrize("layout", [OVERLAP, (TP2, SP, RECOMPUTE)], ids=["dp2", "tp2"])
+def test_gradients_summed_inside_the_product_give_the_same_run(layout, mixed_data):
+    options = (*EXPERTS, "trainer.max_steps=2")
+    calls = run_ranks(2, _train_with_fused_sums, settings("run", mixed_data, *options, *layout))
+    expected = curve(train("plain", mixed_data, *options))
+    assert min(calls) > 0
+    assert curve(read_metrics(Path("run/metrics.jsonl"))) == pytest.approx(expected, rel=1e-4)

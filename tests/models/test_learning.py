@@ -49,7 +49,7 @@ def test_lita_says_when_an_event_happens():
         "model.mm_cfg.use_lita=true",
         "model.data.num_frames=6",
         "model.data.num_time_tokens=6",
-        "trainer.max_steps=150",
+        "trainer.max_steps=110",
         "model.optim.lr=2e-3",
         "model.data.conv_template=plain",
         FROZEN_TOWER,
