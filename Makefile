@@ -24,12 +24,10 @@ lint: $(VENV)/.installed-dev
 
 # Needs one GPU of 80 GB and no network. Where all is installed already: make gpu GPU_PYTHON=python
 GPU_PYTHON ?= $(BIN)/python
-GPU_BENCHMARK = $(GPU_PYTHON) -m benchmarks.against_trl --model 3b --samples 160 --batch 32
 
 gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.installed-dev)
-	$(GPU_PYTHON) -m pytest -m gpu
-	$(GPU_BENCHMARK) sft --peer-micro-batches 4
-	$(GPU_BENCHMARK) dpo --peer-micro-batches 2
+	$(GPU_PYTHON) -m pytest tests/engine/test_gpu.py --numprocesses auto --maxprocesses 10
+	$(GPU_PYTHON) -m benchmarks.against_trl sft dpo --model 3b --samples 160 --batch 32
 
 $(BIN)/uv:
 	@echo "Creating $(VENV)"

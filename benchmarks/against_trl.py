@@ -18,8 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from huggingface_hub.utils import disable_progress_bars
 
 from benchmarks import generated
+from nemo_mm.cli.output import set_up_logging
 from nemo_mm.config import load_config
 from nemo_mm.data.dataset import open_readers
 from nemo_mm.data.records import Tally, Usable
@@ -95,7 +97,9 @@ class Comparison:
 
     def _samples(self, start: SavedModel) -> tuple[list[Any], list[Any]]:
         """In the order of training: as our records, and as TRL's rows of rendered text."""
-        data, renderer, rng = start.config.model.data, start.processor.renderer, random.Random(0)
+        data = start.config.model.data
+        renderer = start.processor.renderer
+        rng = random.Random(0)
         reader = open_readers(data.training_sets()[0], "train", data, start.processor)[0]
         outcomes = (
             outcome for index, row in reader.rows() for outcome in reader.read(index, row, Tally())
@@ -162,11 +166,9 @@ class Comparison:
 
     def theirs(self, micro_batch: int) -> Result | None:
         """None if it runs out of memory."""
-        options, job, answer = (
-            self._options,
-            self._folder / "job.json",
-            self._folder / "answer.json",
-        )
+        options = self._options
+        job = self._folder / "job.json"
+        answer = self._folder / "answer.json"
         described = {
             "work": self._work,
             "lr": _RATES[self._work],
@@ -191,17 +193,15 @@ def _run(command: list[str], may_run_out: bool = False) -> bool:
 
 
 def matrix_rate() -> float:
-    """The best FLOP/s of a large product, in the precision of the runs."""
+    """The usual FLOP/s of a large product, in the precision of the runs."""
     side, device = (8192, "cuda") if ON_GPU else (1024, "cpu")
-    matrix, seconds = (
-        torch.randn(side, side, device=device, dtype=torch.bfloat16 if ON_GPU else None),
-        [],
-    )
-    for _ in range(20):
+    matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if ON_GPU else None)
+    seconds = []
+    for _ in range(50):
         began = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - began)
-    return 2 * side**3 / min(seconds)
+    return 2 * side**3 / float(np.median(seconds))
 
 
 def report(
@@ -270,7 +270,7 @@ def main() -> None:
         "--peer-micro-batches",
         type=int,
         nargs="+",
-        default=[1, 2, 4, 8] if ON_GPU else [1, 2],
+        default=[1, 2, 4] if ON_GPU else [1, 2],
         help="its best counts",
     )
     parser.add_argument(
@@ -281,6 +281,8 @@ def main() -> None:
     )
     parser.add_argument("--overrides", nargs="*", default=[], help="settings for our runs")
     options = parser.parse_args()
+    set_up_logging()
+    disable_progress_bars()
     with tempfile.TemporaryDirectory() as scratch:
         for work in options.works:
             print(f"{work}: ", end="", flush=True)

@@ -64,11 +64,10 @@ def _epoch(overrides: list[str]) -> tuple[dict[str, float], list[float]]:
     """One of 8 ranks. A worker's own memory is sampled; mapped files are the system's cache."""
     model, processor, data, _ = _open(overrides)
     layout = BatchLayout.of(model, Layout(data=8), Costs.of(processor.architecture, model, 32000))
-    order, size = SampleOrder(data.training, None, 0, shuffle=True), model.global_batch_size
-    loader, steps = (
-        BatchLoader(data.corpus, layout, decodes_media=False),
-        -(-order.epoch_size // size),
-    )
+    order = SampleOrder(data.training, None, 0, shuffle=True)
+    size = model.global_batch_size
+    loader = BatchLoader(data.corpus, layout, decodes_media=False)
+    steps = -(-order.epoch_size // size)
 
     def load(step: int) -> float:
         loader(order.take(step * size, size))
@@ -100,10 +99,8 @@ def main() -> None:
         for title in ("Indexing", "Opening"):
             began = time.perf_counter()
             open_media(tar, folder).image("0.jpg")
-            print(
-                f"{title} a tar of {options.pictures:,} members: {time.perf_counter() - began:.3f} "
-                "s"
-            )
+            seconds = time.perf_counter() - began
+            print(f"{title} a tar of {options.pictures:,} members: {seconds:.3f} s")
         settings = _SHAPE | {
             "tokenizer.type": options.tokenizer or generated.write_tokenizer(folder / "tokenizer"),
             "data.image_folder": tar,

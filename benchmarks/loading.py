@@ -52,7 +52,8 @@ def compare(
     archive: tarfile.TarFile, ours: Callable[[list[str]], Any], kind: Any, repeats: int
 ) -> str:
     members = {member.name: member for member in archive.getmembers() if member.isfile()}
-    processor, names = kind(size={"shortest_edge": 336}, crop_size=336), list(members)
+    processor = kind(size={"shortest_edge": 336}, crop_size=336)
+    names = list(members)
 
     def theirs(names: list[str]) -> Any:
         pictures = [Image.open(archive.extractfile(members[name])) for name in names]

@@ -42,7 +42,9 @@ def docstrings(kind: type) -> dict[str, str]:
 
 
 def section(kind: Any, prefix: str, title: str = "", only: Any = None) -> Iterator[str]:
-    hints, texts, defaults = get_type_hints(kind, include_extras=True), docstrings(kind), kind()
+    hints = get_type_hints(kind, include_extras=True)
+    texts = docstrings(kind)
+    defaults = kind()
     groups = {name: hint for name, hint in hints.items() if dataclasses.is_dataclass(hint)}
     if names := only or [name for name in hints if name not in groups]:
         yield f"\n## {title or f'`{prefix[:-1]}`'}\n"

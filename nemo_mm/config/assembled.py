@@ -121,7 +121,9 @@ def adapter_origin(
         found = find_checkpoint(source.name).architecture.lora
     elif nemo_files.is_archive(location):
         archive = nemo_files.Archive(location, key, model)
-        kind, source, found = "nemo", archive.source, archive.lora(architecture.decoder)
+        kind = "nemo"
+        source = archive.source
+        found = archive.lora(architecture.decoder)
     else:
         kind, source = "peft", locate(location, key)
         if not (manifest := export_manifest(source)):
@@ -188,10 +190,8 @@ def _from_transformers(source: Source) -> Architecture:
 
 
 def _llava(config: Any, decoder: DecoderShape, pictures: dict[str, Any], name: str) -> Architecture:
-    tower, layer = (
-        pretrained_tower(config.vision_config.to_dict(), pictures, name),
-        config.vision_feature_layer,
-    )
+    tower = pretrained_tower(config.vision_config.to_dict(), pictures, name)
+    layer = config.vision_feature_layer
     keeps_all = config.vision_feature_select_strategy == "full"
     if (
         not isinstance(layer, int)

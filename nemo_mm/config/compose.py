@@ -104,7 +104,8 @@ def _compose(recipe: str | None, groups: tuple[tuple[str, str | None], ...]) -> 
     if recipe is not None and recipe not in recipe_names():
         path = Path(recipe).expanduser()
         ConfigStore.instance().store(name=_USER_FILE, node=_read_user_file(path))
-        name, search = _USER_FILE, [f"hydra.searchpath=['file://{path.resolve().parent}']"]
+        name = _USER_FILE
+        search = [f"hydra.searchpath=['file://{path.resolve().parent}']"]
     with initialize_config_dir(str(RECIPES), version_base="1.3"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Defaults list is missing `_self_`")
         chosen = (

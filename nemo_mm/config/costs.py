@@ -34,7 +34,8 @@ class Costs:
 
     @classmethod
     def of(cls, architecture: Architecture, model: ModelConfig, vocabulary: int) -> "Costs":
-        decoder, trained = architecture.decoder, architecture.trained_parts(model)
+        decoder = architecture.decoder
+        trained = architecture.trained_parts(model)
         # A product costs 2 per weight; as much again for its input's gradient, and for its own.
         passes = 3 if "llm" in trained else 2
         queries = decoder.num_attention_heads * decoder.kv_channels
@@ -72,11 +73,9 @@ class Costs:
 
 
 def _per_frame(architecture: Architecture, trained: bool) -> float:
-    tower, projector, width = (
-        architecture.tower,
-        architecture.projector,
-        architecture.decoder.hidden_size,
-    )
+    tower = architecture.tower
+    projector = architecture.projector
+    width = architecture.decoder.hidden_size
     if tower is None:
         return 0.0
     patches = (tower.image_size // tower.patch_dim) ** 2

@@ -180,7 +180,8 @@ class DataConfig(SourceOptions):
                 "model.data.train_on_prompt and model.data.mask_history contradict each other. "
                 "Turn one of them off."
             )
-        weights, count = self.concat_sampling_probabilities, len(self.training_sets())
+        weights = self.concat_sampling_probabilities
+        count = len(self.training_sets())
         if weights is not None and (len(weights) != count or not sum(weights)):
             raise ConfigError(
                 f"model.data.concat_sampling_probabilities={weights} must hold one weight for "

@@ -98,7 +98,8 @@ def _read(config: Any) -> DecoderShape:
     if getattr(config, "num_experts_per_tok", None) == 1:
         raise ConfigError("one expert per token is not supported")
     rope = dict(config.rope_parameters)
-    base, rotating = rope.pop("rope_theta"), rope.pop("partial_rotary_factor", 1.0)
+    base = rope.pop("rope_theta")
+    rotating = rope.pop("partial_rotary_factor", 1.0)
     if rope["rope_type"] not in _ROPE_TYPES:
         raise ConfigError(f"RoPE scaling {rope['rope_type']!r} is not among {_ROPE_TYPES}")
     if config.hidden_act not in _ACTIVATIONS:

@@ -69,7 +69,8 @@ def _note_replaced_parts(model: ModelConfig, found: Architecture) -> None:
 
 def _settle(model: ModelConfig, found: Architecture, origin: str) -> Architecture:
     """What was found must agree with the settings. They may add parts that it lacks."""
-    decoder, is_lora = settle_decoder(model, found.decoder, origin), model.peft.peft_scheme
+    decoder = settle_decoder(model, found.decoder, origin)
+    is_lora = model.peft.peft_scheme
     architecture = replace(
         _with_audio(model, _with_tower(model, found, origin), origin),
         decoder=decoder,
@@ -98,7 +99,8 @@ def _with_tower(model: ModelConfig, found: Architecture, origin: str) -> Archite
     settings, name = model.mm_cfg.vision_encoder, model.mm_cfg.mm_mlp_adapter_type
     projector = projector_shape(name) if name else found.projector
     if found.tower:
-        tower, origins = settle_tower(settings, found.tower, origin), list[Origin]()
+        tower = settle_tower(settings, found.tower, origin)
+        origins = list[Origin]()
         if projector != found.projector:
             raise _conflict("mm_mlp_adapter_type", origin)
         if tower != found.tower:

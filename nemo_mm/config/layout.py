@@ -38,7 +38,8 @@ class Layout:
             )
         if chunks > 1 and pipeline == 1:
             raise ConfigError(f"{_VPP}={chunks} needs {_PP} of 2 or more.")
-        data, expert = processes // (tensor * pipeline), model.expert_model_parallel_size
+        data = processes // (tensor * pipeline)
+        expert = model.expert_model_parallel_size
         if data % expert:
             raise ConfigError(
                 f"{_EP}={expert} must divide the job's {data} data-parallel rank(s). Start a "

@@ -82,10 +82,8 @@ def _open_clip_model(architecture: str, tag: str) -> tuple[Source, dict[str, Any
         )
     import open_clip
 
-    values, listed = (
-        open_clip.get_model_config(architecture),
-        open_clip.get_pretrained_cfg(architecture, tag),
-    )
+    values = open_clip.get_model_config(architecture)
+    listed = open_clip.get_pretrained_cfg(architecture, tag)
     if values and Path(tag).expanduser().is_file():
         return locate_file(tag, _TOWER_KEY), values
     if not values or not listed.get("hf_hub"):

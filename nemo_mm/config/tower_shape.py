@@ -123,7 +123,8 @@ def _short_side(size: int | dict[str, int] | None, image_size: int, family: Fami
 
 def open_clip_tower(values: dict[str, Any], origin: str) -> TowerShape:
     """Read an `open_clip_config.json`. OpenCLIP's own vision transformer is CLIP's."""
-    model, pictures = values.get("model_cfg", values), values.get("preprocess_cfg", {})
+    model = values.get("model_cfg", values)
+    pictures = values.get("preprocess_cfg", {})
     vision = _OPEN_CLIP_DEFAULTS | model.get("vision_cfg", {})
     others = [
         name

@@ -106,7 +106,7 @@ def write_clip(path: Path, frames: list[Image.Image], rate: int = 4) -> str:
 
     with av.open(str(path), "w") as container:
         stream = container.add_stream("mpeg4", rate, {"qmax": "2"})
-        stream.width, stream.height = frames[0].size
+        stream.codec_context.width, stream.codec_context.height = frames[0].size
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())
@@ -114,7 +114,9 @@ def write_clip(path: Path, frames: list[Image.Image], rate: int = 4) -> str:
 
 
 def _moving(rng: random.Random, colours: list[str]) -> list[Image.Image]:
-    shape, start, end = rng.choice(SHAPES), rng.uniform(8, 24), rng.uniform(8, 24)
+    shape = rng.choice(SHAPES)
+    start = rng.uniform(8, 24)
+    end = rng.uniform(8, 24)
     step = (end - start) / len(colours)
     return [picture(rng, colour, shape, start + at * step, 16) for at, colour in enumerate(colours)]
 

@@ -21,10 +21,8 @@ def feature_count(architecture: Architecture, medium: Medium) -> int:
     if medium.kind == "audio":
         assert architecture.audio is not None
         return max(-(-medium.height // (SAMPLES_PER_OUTPUT * architecture.audio.stack)), 2)
-    per_frame, lita = (
-        features_per_frame(architecture, medium.height, medium.width),
-        architecture.lita,
-    )
+    per_frame = features_per_frame(architecture, medium.height, medium.width)
+    lita = architecture.lita
     if medium.kind == "video" and lita:
         return medium.frames + per_frame * (lita.kept_frames if lita.marks_frames else 1)
     return medium.frames * per_frame

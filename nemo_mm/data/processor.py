@@ -167,7 +167,8 @@ class Processor:
         if conversation.response:
             twice = replace(conversation, response=conversation.response[:1] * 2)
             return self._scored(self._sides(self.render(twice, media), media)[0][0])
-        sample, limit = self.prompt(conversation, media), self.settings.encoder_seq_length
+        sample = self.prompt(conversation, media)
+        limit = self.settings.encoder_seq_length
         if len(sample.tokens) > limit:
             raise LeftOutError(
                 f"{len(sample.tokens)} tokens exceed model.encoder_seq_length={limit}"
@@ -187,7 +188,9 @@ class Processor:
 
     def _sides(self, turns: list[Turn], media: list[Medium]) -> tuple[list[Sample], int]:
         """Chosen and rejected, each with the prompt; and how many tokens they have in common."""
-        whole, rules, limits = self._tokenise(turns[:-2]), self.supervision, self.settings.dpo
+        whole = self._tokenise(turns[:-2])
+        rules = self.supervision
+        limits = self.settings.dpo
         answers = [
             rules.ended(np.array(self.tokenizer.encode(t.target, continues=True)[0], np.int64))
             for t in turns[-2:]
@@ -202,10 +205,8 @@ class Processor:
             cut = [(kept, answer) for answer in shortened]
         sides = []
         for (kept, answer), original in zip(cut, answers, strict=True):
-            tokens, labels = (
-                np.append(whole.tokens[kept], answer),
-                np.append(np.full_like(kept, IGNORED), answer),
-            )
+            tokens = np.append(whole.tokens[kept], answer)
+            labels = np.append(np.full_like(kept, IGNORED), answer)
             was_cut = len(tokens) < len(whole.tokens) + len(original)
             sides.append(
                 Sample(

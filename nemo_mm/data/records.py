@@ -115,11 +115,13 @@ class RecordReader:
         tally.columns.update(self.named_columns.keys() & row.keys())
         repairs: Counter[str] = Counter()
         if row.keys() & rated_videos.COLUMNS and not self.dataset.formatting:
-            conversation, format_name = self._rated_videos(row, repairs), "rated videos"
+            conversation = self._rated_videos(row, repairs)
+            format_name = "rated videos"
         else:
             conversation, format_name = to_conversation(record, self.dataset, repairs)
             if len(conversation.response) == 2:
-                conversation.ratings, format_name = _reference_scores(row), "preference"
+                conversation.ratings = _reference_scores(row)
+                format_name = "preference"
         usable = []
         if "dropped a tie" not in repairs:
             media = [

@@ -17,7 +17,12 @@ import torch
 DEVICE = torch.device("cpu")
 FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
 # A module that Megatron first imports after `install` would keep the real `torch`.
-_USED_PACKAGES = ("distributed", "models.gpt", "optimizer", "pipeline_parallel")
+_USED_PACKAGES = (
+    "distributed",
+    "models.gpt.experimental_attention_variant_module_specs",  # 0.21 checks any settings with it
+    "optimizer",
+    "pipeline_parallel",
+)
 
 
 class _Patched(ModuleType):
@@ -78,10 +83,25 @@ def _gather_unequal(outputs: list[torch.Tensor], own: torch.Tensor, group: Any) 
         torch.distributed.broadcast(output, group=group, group_src=rank)
 
 
-@cache
-def install() -> None:
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """For one rank's buffer in place there is nothing to do, but gloo would copy it twice."""
+
+    def run(output: torch.Tensor, given: torch.Tensor, *, group: Any, **options: Any) -> Any:
+        if group.size() > 1 or options["async_op"] or output.data_ptr() != given.data_ptr():
+            return collective(output, given, group=group, **options)
+        return None
+
+    return run
+
+
+def import_megatron() -> None:
     for package in _USED_PACKAGES:
         importlib.import_module(f"megatron.core.{package}")
+
+
+@cache
+def install() -> None:
+    import_megatron()
     cuda: dict[str, Any] = {
         "current_device": lambda: DEVICE,
         "get_rng_state": lambda *_, **__: torch.get_rng_state(),
@@ -100,6 +120,9 @@ def install() -> None:
     vars(sys.modules["megatron.core.tensor_parallel.mappings"])["torch"] = _Patched(
         stand_in, {"distributed": _Patched(torch.distributed, {"all_gather": _gather_unequal})}
     )
+    buffers = vars(sys.modules["megatron.core.distributed.param_and_grad_buffer"])
+    for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
+        buffers[name] = _unless_alone(buffers[name])
     # These two reach past `torch.cuda`, to the device's generator.
     vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
         _get_cuda_rng_state=cuda["get_rng_state"], _set_cuda_rng_state=cuda["set_rng_state"]

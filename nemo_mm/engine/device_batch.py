@@ -37,7 +37,8 @@ class DeviceBatch:
 
     def segments(self, rotation: Tensor | None = None) -> Segments:
         host = self.host
-        queries, keys = np.diff(host.query_bounds).tolist(), np.diff(host.key_bounds).tolist()
+        queries = np.diff(host.query_bounds).tolist()
+        keys = np.diff(host.key_bounds).tolist()
         query_bounds = self.put(host.query_bounds)
         return Segments(
             cu_seqlens_q=query_bounds,

@@ -27,7 +27,8 @@ class Balancer:
         batch, self._batch = self._batch, None
         assert batch is not None
         weights, chosen = routing  # each [tokens, experts]
-        hidden, real = inputs[0][:, 0], len(batch.host.tokens) - batch.host.padding
+        hidden = inputs[0][:, 0]
+        real = len(batch.host.tokens) - batch.host.padding
         is_scattered = router.config.sequence_parallel
         first = len(hidden) * parallel_state.get_tensor_model_parallel_rank() * is_scattered
         rows = slice(max(real - first, 0))  # the padding comes last

@@ -102,8 +102,11 @@ class _TargetLogProbs(torch.autograd.Function):
         shard: VocabularyShard,
         statistics: Tensor | None,
     ) -> Tensor:
-        local, chunks, logits = targets - shard.first, _chunks(hidden, weight), None
-        is_here, columns = (local >= 0) & (local < len(weight)), local.clamp(0, len(weight) - 1)
+        local = targets - shard.first
+        chunks = _chunks(hidden, weight)
+        logits = None
+        is_here = (local >= 0) & (local < len(weight))
+        columns = local.clamp(0, len(weight) - 1)
         is_padding = torch.arange(len(weight), device=weight.device) >= shard.real_rows
         chosen, normalisers = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
         for rows in chunks:

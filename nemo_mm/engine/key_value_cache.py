@@ -12,6 +12,7 @@ class KeyValueCache:
 
     def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if earlier := self._layers.get(layer):
-            key, value = torch.cat([earlier[0], key]), torch.cat([earlier[1], value])
+            key = torch.cat([earlier[0], key])
+            value = torch.cat([earlier[1], value])
         self._layers[layer] = key, value
         return key, value

@@ -39,6 +39,14 @@ def wrap_for_training(chunks: Sequence[Any], settings: OptimizerConfig) -> list[
     return models
 
 
+def finish_gathering(models: Sequence[Any]) -> None:
+    """A collective. With `overlap_param_sync`, new weights otherwise arrive in the next pass."""
+    for model in models:
+        if isinstance(model, DistributedDataParallel) and model.ddp_config.overlap_param_gather:
+            for group in model.bucket_groups + model.expert_parallel_bucket_groups:
+                group.finish_param_sync(skip_next_bucket_dispatch=True)
+
+
 def run_schedule(
     models: Sequence[Any],
     micro_batches: Sequence[DeviceBatch],

@@ -18,7 +18,8 @@ def meet(ranks: Ranks, seconds: float) -> dist.Store:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if ranks.size == 1:
         return dist.HashStore()
-    place, deadline = f"{ranks.address}:{ranks.port}", time.monotonic() + seconds
+    place = f"{ranks.address}:{ranks.port}"
+    deadline = time.monotonic() + seconds
     serves = ranks.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
         server = dist.TCPStore(

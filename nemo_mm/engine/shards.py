@@ -51,10 +51,8 @@ class Placement:
         shards = []
         for band in self.bands:
             first = band.first_row * math.prod(row)
-            begin, end = (
-                max(start - first, 0),
-                min(start + len(flat) - first, band.rows * math.prod(row)),
-            )
+            begin = max(start - first, 0)
+            end = min(start + len(flat) - first, band.rows * math.prod(row))
             at = first + begin - start
             for corner, sizes in _boxes((band.rows, *row), begin, end):
                 offsets = tuple(map(sum, zip(band.offsets, corner, strict=True)))

@@ -153,7 +153,8 @@ class StoredTensors:
                 raise WeightsError(
                     f"In the checkpoint {self._folder}, the weight {shard.key} {cause}."
                 )
-        reader, loader = dcp.FileSystemReader(self._folder), _LoadPlanner(shards)
+        reader = dcp.FileSystemReader(self._folder)
+        loader = _LoadPlanner(shards)
         reader.set_up_storage_reader(self._metadata, is_coordinator=False)
         try:
             with warnings.catch_warnings(action="ignore"):

@@ -53,11 +53,13 @@ class Answerer:
 
     def score(self, questions: Sequence[Question]) -> Iterator[dict[str, Any]]:
         """Each record with its `reward`, and for a video the reward in each dimension."""
-        options, samples = self._model.config.model.reward, list(map(self._to_score, questions))
+        options = self._model.config.model.reward
+        samples = list(map(self._to_score, questions))
         for batch in self._batches(len(questions)):
             row = collate(list(enumerate(samples[batch])), alignment=1)
             row = replace(row, pixels=[self._library.load(medium) for medium in row.media])
-            answers, marks = torch.from_numpy(row.target_answers), torch.from_numpy(row.targets)
+            answers = torch.from_numpy(row.target_answers)
+            marks = torch.from_numpy(row.targets)
             rewards = pool_rewards(
                 self._model.output(row).cpu(), answers, marks, len(row.answer_items), options
             )

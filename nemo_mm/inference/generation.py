@@ -63,11 +63,9 @@ class _Answer:
 
     def __init__(self, rows: Ids, processor: Processor, sampling: Sampling) -> None:
         self.rows, self.ids, self.text, self.done = rows, list[int](), "", False
-        self._tokenizer, self._sampling, self._stop_ids = (
-            processor.tokenizer,
-            sampling,
-            processor.stop_ids(),
-        )
+        self._tokenizer = processor.tokenizer
+        self._sampling = sampling
+        self._stop_ids = processor.stop_ids()
         # A caption ends at a line end, which a tokenizer may join to the letter before it.
         self._stop_texts = [*sampling.stop, *["\n"] * (processor.template.layout == "caption")]
         self._generator = torch.Generator().manual_seed(sampling.seed)

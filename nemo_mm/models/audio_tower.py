@@ -31,11 +31,9 @@ class AudioTower(nn.Module):
         )
         with torch.device("meta"):  # the weights come later
             model = WhisperEncoder(config)
-        self.conv1, self.conv2, self.embed_positions = (
-            model.conv1,
-            model.conv2,
-            model.embed_positions,
-        )
+        self.conv1 = model.conv1
+        self.conv2 = model.conv2
+        self.embed_positions = model.embed_positions
         self.layers, self.layer_norm = model.layers, model.layer_norm
         self.to_empty(device=device)
         filters = mel_filter_bank(

@@ -75,5 +75,6 @@ class OutputLayer(nn.Module):
         if batch.wants == "logits":
             logits = self._shard.logits(hidden, self.weight, extra).float()
             return tensor_parallel.gather_from_tensor_model_parallel_region(logits)[:, : self._size]
-        targets, with_statistics = batch.put(batch.host.targets), batch.wants == "statistics"
+        targets = batch.put(batch.host.targets)
+        with_statistics = batch.wants == "statistics"
         return target_log_probs(hidden, self.weight, targets, self._shard, extra, with_statistics)

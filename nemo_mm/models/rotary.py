@@ -9,7 +9,8 @@ from nemo_mm.config.decoder_shape import DecoderShape
 class Rotary:
     def __init__(self, shape: DecoderShape, device: torch.device) -> None:
         width = int(shape.kv_channels * shape.rotary_percentage)
-        frequencies, factor = 1.0 / shape.rotary_base ** (torch.arange(0, width, 2) / width), 1.0
+        frequencies = 1.0 / shape.rotary_base ** (torch.arange(0, width, 2) / width)
+        factor = 1.0
         if shape.rope_scaling:
             frequencies, factor = _scaled(shape)
         self._frequencies = frequencies.to(device)

@@ -81,10 +81,8 @@ def _divergence(x: Tensor, options: DpoLossConfig) -> Tensor:
         return x
     if options.f_divergence_type == "js_divergence":
         return math.log(2) + F.logsigmoid(x)
-    alpha, cap = (
-        options.f_alpha_divergence_coef,
-        math.floor(1e4 * math.log(torch.finfo(x.dtype).max)) / 1e4,
-    )
+    alpha = options.f_alpha_divergence_coef
+    cap = math.floor(1e4 * math.log(torch.finfo(x.dtype).max)) / 1e4
     return (1 - (-alpha * x).clamp(max=cap).exp()) / alpha
 
 
@@ -105,10 +103,8 @@ def dpo_loss(
     these pairs. The `aot` losses come in sorted order.
     """
     settings = build(DpoLossConfig, options, "model.dpo")
-    policy, reference = (
-        torch.stack([chosen, rejected], 1),
-        torch.stack([ref_chosen, ref_rejected], 1),
-    )
+    policy = torch.stack([chosen, rejected], 1)
+    reference = torch.stack([ref_chosen, ref_rejected], 1)
     chosen_rewards, rejected_rewards = rewards(policy, reference, settings).unbind(1)
     return pair_losses(policy, reference, settings, shift), chosen_rewards, rejected_rewards
 

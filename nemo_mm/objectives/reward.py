@@ -42,7 +42,8 @@ def reward_loss(
         torch.zeros_like(rewards_a) if s is None else s for s in (scores_a, scores_b)
     )
     sign, is_won = torch.where(labels == 1, 1, -1), labels.abs() == 1
-    gap, score_gap = sign * (rewards_a - rewards_b), sign * (scores_a - scores_b)
+    gap = sign * (rewards_a - rewards_b)
+    score_gap = sign * (scores_a - scores_b)
 
     def with_ties() -> Tensor:
         win, loss = (F.softplus(math.log(_TIE_WIDTH) - side) for side in (gap, -gap))
@@ -70,10 +71,8 @@ def accuracy(labels: NDArray[Any], gaps: NDArray[Any]) -> float:
 
 def accuracy_with_ties(labels: NDArray[Any], gaps: NDArray[Any]) -> float:
     """The best share of right answers, when gaps up to some threshold count as ties."""
-    ties, wins = (
-        np.sort(np.abs(gaps[labels == 0])),
-        np.sort(np.abs(gaps[labels * gaps == np.abs(gaps)])),
-    )
+    ties = np.sort(np.abs(gaps[labels == 0]))
+    wins = np.sort(np.abs(gaps[labels * gaps == np.abs(gaps)]))
     thresholds = np.append(0, ties)
     right = (
         ties.searchsorted(thresholds, "right") + len(wins) - wins.searchsorted(thresholds, "right")

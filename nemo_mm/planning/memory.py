@@ -124,10 +124,8 @@ class Sizer:
         self, sizes: dict[str, int], ranks: int, layout: Layout, has_buckets: bool
     ) -> tuple[int, np.ndarray]:
         """The length of Megatron's padded buffer, and how many parameters each rank updates."""
-        optim, is_tied = (
-            self.model.optim,
-            self.architecture.decoder.share_embeddings_and_output_weights,
-        )
+        optim = self.model.optim
+        is_tied = self.architecture.decoder.share_embeddings_and_output_weights
         limit = optim.bucket_cap_mb * 2**18 if optim.bucket_cap_mb else max(40e6, 1e6 * layout.data)
         buckets: list[list[int]] = [[]]
         for key, size in reversed(sizes.items()):
@@ -148,10 +146,8 @@ class Sizer:
             starts, step = spans.cumsum() - spans, math.lcm(ranks, 128)
             padded = int(-(-(starts[-1] + bucket[-1]) // step) * step)
             bounds = np.arange(ranks + 1)[:, None] * (padded // ranks)
-            total, shares = (
-                total + padded,
-                shares + np.diff((bounds - starts).clip(0, bucket).sum(1)),
-            )
+            total = total + padded
+            shares = shares + np.diff((bounds - starts).clip(0, bucket).sum(1))
         return total, shares
 
     def _activations(
@@ -186,7 +182,8 @@ class Sizer:
 
     def _layer_values(self, layout: Layout) -> float:
         """Kept per token. A linear layer keeps its input only for a weight that trains."""
-        shape, trains = self.architecture.decoder, bool(self._trained & {"llm", "adapter"})
+        shape = self.architecture.decoder
+        trains = bool(self._trained & {"llm", "adapter"})
         queries, keys = (
             n * shape.kv_channels for n in (shape.num_attention_heads, shape.num_query_groups)
         )
@@ -204,7 +201,8 @@ class Sizer:
         """Per frame: kept, and passing."""
         tower, width = self.architecture.tower, self.architecture.decoder.hidden_size
         assert tower is not None
-        patches, projector = (tower.image_size // tower.patch_dim) ** 2, self.architecture.projector
+        patches = (tower.image_size // tower.patch_dim) ** 2
+        projector = self.architecture.projector
         layer = (
             8 * tower.hidden_size
             + (3 if tower.activation == "quick_gelu" else 2) * tower.ffn_hidden_size

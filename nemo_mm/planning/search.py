@@ -72,12 +72,10 @@ class Planner:
     def __init__(
         self, config: Config, architecture: Architecture, cluster: Cluster, sample: Work
     ) -> None:
-        self._model, self._architecture, self._cluster, self._sample = (
-            config.model,
-            architecture,
-            cluster,
-            sample,
-        )
+        self._model = config.model
+        self._architecture = architecture
+        self._cluster = cluster
+        self._sample = sample
         size = max(architecture.decoder.vocab_size, config.model.override_vocab_size or 0)
         self.vocabulary = Vocabulary(size=size, multiple=config.model.make_vocab_size_divisible_by)
         self._value_bytes = 4 if (config.trainer.precision or "").startswith("32") else 2
@@ -132,10 +130,8 @@ class Planner:
     def _plan(self, layout: Layout, recomputes: bool, layers: list[int] | None = None) -> Plan:
         model, costs, sample = self._model, self._costs, self._sample
         layers = layers or costs.balance(layout, sample)
-        samples, tokens = (
-            -(-model.global_batch_size // layout.data),
-            model.micro_batch_tokens or model.encoder_seq_length,
-        )
+        samples = -(-model.global_batch_size // layout.data)
+        tokens = model.micro_batch_tokens or model.encoder_seq_length
         count = -(-samples // max(int(tokens // sample.tokens), 1))
         fullest = Work(
             *(value * max(tokens, model.encoder_seq_length) / sample.tokens for value in sample)

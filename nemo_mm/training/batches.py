@@ -70,7 +70,8 @@ class Batches:
         return np.union1d(job.order.take(progress.consumed_samples, count), job.validation_items())
 
     def without_broken(self, items: Ids) -> Ids:
-        known, corpus = set(self._progress.broken_records), self._job.data.corpus
+        known = set(self._progress.broken_records)
+        corpus = self._job.data.corpus
         return (
             items[[_name(corpus.problem(item, "")) not in known for item in items]]
             if known
@@ -116,10 +117,8 @@ class Batches:
         known, data = self._progress.broken_records, self._job.data
         problems = (data.corpus.problem(item, why) for item, why in sorted(broken.items()))
         new = {name: p for p in problems if (name := _name(p)) not in known}
-        total, allowed = (
-            data.bad_records + len(known) + len(new),
-            self._job.config.model.data.skip_bad_records,
-        )
+        total = data.bad_records + len(known) + len(new)
+        allowed = self._job.config.model.data.skip_bad_records
         if total > allowed:
             raise DataError(
                 f"Broken media:\n{list_problems(list(new.values()))}\nMend the files, or pass over "

@@ -106,7 +106,7 @@ class Loop:
             samples = [corpus.problem(item, f"in step {progress.step}") for item in batch.items]
             raise JobError(
                 f"{progress.skipped_in_a_row} steps in a row had a non-finite loss or gradient. "
-                f"The last held these samples:\n{list_problems(samples, limit=256)}\nLower "
-                "model.optim.lr, or look at "
-                "the samples with `nemo-mm data show`; then start again, from the last checkpoint."
+                f"The last held these samples:\n{list_problems(samples, limit=256)}\n"
+                "Lower model.optim.lr, or look at the samples with `nemo-mm data show`; then "
+                "start again, from the last checkpoint."
             )

@@ -15,7 +15,8 @@ class Schedule:
 
     @classmethod
     def of(cls, config: Config, epoch_size: int) -> "Schedule":
-        trainer, steps_per_epoch = config.trainer, epoch_size / config.model.global_batch_size
+        trainer = config.trainer
+        steps_per_epoch = epoch_size / config.model.global_batch_size
         limits = [
             trainer.max_steps or -1,
             math.ceil(round((trainer.max_epochs or 0) * steps_per_epoch, 9)),

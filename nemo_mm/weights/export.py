@@ -42,10 +42,8 @@ def export_model(
         raise ConfigError(f"{folder} exists already. Choose a new or empty folder.")
     if as_adapter and not saved.processor.architecture.lora:
         raise ConfigError("This model has no adapters. Export it without --adapter.")
-    exporter, partial = (
-        _Exporter(saved, dtype),
-        folder.resolve().with_name(f".{uuid.uuid4().hex[:8]}.partial"),
-    )
+    exporter = _Exporter(saved, dtype)
+    partial = folder.resolve().with_name(f".{uuid.uuid4().hex[:8]}.partial")
     try:
         usage = exporter.adapter(partial, folder) if as_adapter else exporter.whole(partial)
         for path in partial.rglob("*"):

@@ -87,11 +87,9 @@ def exported_tokenizer(processor: Processor, kind: ExportClass) -> Any:
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    original, template, marks = (
-        processor.tokenizer.pretrained,
-        processor.template,
-        processor.architecture.marks,
-    )
+    original = processor.tokenizer.pretrained
+    template = processor.template
+    marks = processor.architecture.marks
     if template.name == "auto" and (template.image or not processor.architecture.tower):
         return original
     state = json.loads(original.backend_tokenizer.to_str())

@@ -64,10 +64,8 @@ class WeightFiles:
         for stripe in stripes:
             rows = sum(other.rows for other in stripes if other.name == stripe.name)
             check_shape(stripe.name, self.shape(stripe.name), (rows, *shape[1:]), self.origin)
-            first, last = (
-                max(wanted.start, stripe.ours),
-                min(wanted.stop, stripe.ours + stripe.rows),
-            )
+            first = max(wanted.start, stripe.ours)
+            last = min(wanted.stop, stripe.ours + stripe.rows)
             if first < last:
                 shift = stripe.theirs - stripe.ours
                 pieces[first] = self.read(

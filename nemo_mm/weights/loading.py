@@ -20,7 +20,9 @@ class Referred:
 
 
 def load_weights(placements: Mapping[Tensor, Placement], weights: Weights) -> Referred:
-    stored, referred, digest = [], Referred(), cache(lambda reader: reader.digest())
+    stored = []
+    referred = Referred()
+    digest = cache(lambda reader: reader.digest())
     for parameter, placement in placements.items():
         key, shards = placement.key, placement.shards(parameter)
         if weights.stored and (parameter.requires_grad or weights.is_stored(key)):

@@ -170,10 +170,8 @@ _NEMO_NAMES = {
 class NemoReader(Reader):
     def __init__(self, origin: Origin, architecture: Architecture, cache: Path) -> None:
         super().__init__(origin, architecture, cache)
-        folder, self._name = (
-            archives.unpack_weights(Path(origin.source.name), cache),
-            origin.source.name,
-        )
+        folder = archives.unpack_weights(Path(origin.source.name), cache)
+        self._name = origin.source.name
         self._stored: WeightFiles | StoredTensors
         if (folder / "model_weights/.metadata").exists():
             self._stored = StoredTensors(folder / "model_weights")

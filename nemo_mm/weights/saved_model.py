@@ -41,7 +41,8 @@ class SavedModel:
     def of(cls, config: Config, saved: Checkpoint | None = None) -> "SavedModel":
         """Without a checkpoint, the model that these settings would start from."""
         if saved:
-            processor, vocabulary = processor_of(saved, config), saved.vocabulary
+            processor = processor_of(saved, config)
+            vocabulary = saved.vocabulary
         else:
             processor = Processor.from_config(config.model, describe_model(config.model))
             vocabulary = replace(processor.vocabulary(config.model), trained_ids=())

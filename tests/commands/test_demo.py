@@ -37,6 +37,7 @@ def test_it_answers_from_the_picture(demo):
 def test_its_output_is_short_and_plain(demo):
     lines = (demo[1].out + demo[1].err).splitlines()
     own = (
+        "Indexing",  # progress, if it takes over ten seconds
         "Machine",
         "Layout",
         "Tower",

@@ -40,11 +40,9 @@ def _llava(decoder, tower, weights):
         tie_word_embeddings=False,
     )
     llava = LlavaForConditionalGeneration(config)
-    llava.model.vision_tower, llava.model.language_model, llava.lm_head = (
-        tower,
-        decoder.model,
-        decoder.lm_head,
-    )
+    llava.model.vision_tower = tower
+    llava.model.language_model = decoder.model
+    llava.lm_head = decoder.lm_head
     llava.model.multi_modal_projector.load_state_dict(
         {
             f"linear_{n}.{kind}": weights[f"projector.{2 * n - 2}.{kind}"]

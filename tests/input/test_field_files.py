@@ -128,10 +128,8 @@ def test_archives(case):
 
 
 def test_two_workers_read_one_archive():
-    store, numbers = (
-        open_media(FIELD / "tars/many_members.tar.gz"),
-        random.Random(0).sample(range(5000), 5000),
-    )
+    store = open_media(FIELD / "tars/many_members.tar.gz")
+    numbers = random.Random(0).sample(range(5000), 5000)
 
     def colours(start):
         return [
@@ -152,10 +150,8 @@ def answers(line):
 @cases("dataset", "ok")
 def test_datasets(case):
     path, expect = FIELD / case["file"], case["expect"]
-    report, shown = (
-        datasets.check(path, FOLDER),
-        {line["index"]: line for line in datasets.show(path, FOLDER)},
-    )
+    report = datasets.check(path, FOLDER)
+    shown = {line["index"]: line for line in datasets.show(path, FOLDER)}
     problems = {problem["index"]: problem for problem in report["problems"]}
     assert (report["total"], report["usable"], len(shown)) == (
         expect["total"],

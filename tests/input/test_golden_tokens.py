@@ -192,10 +192,8 @@ def test_pairs(case):
 
 @pytest.mark.parametrize("mode", ["right", "proportional"])
 def test_no_limit_cuts_through_a_picture_or_leaves_nothing_to_learn(mode):
-    conversation, outcomes = (
-        chat("x<image>y", "bbb", "zz<image>", "dddddd", images=["a", "b"]),
-        set(),
-    )
+    conversation = chat("x<image>y", "bbb", "zz<image>", "dddddd", images=["a", "b"])
+    outcomes = set()
     for limit in range(1, 50):
         made = text.processor(
             "chatml", f"model.data.truncation={mode}", f"model.encoder_seq_length={limit}"
@@ -287,10 +285,8 @@ def test_nevas_collator(case):
         }
         for item in case["instances"]
     ]
-    batch, expected = (
-        neva_collate(instances, case["settings"]["eod_mask_loss"], case["settings"]["eos_id"]),
-        case["batch"],
-    )
+    batch = neva_collate(instances, case["settings"]["eod_mask_loss"], case["settings"]["eos_id"])
+    expected = case["batch"]
     assert {name: list(tensor.shape) for name, tensor in batch.items()} == expected["shapes"]
     assert {name: str(tensor.dtype)[6:] for name, tensor in batch.items()} == expected["dtypes"]
     for name in batch.keys() - {"media", "attention_mask"}:

@@ -148,10 +148,8 @@ def random_chat(rng, bits, rounds, answer_bits=()):
 
 @pytest.mark.parametrize(("name", "tokenizer"), PAIRINGS)
 def test_trained_tokens_are_the_answers_whatever_they_contain(name, tokenizer):
-    made, rng = (
-        text.processor(name, "model.data.enable_thinking=false", tokenizer=tokenizer),
-        random.Random(name),
-    )
+    made = text.processor(name, "model.data.enable_thinking=false", tokenizer=tokenizer)
+    rng = random.Random(name)
     template, eos = made.template, made.tokenizer.pretrained.eos_token
     harmless = made.sample(chat("<image>a", "b", images=["a.jpg"]), [PICTURE])
     added = set(made.tokenizer.pretrained.get_added_vocab().values())
@@ -195,10 +193,8 @@ def test_the_prompt_is_a_prefix_of_the_training_text(name, thinking):
         conversation = random_chat(
             rng, HARMLESS + PROTECTED, rng.randint(1, 3), ["<think>hm</think>"]
         )
-        prompt, whole = (
-            made.renderer.render_prompt(conversation),
-            made.renderer.render(conversation),
-        )
+        prompt = made.renderer.render_prompt(conversation)
+        whole = made.renderer.render(conversation)
         assert text_of(whole).startswith(text_of(prompt))
         assert (
             len(prompt) == len(conversation.prompt) // 2 + 1
@@ -280,10 +276,8 @@ EMPTY = "<think>\n\n</think>\n\n"
     ],
 )
 def test_enable_thinking(setting, expected, empty_thoughts):
-    made, conversation = (
-        text.processor("qwen3", f"model.data.enable_thinking={setting}"),
-        chat("a", "<think>hm</think>\nb", "c", "d"),
-    )
+    made = text.processor("qwen3", f"model.data.enable_thinking={setting}")
+    conversation = chat("a", "<think>hm</think>\nb", "c", "d")
     assert trained(made, conversation) == [f"{answer}<|im_end|>" for answer in expected]
     assert text_of(made.render(conversation, [])).count(EMPTY) == empty_thoughts
     conversation.response.append(Message("assistant", "e"))
@@ -387,10 +381,8 @@ LAST_DIFFERS = (
 
 
 def test_auto_follows_a_template_that_trims_and_prints_the_date():
-    made, conversation = (
-        text.processor("auto", chat_template=TRIMMING),
-        chat(" a ", "\nb ", "c", "d", system=" s "),
-    )
+    made = text.processor("auto", chat_template=TRIMMING)
+    conversation = chat(" a ", "\nb ", "c", "d", system=" s ")
     expected = (
         "<|im_start|>Today: 26 Jul 2024\n[system] s<|im_end|>\n[user] a<|im_end|>\n"
         "[assistant] b<|im_end|>\n[user] c<|im_end|>\n[assistant] d<|im_end|>\n"

@@ -20,10 +20,10 @@ def answers(*options):
 
 
 def test_greedy_answers_equal_those_of_transformers_and_stop_where_asked():
-    decoder, tokenizer = (
-        models.save_decoder("llm", "mistral", sliding_window=9, vocab_size=len(models.built_in())),
-        models.built_in(),
+    decoder = models.save_decoder(
+        "llm", "mistral", sliding_window=9, vocab_size=len(models.built_in())
     )
+    tokenizer = models.built_in()
     expected = []
     for prompt in PROMPTS:
         ids = tokenizer.apply_chat_template(

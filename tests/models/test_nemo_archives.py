@@ -124,10 +124,8 @@ def decoder():
 
 @pytest.mark.parametrize("layout", ["torch_dist", "ckpt", "older"])
 def test_a_language_model_equals_the_same_weights_from_transformers(layout, decoder):
-    path, question = (
-        archive("llm.nemo", nemo_names(decoder), {}, layout),
-        {"prompt": "Why is fog grey?"},
-    )
+    path = archive("llm.nemo", nemo_names(decoder), {}, layout)
+    question = {"prompt": "Why is fog grey?"}
     (found,) = logits(path, question, overrides=["model.data.conv_template=v1"])
     np.testing.assert_array_equal(found, logits("llm", question, overrides=WITH_TOKENIZER)[0])
 

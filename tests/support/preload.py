@@ -14,5 +14,8 @@ with warnings.catch_warnings(action="ignore"):
 
     import nemo_mm.training.run
     import nemo_mm.training.session  # noqa: F401
+    from nemo_mm.engine import cpu_stand_in
+
+    cpu_stand_in.import_megatron()
 
 gc.freeze()  # else each rank's first collection would copy the whole heap

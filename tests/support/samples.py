@@ -54,7 +54,7 @@ def write_video(path, frames, rate=8, codec="libx264", **options):
 
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate, options)
-        stream.width, stream.height = frames[0].size
+        stream.codec_context.width, stream.codec_context.height = frames[0].size
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())

@@ -110,7 +110,9 @@ class _Row:
     def __init__(self, share_starts: bool) -> None:
         self.length, self._share_starts = 0, share_starts
         self._arrays: dict[str, list[Ids]] = {name: [np.empty(0, np.int64)] for name in _JOINED}
-        self._query_bounds, self._key_bounds, self._answer_items = [0], [0], list[int]()
+        self._query_bounds = [0]
+        self._key_bounds = [0]
+        self._answer_items = list[int]()
         self._media: list[Medium] = []
         self._first_feature: dict[object, int] = {}
         self._media_items: dict[object, list[int]] = {}

@@ -22,10 +22,8 @@ _RUBRICS = {
 
 def question(prompt: str, settings: RewardConfig) -> str:
     """With the tokens, the prompt comes after the first two, which then cannot depend on it."""
-    aspects, rubrics = (
-        " and ".join(_NAMES[name] for name in settings.eval_dim),
-        list(_RUBRICS.values()),
-    )
+    aspects = " and ".join(_NAMES[name] for name in settings.eval_dim)
+    rubrics = list(_RUBRICS.values())
     made_for = f"The video was made for this prompt: {prompt}"
     marked = [f"{rubric} {token}" for rubric, token in zip(rubrics, REWARD_TOKENS, strict=True)]
     lines = {

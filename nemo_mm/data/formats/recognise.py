@@ -58,7 +58,8 @@ def to_conversation(
     if not isinstance(record, dict):
         raise DataError(f"a record must be an object with named fields, not {record!r:.60}")
     if dataset.formatting and dataset.formatting not in converters.BUILT_IN:
-        conversation, name = _call_registered(record, dataset), dataset.formatting
+        conversation = _call_registered(record, dataset)
+        name = dataset.formatting
     else:
         conversation, name = _convert(*_pick_columns(record, dataset), dataset, repairs)
     if any(not answer.content.strip() for answer in conversation.response):
@@ -181,7 +182,8 @@ def _convert_chat(
     if ranking:
         turns, answers = _read_pair(values, dataset, media)
     else:
-        turns, answers = read_turns(_prompt_and_completion(values), dataset, media), {}
+        turns = read_turns(_prompt_and_completion(values), dataset, media)
+        answers = {}
     if _names_images_in_text(messages, turns, dataset):
         media["image"] += take_img_tags(turns)
     if any(turn["tool_calls"] and turn["content"] for turn in turns):

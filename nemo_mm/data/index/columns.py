@@ -51,7 +51,8 @@ class ColumnWriter:
     """The caller holds the folder's lock. After a crash, `notes` are those of the last `commit`."""
 
     def __init__(self, folder: Path, resume: bool = False) -> None:
-        self._folder, self._partial = folder, folder.with_name(f"{folder.name}.partial")
+        self._folder = folder
+        self._partial = folder.with_name(f"{folder.name}.partial")
         self._columns: dict[str, dict[str, Any]] = {}
         self.notes: dict[str, Any] = {}
         if not (resume and self._resume()):

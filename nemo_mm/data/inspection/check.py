@@ -123,7 +123,8 @@ def measure_packing(
     corpus: Corpus, items: Ids, model: ModelConfig, layout: BatchLayout, most_steps: int
 ) -> dict[str, float]:
     """Plan the first steps, as training would."""
-    order, size = SampleOrder([items], None, model.seed, shuffle=True), model.global_batch_size
+    order = SampleOrder([items], None, model.seed, shuffle=True)
+    size = model.global_batch_size
     real = computed = 0
     busiest = mean = 0.0
     for step in range(min(-(-len(items) // size), most_steps)):

@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 class FeatureCache:
     def __init__(self, cache: Path, tower: str, limit_bytes: float, writers: int) -> None:
         """`tower` identifies its weights, shape and precision. The limit holds for all towers."""
-        self._root, self._limit, self._writers = cache / "features", limit_bytes, writers
+        self._root = cache / "features"
+        self._limit = limit_bytes
+        self._writers = writers
         self._folder = self._root / tower
         self._room: float | None = None
 

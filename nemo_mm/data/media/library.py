@@ -121,10 +121,8 @@ class MediaLibrary:
         if isinstance(medium.source, np.ndarray):
             return medium.source
         if medium.kind == "audio":
-            windows, sound = (
-                self.blank(medium),
-                self.stores["audio"].audio(medium.source, SAMPLING_RATE),
-            )
+            windows = self.blank(medium)
+            sound = self.stores["audio"].audio(medium.source, SAMPLING_RATE)
             windows.reshape(-1)[: len(sound)] = sound[: windows.size]
             return windows
         resize = self._resizers[medium.kind]

@@ -160,7 +160,8 @@ def write_packs(prefix: Path, packs: Iterable[list[NDArray[Any]]], processor: Pr
 
 def _settings(processor: Processor) -> dict[str, Any]:
     """NeVA's files record none of this, so a mismatch would train in silence."""
-    tower, vocabulary = processor.architecture.tower, processor.tokenizer.pretrained.get_vocab()
+    tower = processor.architecture.tower
+    vocabulary = processor.tokenizer.pretrained.get_vocab()
     assert tower is not None
     return {
         "tokenizer": fingerprint(vocabulary),

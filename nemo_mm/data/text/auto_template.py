@@ -114,10 +114,8 @@ class _Probe:
             raise _refusal(self._tokenizer, "it writes earlier and later rounds differently")
         start, before_answer, after_answer, _, closing = between
         end_marker = _end_marker(after_answer, closing, self._tokenizer)
-        spaced, plain = (
-            self._render([f" {marker} " for marker in markers[:2]]),
-            self._render(markers[:2]),
-        )
+        spaced = self._render([f" {marker} " for marker in markers[:2]])
+        plain = self._render(markers[:2])
         return Template(
             name="auto",
             start=start,

@@ -124,7 +124,8 @@ class Renderer:
         self._check_layout(conversation)
         turns, source = [], self._opening(conversation)
         for position in range(0, len(messages), 2):
-            answer, is_last = messages[position + 1], position + 2 == len(messages)
+            answer = messages[position + 1]
+            is_last = position + 2 == len(messages)
             source = self._ask(source, *self._question(messages[position], position))
             if template.label and (label := answer.label or template.default_label):
                 source += _fill(template.label, label)

@@ -59,10 +59,8 @@ def tokenized_dataset(
     `tokenizer_fn(tokenizer, max_length)` gives the function that tokenises a batch of rows. Rows
     whose `valid_sample` is false are dropped.
     """
-    cache, dataset = (
-        cache_folder(root_dir),
-        load_split(str(dataset_name), split, from_disk=from_disk),
-    )
+    cache = cache_folder(root_dir)
+    dataset = load_split(str(dataset_name), split, from_disk=from_disk)
     tokenizer = _load_tokenizer(tokenizer_model_name, tokenizer_class)
     content = [file_digest(Path(part["filename"]), cache) for part in dataset.cache_files]
     size = min(valid_size, len(dataset)) if split.startswith("valid") else len(dataset)

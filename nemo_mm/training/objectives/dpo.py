@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_mm.config.checkpoint import Checkpoint
 from nemo_mm.engine.device_batch import DeviceBatch
-from nemo_mm.engine.pipeline import run_forward
+from nemo_mm.engine.pipeline import finish_gathering, run_forward
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.engine.shards import Shard
 from nemo_mm.engine.tensor_files import StoredTensors
@@ -51,10 +51,8 @@ class Dpo(PairObjective):
         if is_cached is None:
             is_cached = not (self._job.architecture.lora or options.sync_ref_model)
         if is_cached:
-            began, scorer = (
-                time.perf_counter(),
-                Scorer(self._job, self._runtime, self._policy, batches),
-            )
+            began = time.perf_counter()
+            scorer = Scorer(self._job, self._runtime, self._policy, batches)
             with self._runtime.together():
                 identity = self._identity or self._check_identity()
             self._scores, reason = scorer.run(identity, self._load_reference, reason_to_stop)
@@ -125,7 +123,8 @@ class Dpo(PairObjective):
             if self._scores is None
             else batch.put(self._scores[items[::2]])
         )
-        rewards, weights = dpo.rewards(policy, reference, options), self._weights(output, batch)
+        rewards = dpo.rewards(policy, reference, options)
+        weights = self._weights(output, batch)
         losses = dpo.pair_losses(policy, reference, options, self._current_shift(rewards))
         nll = -dpo.sum_by_side(output[0], sides, pairs)[:, 0]
         columns = {
@@ -149,7 +148,8 @@ class Dpo(PairObjective):
         return self._shift[0]
 
     def metrics(self, table: Table) -> dict[str, float]:
-        gaps, lengths = table["rewards"][:, 0] - table["rewards"][:, 1], table["lengths"].sum(0)
+        gaps = table["rewards"][:, 0] - table["rewards"][:, 1]
+        lengths = table["lengths"].sum(0)
         metrics = {"rewards/margins": gaps.mean(), "rewards/accuracies": (gaps > 0).mean()}
         for at, side in enumerate(("chosen", "rejected")):
             metrics |= {
@@ -167,8 +167,7 @@ class Dpo(PairObjective):
     def after_step(self, models: Sequence[Any], step: int) -> None:
         options = self._options
         if self._reference and options.sync_ref_model and step % options.ref_model_sync_steps == 0:
-            for model in models if self._job.config.model.optim.overlap_param_sync else ():
-                model.start_param_sync(force_sync=True)
+            finish_gathering(models)
             self._reference.move_towards_policy(options.ref_model_mixup_alpha)
 
     def after_validation(self, models: Sequence[Any], step: int) -> None:

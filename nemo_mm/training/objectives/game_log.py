@@ -64,10 +64,8 @@ def write_game_log(
             "".join(span.text for span in spans(prompt, job.processor.tokenizer))
             for prompt in prompts
         ]
-        columns, path = (
-            {"Prompt": texts} | columns,
-            job.config.exp_manager.run_folder / "game_log.jsonl",
-        )
+        columns = {"Prompt": texts} | columns
+        path = job.config.exp_manager.run_folder / "game_log.jsonl"
         rows = [row for row in read_metrics(path) if row["step"] < step]
         rows += [
             {"step": step} | dict(zip(columns, row, strict=True))

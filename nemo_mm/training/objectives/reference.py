@@ -14,7 +14,7 @@ from nemo_mm.config.describe import describe_model
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.data.processor import Processor
 from nemo_mm.engine.device_batch import DeviceBatch
-from nemo_mm.engine.pipeline import run_forward
+from nemo_mm.engine.pipeline import finish_gathering, run_forward
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.engine.shards import Shard
 from nemo_mm.engine.tensor_files import StoredTensors
@@ -110,6 +110,7 @@ class Reference:
 
     @contextmanager
     def in_place_of(self, models: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        finish_gathering(models)  # else the policy's weights could land in the reference's
         self._swap()
         try:
             yield models
@@ -147,7 +148,8 @@ class Reference:
 class OtherModel(Reference):
     def __init__(self, job: Job, runtime: Runtime, policy: Model) -> None:
         self._job, self._runtime, self._policy, self._values = job, runtime, policy, {}
-        settings, architecture = _other_model(job.config.model), reference_weights(job).architecture
+        settings = _other_model(job.config.model)
+        architecture = reference_weights(job).architecture
         layers = replace(job.costs, layers=architecture.decoder.num_layers).balance(
             job.layout, typical_sample(job.data.corpus)
         )

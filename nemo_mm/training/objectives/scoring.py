@@ -35,7 +35,9 @@ class Scorer:
         self, identity: str, load: Callable[[], Reference], reason_to_stop: Callable[[], str | None]
     ) -> tuple[NDArray[np.float32], str | None]:
         """A collective. The scores [items of the corpus, 2], and why it gave up, if it did."""
-        runtime, items, cache = self.runtime, self.batches.items_ahead(), self._cache(identity)
+        runtime = self.runtime
+        items = self.batches.items_ahead()
+        cache = self._cache(identity)
         with runtime.together():
             known = cache.read(items) if runtime.is_leader else None
         scores = runtime.broadcast(known, source=0)
@@ -47,7 +49,10 @@ class Scorer:
         )
         if not len(missing):
             return scores, None
-        reference, piece, written, reason = load(), list[int](), time.monotonic(), None
+        reference = load()
+        piece = list[int]()
+        written = time.monotonic()
+        reason = None
         with counting("Scoring the reference", "pairs", is_shown=runtime.is_leader) as advance:
             for step in self.batches.once(missing):
                 piece += self._score(step, reference, scores)
