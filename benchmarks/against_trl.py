@@ -146,6 +146,7 @@ class Comparison:
             "data.data_path": generated.write_json(folder / "ordered.json", iter(self._records)),
             "data.dataloader_type": "single",
             "data.mask_history": True,
+            "data.resize_with": "torch",  # the pixels of the peer's default, torchvision
             "data.cache_dir": folder / "cache",
         }
         overrides = [f"model.{key}={value}" for key, value in settings.items()]

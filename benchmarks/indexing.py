@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from huggingface_hub.utils import disable_progress_bars
 
 from benchmarks import generated
 from nemo_mm.config import load_config
@@ -93,6 +94,7 @@ def main() -> None:
     parser.add_argument("--pictures", type=int, default=100_000)
     parser.add_argument("--tokenizer", help="a hub name or folder; default: a small one, made here")
     options = parser.parse_args()
+    disable_progress_bars()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         tar = generated.write_tar(folder / "pictures.tar", options.pictures, side=16)
