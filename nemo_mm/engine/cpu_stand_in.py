@@ -20,6 +20,7 @@ FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
 _USED_PACKAGES = (
     "distributed",
     "models.gpt.experimental_attention_variant_module_specs",  # 0.21 checks any settings with it
+    "models.mimo",  # 0.21 asks whether the model is one of these before it builds an optimizer
     "optimizer",
     "pipeline_parallel",
 )
