@@ -14,6 +14,7 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -46,8 +47,8 @@ def recipe_names() -> list[str]:
 def load_config(overrides: Sequence[str], base: Config | None = None) -> Config:
     """Compose `+conf=RECIPE_OR_FILE`, group choices such as `llm=smollm2_135m`, and `key=value`."""
     settings = dict(map(_split, overrides))
-    recipe = settings.pop("conf", None)
-    groups = {key: settings.pop(key) for key in list(settings) if (RECIPES / key).is_dir()}
+    recipe = _name(settings.pop("conf", None))
+    groups = {key: _name(settings.pop(key)) for key in list(settings) if (RECIPES / key).is_dir()}
     try:
         values = dict(flatten(asdict(base or Config()))) | _recipe(recipe, groups)
         for key, text in settings.items():
@@ -71,6 +72,11 @@ def _split(override: str) -> tuple[str, str | None]:
     if not equals or not key.lstrip("+"):
         raise ConfigError(f"Cannot read the argument {override!r}. Settings look like key=value.")
     return key.lstrip("+"), text
+
+
+def _name(text: str | None) -> str | None:
+    """Without Hydra's quotes, and never as a number or a list."""
+    return str(_parse(text)) if text and text[0] in "'\"" else text
 
 
 def _defaults_under(key: str) -> dict[str, Any]:
@@ -105,7 +111,8 @@ def _compose(recipe: str | None, groups: tuple[tuple[str, str | None], ...]) -> 
         path = Path(recipe).expanduser()
         ConfigStore.instance().store(name=_USER_FILE, node=_read_user_file(path))
         name = _USER_FILE
-        search = [f"hydra.searchpath=['file://{path.resolve().parent}']"]
+        folder = QuotedString(f"file://{path.resolve().parent}", Quote.single)
+        search = [f"hydra.searchpath=[{folder.with_quotes()}]"]
     with initialize_config_dir(str(RECIPES), version_base="1.3"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Defaults list is missing `_self_`")
         chosen = (

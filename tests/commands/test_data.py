@@ -54,6 +54,13 @@ def test_show_marks_what_is_trained_and_keeps_text_as_text(data):
     ]
 
 
+def test_show_says_why_it_has_nothing_to_show(data):
+    output = nemo_mm("data", "show", *data, "--start=5", status=1)
+    assert "no records in data.jsonl from index 5 on" in output.err
+    Path("data.jsonl").write_text("")
+    assert "no records in data.jsonl." in nemo_mm("data", "show", *data, status=1).err
+
+
 def test_the_page_stands_alone_and_keeps_text_as_text(data):
     nemo_mm("data", "show", *data, "--html=page.html")
     tags, texts, parser = [], [], HTMLParser()

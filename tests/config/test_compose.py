@@ -131,6 +131,16 @@ def test_a_users_file_extends_a_recipe_however_it_was_saved(encoding, line_end):
     assert load_config(["+conf=my run.yml"]) == load_config(overrides)
 
 
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_a_users_file_may_have_any_name_and_hydras_quotes(quote):
+    path = Path("the lab's runs, [v=2]/own.yaml")
+    path.parent.mkdir()
+    path.with_name("base.yaml").write_text("model: {seed: 7}")
+    path.write_text("defaults: [base]")
+    found = load_config([f"+conf={quote}{path}{quote}", f"llm={quote}tiny{quote}"])
+    assert found == load_config(["model.seed=7", "llm=tiny"])
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [

@@ -84,10 +84,13 @@ def read_for_showing(
             f"There are no records to show. Name their file in model.data.{key}; stored packs keep "
             "none."
         )
-    for reader in (
+    readers = [
         reader for entry in entries for reader in open_readers(entry, split, data, processor)
-    ):
+    ]
+    found_any = False
+    for reader in readers:
         for index, row in islice(reader.rows(), max(start, 0), None):
+            found_any = True
             for outcome in reader.read(index, row, Tally()):
                 if isinstance(outcome, Problem):
                     yield outcome
@@ -98,3 +101,7 @@ def read_for_showing(
                     yield Problem(reader.file.name, index, row.line, str(error))
                 else:
                     yield Shown(reader.file.name, index, *outcome, frames, processor)
+    if not found_any:
+        names = ", ".join(reader.file.name for reader in readers)
+        cause = f" from index {start} on. Lower --start" if start > 0 else ". Check the file"
+        raise DataError(f"There are no records in {names}{cause}.")
