@@ -1,5 +1,6 @@
 """Find a pretrained model's files, in a folder or on the Hugging Face hub."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from nemo_mm.errors import WeightsError, first_line
 from nemo_mm.files import file_digest, fingerprint, read_json
 
+log = logging.getLogger(__name__)
 _DESCRIPTION_FILES = ["*.json", "*.model", "*.txt", "*.jinja"]
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
 _SUBFOLDERS = ["*/*"]
@@ -78,19 +80,33 @@ _snapshots: dict[tuple[str, str, str], Path] = {}
 
 
 def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
     if revision and (known := _snapshots.get((name, revision, patterns[0]))):
         return known
     try:
-        found = snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS
-        )
+        folder = _download(name, revision, patterns)
     except Exception as error:  # the client raises its own, its HTTP library's and OS errors
         raise WeightsError(
             f"{name} is no folder, and the hub did not deliver it ({first_line(error)}). "
             "Check the name, log in with `hf auth login` if the model is gated, or run "
             "`nemo-mm data prepare` on a machine with a network first."
         ) from error
-    folder = _snapshots[name, Path(found).name, patterns[0]] = Path(found)
+    _snapshots[name, folder.name, patterns[0]] = folder
     return folder
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """The client turns to its cache if the hub is away, but not if it names a revision and then
+    fails to deliver it. That must not stop a job whose files are all here."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    held = None if revision else try_to_load_from_cache(name, "config.json")
+    try:
+        found = snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS
+        )
+    except OSError as error:
+        if not isinstance(held, str):
+            raise
+        log.warning("Using the stored copy of %s, as the hub failed: %s", name, first_line(error))
+        return Path(held).parent
+    return Path(found)
