@@ -8,10 +8,12 @@ Only each record's last answer is trained. A ratio is given only if the losses a
 import argparse
 import json
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -133,8 +135,13 @@ class Comparison:
             )
         return records, rows
 
+    def forget_runs(self) -> None:
+        """With their caches, so that every round starts as cold as the first."""
+        shutil.rmtree(self._folder / "runs", ignore_errors=True)
+
     def ours(self, name: str, *more: str) -> Result:
-        options, folder = self._options, self._folder
+        options, folder = self._options, self._folder / "runs"
+        folder.mkdir(exist_ok=True)
         settings = {
             "restore_from_path": self._model,
             "objective": "dpo" if self._work == "dpo" else "sft",
@@ -235,7 +242,10 @@ def report(
         print(f"MFU: {operations / seconds['nemo_mm'] / peak:.1%}")
 
 
-def compare(comparison: Comparison, options: argparse.Namespace) -> None:
+def _one_round(
+    comparison: Comparison, options: argparse.Namespace
+) -> tuple[dict[str, Result], dict[str, Result]]:
+    comparison.forget_runs()
     ours, theirs = {"nemo_mm": comparison.ours("plain")}, {}
     states = ["cold"] if options.epochs > 1 else ["cold", "warm"]
     for state in states if options.feature_cache else ():
@@ -248,7 +258,28 @@ def compare(comparison: Comparison, options: argparse.Namespace) -> None:
         theirs[f"TRL, micro-batch {size}"] = result
     if not theirs:
         sys.exit("Lower --peer-micro-batches.")
+    return ours, theirs
+
+
+def _quickest(rounds: Sequence[dict[str, Result]]) -> dict[str, Result]:
+    """Other work on the machine only ever adds time, so each step's least counts."""
+    return {
+        name: first._replace(
+            seconds=np.min([runs[name].seconds for runs in rounds if name in runs], 0).tolist()
+        )
+        for name, first in rounds[0].items()
+    }
+
+
+def compare(comparison: Comparison, options: argparse.Namespace) -> None:
+    rounds = [_one_round(comparison, options) for _ in range(options.rounds)]
+    ours, theirs = map(_quickest, zip(*rounds, strict=True))
     report(comparison, ours, theirs, options.warm_up)
+    if len(rounds) > 1:
+        for name in ours | theirs:
+            runs = [(own | peer).get(name) for own, peer in rounds]
+            totals = (f"{sum(run.seconds[options.warm_up :]):.1f}" for run in runs if run)
+            print(f"Seconds per round of {name}: {', '.join(totals)}")
 
 
 def main() -> None:
@@ -263,6 +294,7 @@ def main() -> None:
     parser.add_argument("--image-folder")
     parser.add_argument("--samples", type=int, default=32, help="drawn from the data at random")
     parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=1, help="each step's least time counts")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument(
         "--micro-batch-tokens", type=int, default=4096 if ON_GPU else 1024, help="ours"
