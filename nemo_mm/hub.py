@@ -99,6 +99,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     fails to deliver it. That must not stop a job whose files are all here."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
+    # Looked up first, since a download that fails may already have moved the cache's `main`.
     held = None if revision else try_to_load_from_cache(name, "config.json")
     try:
         found = snapshot_download(
@@ -108,5 +109,6 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         if not isinstance(held, str):
             raise
         log.warning("Using the stored copy of %s, as the hub failed: %s", name, first_line(error))
-        return Path(held).parent
+        # Asked for by its revision, so that the client refuses a copy that is not whole.
+        return _download(name, Path(held).parent.name, patterns)
     return Path(found)
