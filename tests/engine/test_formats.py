@@ -8,7 +8,7 @@ import pytest
 
 from nemo_mm.training.reports.metrics_file import read_metrics
 from tests.support.models import logits
-from tests.support.ranks import TP2, curve, run_ranks, train_rank
+from tests.support.ranks import EP2, TP2, curve, run_ranks, train_rank
 from tests.support.samples import GOLDEN
 
 QUESTION = {"image": "0.png", "prompt": "Why?"}
@@ -35,3 +35,12 @@ def test_an_export_and_a_checkpoint_give_their_logits(location):
     np.testing.assert_allclose(
         logits(location, QUESTION)[0][-1], np.load("last_logits.npy"), atol=1e-4
     )
+
+
+@pytest.mark.parametrize("layout", [(1,), (2, EP2), (2, TP2)], ids=["one", "ep2", "tp2"])
+def test_a_mixtral_run_resumes(layout, monkeypatch):
+    shutil.copy("0.png", "mixtral"), shutil.copy("data.json", "mixtral")
+    monkeypatch.chdir("mixtral")
+    run_ranks(layout[0], train_rank, ["+conf=settings.yaml", *layout[1:]])
+    found = read_metrics(Path("run/metrics.jsonl"))
+    assert curve(found) == pytest.approx(curve(read_metrics(Path("unbroken.jsonl"))[2:]), rel=1e-4)
