@@ -7,6 +7,3 @@ defaults:
 
 exp_manager:
   name: llava_13b_finetune
-
-model:
-  tensor_model_parallel_size: 8

@@ -7,8 +7,3 @@ defaults:
 
 exp_manager:
   name: mixtral_8x7b
-
-model:
-  tensor_model_parallel_size: 2
-  pipeline_model_parallel_size: 2
-  expert_model_parallel_size: 8

@@ -7,7 +7,3 @@ defaults:
 
 exp_manager:
   name: yi_34b
-
-model:
-  tensor_model_parallel_size: 8
-  pipeline_model_parallel_size: 2

@@ -6,8 +6,7 @@ trainer:
 
 model:
   global_batch_size: 128
-  tensor_model_parallel_size: 4
-  sequence_parallel: true
+  parallel_layout: auto
   mm_cfg:
     mm_mlp_adapter_type: mlp2x_gelu
     llm:

@@ -58,26 +58,27 @@ def plan(options: argparse.Namespace, overrides: list[str]) -> int:
     )
     architecture = describe_for_planning(config.model)
     sample = typical_sample(config, architecture, options.sample_tokens)
-    planner = Planner(config, architecture, cluster, sample)
+    planner = Planner.without_data(config, architecture, cluster, sample)
     print(
         f"{cluster.gpus:,} GPU(s) of {cluster.memory_gib:g} GiB, of which {USABLE_SHARE:.0%} "
         f"count. A step has {config.model.global_batch_size} samples, each taken to have "
         f"{sample.tokens} tokens and {sample.frames} picture(s).\n"
     )
     try:
-        _print_stages("As configured", planner.as_configured())
+        configured = planner.as_configured()
+        _print_stages("As configured", configured)
     except ConfigError as error:
+        configured = None
         print(f"As configured: {error}\n")
     if not (plans := planner.fitting()):
         print("No layout fits. Take more GPUs, use LoRA, or lower model.encoder_seq_length.")
         return 1
-    _print_stages("Best", plans[0])
+    if plans[0] != configured:
+        _print_stages("Best", plans[0])
     print("Layouts that fit, the fastest first by estimate:")
     for found in plans[:_SHOWN]:
-        print(
-            f"  {_title(found)}: {found.peak_gib:.1f} GiB, {found.seconds / plans[0].seconds:.2f} "
-            "x the time"
-        )
+        slower = found.seconds / plans[0].seconds
+        print(f"  {found}: {found.peak_gib:.1f} GiB, {slower:.2f} x the time")
         print(f"    {' '.join(found.overrides())}")
     if config.model.global_batch_size < cluster.gpus:
         print(
@@ -86,12 +87,8 @@ def plan(options: argparse.Namespace, overrides: list[str]) -> int:
     return 0
 
 
-def _title(plan: "Plan") -> str:
-    return f"{plan.layout}" + ", recomputed" * plan.recomputes
-
-
 def _print_stages(heading: str, plan: "Plan") -> None:
-    print(f"{heading}: {_title(plan)}. Per GPU, in GiB:")
+    print(f"{heading}: {plan}. Per GPU, in GiB:")
     titles = (
         "stage layers parameters work weights gradients optimizer activations total host-to-save"
     )

@@ -15,7 +15,8 @@ from nemo_mm.files import read_json, sync, write_json
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 differs from 1 only in settings that a reader of format 1 would refuse."""
 MANIFEST = "checkpoint.json"
 _FOLDER = re.compile(r"step_(\d+)")
 

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
@@ -20,6 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_mm.config import foreign_keys
+from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.schema import Config
 from nemo_mm.config.typed import all_keys, build, flatten, nearest_key, nest
 from nemo_mm.errors import ConfigError, first_line, suggest
@@ -50,9 +51,16 @@ def load_config(overrides: Sequence[str], base: Config | None = None) -> Config:
     recipe = _name(settings.pop("conf", None))
     groups = {key: _name(settings.pop(key)) for key in list(settings) if (RECIPES / key).is_dir()}
     try:
-        values = dict(flatten(asdict(base or Config()))) | _recipe(recipe, groups)
+        given = dict(_recipe(recipe, groups))
+        values = dict(flatten(asdict(base or Config()))) | given
         for key, text in settings.items():
-            values |= _defaults_under(key) if text is None else flatten({key: _parse(text)})
+            if text is None:
+                defaults = _defaults_under(key)
+                values |= defaults
+                given = {name: value for name, value in given.items() if name not in defaults}
+            else:
+                given |= flatten({key: _parse(text)})
+                values |= given
         if "${" in str(values) or "???" in values.values():
             resolved = OmegaConf.to_container(
                 OmegaConf.create(nest(values)), resolve=True, throw_on_missing=True
@@ -61,7 +69,17 @@ def load_config(overrides: Sequence[str], base: Config | None = None) -> Config:
     except (HydraException, OmegaConfBaseException) as error:
         place = getattr(error, "full_key", None) or recipe or "the overrides"
         raise ConfigError(f"Cannot compose {place}: {first_line(error)}") from error
-    return build(Config, nest(_own_keys(values)))
+    config = build(Config, nest(_own_keys(values)))
+    _keep_from_planner(config.model, given)
+    return config
+
+
+def _keep_from_planner(model: ModelConfig, given: Collection[str]) -> None:
+    """A size that was given wins, even where it equals the default and so looks unset."""
+    planned = model.planned_keys()
+    left = [key for key in planned if f"model.{key}" not in given]
+    if model.parallel_layout == "auto" and left != planned:
+        model.parallel_layout = left
 
 
 def _split(override: str) -> tuple[str, str | None]:

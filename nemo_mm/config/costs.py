@@ -29,8 +29,6 @@ class Costs:
     per_frame: float
     per_window: float
     per_target: float
-    replicates_encoders: bool
-    """Tensor ranks share the pictures for a frozen tower, but each runs a trained one whole."""
 
     @classmethod
     def of(cls, architecture: Architecture, model: ModelConfig, vocabulary: int) -> "Costs":
@@ -49,7 +47,6 @@ class Costs:
             per_frame=_per_frame(architecture, trained="tower" in trained),
             per_window=_per_window(architecture, trained="audio_tower" in trained),
             per_target=2.0 * passes * decoder.hidden_size * (architecture.scores or vocabulary),
-            replicates_encoders="tower" in trained,
         )
 
     def of_one_layer(self, work: Work) -> float:
@@ -60,13 +57,14 @@ class Costs:
         ends = self.of_encoders(work) + self.per_target * work.targets
         return self.layers * self.of_one_layer(work) + ends
 
-    def of_encoders(self, work: Work) -> float:
-        return self.per_frame * work.frames + self.per_window * work.windows
+    def of_encoders(self, work: Work, tensor_ranks: int = 1) -> float:
+        """Tensor ranks share the images and video frames, but each encodes all the audio."""
+        return self.per_frame * work.frames + self.per_window * work.windows * tensor_ranks
 
     def balance(self, layout: Layout, work: Work) -> list[int]:
         """The layers of each pipeline chunk."""
         layer = self.of_one_layer(work)
-        tower = self.of_encoders(work) * (layout.tensor if self.replicates_encoders else 1)
+        tower = self.of_encoders(work, layout.tensor)
         return layout.split_layers(
             self.layers, tower / layer, self.per_target * work.targets / layer
         )

@@ -33,7 +33,7 @@ IGNORED = [
         megatron_legacy fp8_hybrid fp8_interval use_emha megatron_amp_O2 async_grad_allreduce
         grad_allreduce_chunk_size_mb grad_div_ar_fusion apex_transformer_log_level
         gradient_as_bucket_view no_seqlen_plus_one_input_tokens posistion_embedding_type
-        moe_grouped_gemm moe_token_dispatcher_type""",
+        moe_token_dispatcher_type""",
     ),
     *_under("model.tokenizer.", "delimiter sentencepiece_legacy"),
     *_under(

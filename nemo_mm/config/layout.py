@@ -28,7 +28,8 @@ class Layout:
 
     @classmethod
     def of(cls, model: ModelConfig, processes: int) -> "Layout":
-        tensor, pipeline = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
+        """Sizes that are left to the planner are the least that the other settings allow."""
+        tensor, pipeline = model.tensor_model_parallel_size, _pipeline_stages(model)
         chunks = model.virtual_pipeline_model_parallel_size or 1
         if processes % (tensor * pipeline):
             raise ConfigError(
@@ -58,7 +59,7 @@ class Layout:
     def as_configured(cls, config: Config) -> "Layout":
         """Without a launcher: on `trainer.devices` and `num_nodes`, or on the fewest processes."""
         model, devices = config.model, config.trainer.devices
-        fewest = model.tensor_model_parallel_size * model.pipeline_model_parallel_size
+        fewest = model.tensor_model_parallel_size * _pipeline_stages(model)
         fewest *= model.expert_model_parallel_size
         is_given = isinstance(devices, int) and devices > 0
         return cls.of(
@@ -73,6 +74,15 @@ class Layout:
     @property
     def stages(self) -> int:
         return self.pipeline * self.chunks
+
+    def can_group_experts(self, shape: DecoderShape) -> bool:
+        """Grouped products have no bias, and need rows of a multiple of 16 bytes."""
+        widths = (shape.hidden_size, shape.ffn_hidden_size // self.tensor)
+        return bool(shape.num_moe_experts) and not shape.bias and math.gcd(*widths) % 8 == 0
+
+    def row_multiple(self, fp8: bool) -> int:
+        """Return what a micro-batch's length must be a multiple of, for the layers to run."""
+        return (self.tensor if self.sequence_parallel else 1) * (16 if fp8 else 1)
 
     def fitted_to(self, shape: DecoderShape, layers: Sequence[int] | None) -> "Layout":
         """Megatron trains experts under tensor parallelism only with sequence parallelism."""
@@ -127,3 +137,10 @@ class Layout:
         for _ in range(layers - self.stages):
             counts[min(range(self.stages), key=load)] += 1
         return counts
+
+
+def _pipeline_stages(model: ModelConfig) -> int:
+    if "pipeline_model_parallel_size" not in model.planned_keys():
+        return model.pipeline_model_parallel_size
+    chunks = model.virtual_pipeline_model_parallel_size or 1
+    return max(len(model.pipeline_layers or ()) // chunks, 2 if chunks > 1 else 1)

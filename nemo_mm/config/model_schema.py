@@ -1,7 +1,7 @@
 """The settings under `model`. A null shape key follows from `from_pretrained`."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.config.preference_schema import DpoConfig, RewardConfig
@@ -174,8 +174,8 @@ class OptimizerConfig:
     """Adam's decay rates."""
     eps: Rate = 1e-8
     """Adam's epsilon."""
-    overlap_grad_sync: bool = False
-    """Reduce gradients over the data-parallel ranks during the backward pass."""
+    overlap_grad_sync: bool | Literal["auto"] = "auto"
+    """Reduce gradients during the backward pass. `auto`: with several data-parallel ranks."""
     overlap_param_sync: bool = False
     """Gather updated weights during the next forward pass. Needs `overlap_grad_sync`."""
     bucket_cap_mb: Rate | None = None
@@ -187,6 +187,21 @@ class OptimizerConfig:
             raise ConfigError(
                 "model.optim.overlap_param_sync needs model.optim.overlap_grad_sync=true."
             )
+
+    def overlaps_reduction(self, data_ranks: int) -> bool:
+        if self.overlap_grad_sync == "auto":
+            return data_ranks > 1 or self.overlap_param_sync
+        return self.overlap_grad_sync
+
+
+PlannedKey = Literal[
+    "tensor_model_parallel_size",
+    "sequence_parallel",
+    "pipeline_model_parallel_size",
+    "expert_model_parallel_size",
+    "micro_batch_tokens",
+    "activations_checkpoint_granularity",
+]
 
 
 @dataclass(kw_only=True, slots=True)
@@ -208,6 +223,8 @@ class ModelConfig:
     encoder_seq_length: Positive = 4096
     """Most tokens per sample, media included."""
 
+    parallel_layout: Literal["manual", "auto"] | list[PlannedKey] = "manual"
+    """`auto` lets the planner choose those of these keys that you do not set; a list names them."""
     tensor_model_parallel_size: Positive = 1
     """Ranks that share each layer."""
     sequence_parallel: bool = False
@@ -221,14 +238,14 @@ class ModelConfig:
     pipeline_layers: list[Positive] | None = None
     """Layers in each stage (or chunk), in order. Null balances the work, the tower included."""
     activations_checkpoint_granularity: Literal["selective", "full"] | None = None
-    """Recompute attention, or whole layers, in the backward pass."""
+    """Recompute whole layers in the backward pass. `selective` spares only plain SDPA's scores."""
     activations_checkpoint_method: Literal["uniform", "block"] | None = None
     """With `full`: all layers in groups (the default), or only the first of each stage."""
     activations_checkpoint_num_layers: Positive | None = None
     """The size of a group or of the block. Null is 1."""
 
     transformer_engine: bool | Literal["auto"] = "auto"
-    """`auto` uses Transformer Engine when it and a GPU are present."""
+    """`auto` uses Transformer Engine on a GPU if it imports. With false it is never imported."""
     use_flash_attention: bool = True
     """False computes attention with plain SDPA, one sample at a time, as on CPUs."""
     compile_kernels: bool = True
@@ -238,15 +255,15 @@ class ModelConfig:
     fp8_e4m3: bool = False
     """Use E4M3 for gradients too, instead of the hybrid format."""
     fp8_margin: Count = 0
-    """Margin of the FP8 scaling factor."""
+    """Margin of delayed scaling. Changing this or the next two keys turns delayed scaling on."""
     fp8_amax_history_len: Positive = 1024
-    """Steps that FP8 scaling remembers."""
+    """Micro-batches that delayed scaling remembers."""
     fp8_amax_compute_algo: Literal["max", "most_recent"] = "max"
     """How the scaling factor follows from that history."""
     gradient_accumulation_fusion: bool | Literal["auto"] = "auto"
-    """Add up weight gradients inside the matrix product. `auto`: on GPUs, with torch's layers."""
+    """Add up weight gradients inside the matrix product. `auto`: on GPUs."""
     native_amp_init_scale: Rate = 65536
-    """The first loss scale under fp16."""
+    """The first loss scale under fp16, for a loss that is a mean over a full micro-batch."""
     native_amp_growth_interval: Positive = 1000
     """Steps without overflow before the loss scale doubles."""
     hysteresis: Positive = 2
@@ -284,6 +301,8 @@ class ModelConfig:
     """Experts per layer, in the place of one MLP."""
     moe_router_topk: Positive | None = None
     """Experts per token. Null is 2."""
+    moe_grouped_gemm: bool = True
+    """Run a rank's experts as one grouped product, where the kernels allow; else one by one."""
     moe_aux_loss_coeff: Amount = 0.01
     """The weight of each layer's load-balancing loss."""
     override_vocab_size: Positive | None = None
@@ -304,3 +323,27 @@ class ModelConfig:
     peft: PeftConfig = field(default_factory=PeftConfig)
     dpo: DpoConfig = field(default_factory=DpoConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
+
+    def planned_keys(self) -> list[PlannedKey]:
+        """List the keys whose values the planner is to choose."""
+        if isinstance(self.parallel_layout, list):
+            return self.parallel_layout
+        if self.parallel_layout == "manual":
+            return []
+        default = ModelConfig()
+        return [key for key in get_args(PlannedKey) if getattr(self, key) == getattr(default, key)]
+
+    def fp8_options(self) -> dict[str, Any]:
+        """Return Megatron's options for FP8, which are empty without it.
+
+        Each tensor is scaled by its own largest value, unless a key of delayed scaling is changed.
+        That way needs no history, so a first step, a resume and a reference's pass are all right.
+        """
+        if not self.fp8:
+            return {}
+        names = ("fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo")
+        delayed = {name: getattr(self, name) for name in names}
+        is_default = delayed == {name: getattr(ModelConfig(), name) for name in names}
+        return {"fp8": "e4m3" if self.fp8_e4m3 else "hybrid"} | (
+            {"fp8_recipe": "tensorwise"} if is_default else {"fp8_recipe": "delayed"} | delayed
+        )

@@ -70,7 +70,8 @@ class PackedAttention(torch.nn.Module):
         segments = packed_seq_params
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)  # [T, H or G, D]
         if segments.rotation is not None:
-            query, key = rotate(query, key, segments.rotation)
+            query, key = _Rotation.apply(query, key, segments.rotation)
+        value = value.contiguous()  # as a view it would keep the unrotated queries and keys alive
         if segments.cache is not None:
             key, value = segments.cache.extend(self.layer_number, key, value)
         if segments.key_rows is not None:
@@ -99,13 +100,28 @@ class PackedAttention(torch.nn.Module):
 
 
 @compiled_on_gpus
-def rotate(query: Tensor, key: Tensor, rotation: Tensor) -> list[Tensor]:
-    (cos, sin), half, rotated = rotation, rotation.shape[-1], []
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: int) -> tuple[Tensor, ...]:
+    """Turn the heads [T, H or G, D] by the angles, or back if `sign` is -1."""
+    half, sin, rotated = cos.shape[-1], sign * sin, []
     for heads in (query, key):
         first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], -1)
         halves = (first * cos - second * sin, second * cos + first * sin)
         rotated.append(torch.cat([*(part.to(heads.dtype) for part in halves), rest], -1))
-    return rotated
+    return tuple(rotated)
+
+
+class _Rotation(torch.autograd.Function):
+    """The gradient of a rotation is the rotation back, so only the angles are kept."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, rotation: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(rotation)
+        return rotate(query, key, rotation[0], rotation[1], 1)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        ((cos, sin),), (for_query, for_key) = ctx.saved_tensors, gradients
+        return *rotate(for_query.contiguous(), for_key.contiguous(), cos, sin, -1), None
 
 
 def plain_attention(
@@ -173,6 +189,7 @@ def _te_attention(settings: AttentionSettings, config: Any, layer_number: int) -
         num_gqa_groups=config.num_query_groups,
         attention_dropout=config.attention_dropout,
         qkv_format="thd",
+        attention_type="cross",  # else its unfused kernel takes a segment's keys for its queries
         attn_mask_type="padding_causal_bottom_right",
         window_size=settings.window_size,
         sequence_parallel=config.sequence_parallel,

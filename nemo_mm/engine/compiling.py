@@ -1,5 +1,6 @@
 """Small functions that a GPU runs as one kernel. On a CPU, compiling costs more than it gains."""
 
+import os
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, TypeVar, cast
@@ -10,11 +11,26 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compiled_on_gpus(function: Function) -> Function:
-    """The first argument is a tensor. Sizes are symbolic, so a new length compiles nothing."""
-    compiled = cache(lambda: torch.compile(function, dynamic=True, fullgraph=True))
+    """Compile a function whose tensors, the first argument among them, have a row per token.
+
+    It gives no gradients, so call it inside an `autograd.Function`. Only the number of rows is
+    symbolic, and the tensors are detached: Dynamo would else compile again for each kind of view.
+    """
 
     @wraps(function)
     def run(*arguments: Any) -> Any:
-        return (compiled() if arguments[0].is_cuda else function)(*arguments)
+        is_off = arguments[0].is_cpu or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+        if is_off or len(arguments[0]) < 2:  # Dynamo makes graphs of their own for 0 and 1 rows
+            return function(*arguments)
+        plain = [value.detach() if torch.is_tensor(value) else value for value in arguments]
+        for tensor in filter(torch.is_tensor, plain):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        with torch.no_grad():
+            return _compiled(function)(*plain)
 
     return cast(Function, run)
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False)

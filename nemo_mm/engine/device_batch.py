@@ -13,6 +13,11 @@ from nemo_mm.engine.attention import Segments
 from nemo_mm.engine.key_value_cache import KeyValueCache
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Start the copy from the host. From memory that is not pinned, it would wait for the GPU."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 @dataclass(frozen=True, eq=False)
 class DeviceBatch:
     """Each stage moves only the arrays that it asks for."""
@@ -30,10 +35,7 @@ class DeviceBatch:
     """Of each layer with experts."""
 
     def put(self, array: NDArray[Any]) -> Tensor:
-        tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-        if self.device.type == "cuda":
-            tensor = tensor.pin_memory()
-        return tensor.to(self.device, non_blocking=True)
+        return to_device(torch.from_numpy(np.require(array, requirements=["C", "W"])), self.device)
 
     def segments(self, rotation: Tensor | None = None) -> Segments:
         host = self.host
@@ -42,7 +44,7 @@ class DeviceBatch:
         query_bounds = self.put(host.query_bounds)
         return Segments(
             cu_seqlens_q=query_bounds,
-            # torch may choose cuDNN only if both bounds are the same object.
+            # Equal bounds need only one copy.
             cu_seqlens_kv=query_bounds if queries == keys else self.put(host.key_bounds),
             max_seqlen_q=max(queries),
             max_seqlen_kv=max(keys),

@@ -13,9 +13,33 @@ from torch import Tensor
 
 def add_weight_gradient(inputs: Tensor, upstream: Tensor, total: Tensor) -> None:
     """`inputs` [..., in] and `upstream` [..., out] are added to `total` [out, in]."""
-    if inputs.numel():  # an expert may get no tokens
-        wider: dict[str, Any] = {} if inputs.dtype == total.dtype else {"out_dtype": total.dtype}
-        torch.addmm(total, upstream.flatten(0, -2).T, inputs.flatten(0, -2), **wider, out=total)
+    if not inputs.numel():  # an expert may get no tokens
+        return
+    if total.is_cpu:  # which has no product from 16 bits into 32
+        inputs, upstream = inputs.to(total.dtype), upstream.to(total.dtype)
+    wider: dict[str, Any] = {} if inputs.dtype == total.dtype else {"out_dtype": total.dtype}
+    torch.addmm(total, upstream.flatten(0, -2).T, inputs.flatten(0, -2), **wider, out=total)
+
+
+class WeightGradient:
+    """The place where a backward pass of our own adds up one weight's gradient."""
+
+    def __init__(self, weight: Tensor, is_fused: bool) -> None:
+        """`is_fused` is Megatron's `gradient_accumulation_fusion`, which a CPU can do without."""
+        self._weight = weight
+        self._is_in_place = hasattr(weight, "main_grad") and (is_fused or weight.is_cpu)
+        self.total: Tensor = (
+            vars(weight)["main_grad"] if self._is_in_place else torch.zeros_like(weight)
+        )
+
+    def for_autograd(self) -> Tensor:
+        """Return what the backward pass should, once all has been added to `total`."""
+        if not self._is_in_place:
+            return self.total
+        # Megatron's hook must still get a gradient, to start the reduction. This one has no memory.
+        weight = self._weight
+        vars(weight)["grad_added_to_main_grad"] = True
+        return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
 
 
 def install() -> None:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_mm.engine.compiling import compiled_on_gpus
+from nemo_mm.engine.fused_gradients import WeightGradient, add_weight_gradient
 
 CHUNK_LOGITS = 1 << 26
 """Most logits at once: 256 MiB in float32."""
@@ -27,6 +28,8 @@ class VocabularyShard:
     group: Any
     extra_columns: Tensor | None = None
     """The columns to which `extra` logits are added."""
+    fuses_gradient: bool = False
+    """Whether a GPU adds the weight's gradient straight to its float32 sum."""
 
     def logits(self, hidden: Tensor, weight: Tensor, extra: Tensor | None) -> Tensor:
         logits = hidden @ weight.T  # [n, V]
@@ -70,8 +73,9 @@ def _part(extra: Tensor | None, rows: slice) -> Tensor | None:
 
 
 @compiled_on_gpus
-def summarise_logits(logits: Tensor, is_padding: Tensor, with_statistics: bool) -> Tensor:
+def summarise_logits(logits: Tensor, real_rows: int, with_statistics: bool) -> Tensor:
     """[2 or 4, n]: the peak; the sums of exponentials below it, of their squares, of logits."""
+    is_padding = torch.arange(logits.shape[1], device=logits.device) >= real_rows
     values = logits.to(torch.float32, copy=True).masked_fill_(is_padding, 0)
     sums = [values.sum(1)] if with_statistics else []
     # A rank may hold nothing but padding.
@@ -83,11 +87,12 @@ def summarise_logits(logits: Tensor, is_padding: Tensor, with_statistics: bool) 
 
 @compiled_on_gpus
 def logit_gradients(
-    logits: Tensor, is_padding: Tensor, normalisers: Tensor, targets: Tensor, upstream: Tensor
+    logits: Tensor, real_rows: int, normalisers: Tensor, targets: Tensor, upstream: Tensor
 ) -> Tensor:
     """`targets` are columns, and may lie on another rank."""
-    probabilities = (logits.float() - normalisers[:, None]).exp_().masked_fill_(is_padding, 0)
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    probabilities = (logits - normalisers[:, None]).exp_().masked_fill_(columns >= real_rows, 0)
+    is_target = columns == targets[:, None]
     return probabilities.neg_().add_(is_target).mul_(upstream[:, None]).to(logits.dtype)
 
 
@@ -107,12 +112,13 @@ class _TargetLogProbs(torch.autograd.Function):
         logits = None
         is_here = (local >= 0) & (local < len(weight))
         columns = local.clamp(0, len(weight) - 1)
-        is_padding = torch.arange(len(weight), device=weight.device) >= shard.real_rows
         chosen, normalisers = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
         for rows in chunks:
             logits = shard.logits(hidden[rows], weight, _part(extra, rows))
             own = logits.gather(1, columns[rows, None])[:, 0].float().where(is_here[rows], 0)
-            own_peak, total, *more = summarise_logits(logits, is_padding, statistics is not None)
+            own_peak, total, *more = summarise_logits(
+                logits, shard.real_rows, statistics is not None
+            )
             peak = shard.reduce(own_peak.clone(), dist.ReduceOp.MAX)
             scale = (own_peak - peak).exp()
             more = [more[0] * scale.square(), more[1]] if more else []
@@ -122,28 +128,29 @@ class _TargetLogProbs(torch.autograd.Function):
                 statistics[:, rows] = torch.stack(
                     [more[1] / shard.size, more[0].log() - 2 * total.log()]
                 )
-        ctx.shard = shard
+        ctx.shard, ctx.weight = shard, weight  # as a saved tensor it may lose its `main_grad`
         kept = logits if len(chunks) == 1 else None  # small enough, and it saves a product later
-        ctx.save_for_backward(hidden, weight, extra, local, is_padding, normalisers, kept)
+        ctx.save_for_backward(hidden, extra, local, normalisers, kept)
         return chosen - normalisers
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, extra, local, is_padding, normalisers, kept = ctx.saved_tensors
-        shard, upstream = ctx.shard, gradients[0]
+        hidden, extra, local, normalisers, kept = ctx.saved_tensors
+        shard, weight, upstream = ctx.shard, ctx.weight, gradients[0].contiguous()
         for_hidden = torch.empty_like(hidden)
-        for_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        gradient = WeightGradient(weight, shard.fuses_gradient) if ctx.needs_input_grad[1] else None
         for_extra = None if extra is None else torch.empty_like(extra)
         for rows in _chunks(hidden, weight):
             logits = (
                 shard.logits(hidden[rows], weight, _part(extra, rows)) if kept is None else kept
             )
             for_logits = logit_gradients(
-                logits, is_padding, normalisers[rows], local[rows], upstream[rows]
+                logits, shard.real_rows, normalisers[rows], local[rows], upstream[rows]
             )
             for_hidden[rows] = for_logits @ weight
-            if for_weight is not None:
-                for_weight.addmm_(for_logits.T, hidden[rows])
+            if gradient is not None:
+                add_weight_gradient(hidden[rows], for_logits, gradient.total)
             if for_extra is not None:
                 for_extra[rows] = for_logits[:, shard.extra_columns]
+        for_weight = gradient.for_autograd() if gradient else None
         return for_hidden, for_weight, for_extra, None, None, None

@@ -1,5 +1,6 @@
 """Before step 1, compare the GPU's kernels with plain torch."""
 
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -13,43 +14,45 @@ from nemo_mm.data.sample import Sample
 from nemo_mm.engine.attention import AttentionSettings, PackedAttention, rotate
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.fused_gradients import add_weight_gradient
-from nemo_mm.engine.head import logit_gradients, summarise_logits
+from nemo_mm.engine.grouped_experts import grouped_linear
+from nemo_mm.engine.head import VocabularyShard, logit_gradients, summarise_logits
 from nemo_mm.errors import ConfigError, first_line
 
 _TOLERANCE = 0.03  # bf16 rounding gives about 0.005, and a misaligned mask about 1
 
+Call = tuple[Any, ...]
+"""A compiled function, followed by its arguments."""
+_ROWS = 500  # Inductor tunes a kernel for the size of its first call, so this is no toy's
 
-def check_compiled(device: torch.device, dtype: torch.dtype) -> None:
-    generator = torch.Generator().manual_seed(0)
-    heads, logits, rows = (
-        torch.randn(size, generator=generator).to(device) for size in ((9, 4, 16), (9, 40), (2, 9))
-    )
-    logits, is_padding = logits.to(dtype), torch.arange(40, device=device) > 35
-    calls: list[tuple[Any, ...]] = [
-        (
-            rotate,
-            heads.to(dtype),
-            heads[:, :2].to(dtype),
-            torch.stack([heads.cos(), heads.sin()])[:, :, :1, :8],
-        ),
-        (summarise_logits, logits, is_padding, True),
-        (
-            logit_gradients,
-            logits,
-            is_padding,
-            rows[0].exp() + 3,
-            torch.arange(9, device=device),
-            rows[1],
-        ),
-    ]
+
+def rotation_calls(
+    config: Any, rotation: Callable[[Tensor], Tensor], device: torch.device
+) -> Iterator[Call]:
+    groups, width = config.num_query_groups // config.tensor_model_parallel_size, config.kv_channels
+    queries = config.num_attention_heads // config.num_query_groups * width
+    # Megatron cuts the heads out of one product, and Dynamo compiles for their strides.
+    joined = _noise((_ROWS, groups, queries + 2 * width), device, config.params_dtype)
+    query, key, _ = joined.split([queries, width, width], 2)
+    heads = [query.reshape(_ROWS, -1, width), key]
+    dense = [tensor.contiguous() for tensor in heads]
+    cos, sin = rotation(torch.arange(_ROWS, device=device))
+    yield rotate, *(dense if config.qk_layernorm else heads), cos, sin, 1
+    yield rotate, *dense, cos, sin, -1
+
+
+def head_calls(weight: Tensor, shard: VocabularyShard) -> Iterator[Call]:
+    logits = _noise((_ROWS, len(weight)), weight.device, weight.dtype)
+    upstream = _noise((_ROWS,), weight.device, torch.float32)
+    targets = torch.arange(_ROWS, device=weight.device)
+    yield summarise_logits, logits, shard.real_rows, False
+    yield summarise_logits, logits, shard.real_rows, True
+    yield logit_gradients, logits, shard.real_rows, upstream.exp() + 3, targets, upstream
+
+
+def check_compiled(calls: Iterable[Call]) -> None:
     for function, *arguments in calls:
         try:
-            torch.testing.assert_close(
-                function(*arguments),
-                function.__wrapped__(*arguments),
-                rtol=_TOLERANCE,
-                atol=_TOLERANCE,
-            )
+            _assert_close(function(*arguments), function.__wrapped__(*arguments))
         except (RuntimeError, AssertionError) as failure:
             raise ConfigError(
                 f"The compiled {function.__name__} fails here ({first_line(failure)}). Install gcc "
@@ -57,13 +60,39 @@ def check_compiled(device: torch.device, dtype: torch.dtype) -> None:
             ) from failure
 
 
+def check_grouped_products(device: torch.device, dtype: torch.dtype) -> None:
+    counts = [5, 0, 1, 19]  # odd numbers of tokens, and an expert with none
+    hidden = _noise((sum(counts), 24), device, dtype).requires_grad_()
+    weight = _noise((len(counts) * 40, 24), device, dtype) / 8
+    ends = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
+    pairs = zip(hidden.split(counts), weight.chunk(len(counts)), strict=True)
+    expected = torch.cat([rows @ matrix.T for rows, matrix in pairs])
+    try:
+        found = grouped_linear(hidden, weight, counts, ends, is_fused=False)
+        _assert_close(found, expected)
+        _assert_close(*(torch.autograd.grad(y, hidden, expected) for y in (found, expected)))
+    except (RuntimeError, AssertionError) as failure:
+        raise ConfigError(
+            f"The experts' grouped product fails here ({first_line(failure)}). Set "
+            "model.moe_grouped_gemm=false."
+        ) from failure
+
+
+def _noise(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+
+
+def _assert_close(found: Any, expected: Any) -> None:
+    torch.testing.assert_close(found, expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+
+
 def check_gradient_sums(device: torch.device, dtype: torch.dtype) -> None:
-    values = torch.randn(3, 16, 16, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    values = _noise((3, 16, 16), device, dtype)
     total, inputs, upstream = values.float().clone()
     expected = total + upstream.T @ inputs
     try:
         add_weight_gradient(values[1], values[2], total)
-        torch.testing.assert_close(total, expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+        _assert_close(total, expected)
     except (RuntimeError, TypeError, AssertionError) as failure:
         raise ConfigError(
             f"Adding up gradients inside the matrix product fails here ({first_line(failure)}). "
@@ -95,7 +124,8 @@ def attention_error(settings: AttentionSettings, config: Any, device: torch.devi
     """The largest relative error of output and gradients, on a pack with a shared prompt."""
     settings = replace(settings, window=settings.window and 16)
     config = copy(config)
-    config.attention_dropout = 0.0
+    # With dropout Transformer Engine takes another kernel. This rate selects it, and drops nothing.
+    config.attention_dropout = min(config.attention_dropout, 1e-12)
     ids = np.arange(70)
     pack = collate([(0, Sample(ids[:38], ids[:38])), (1, Sample(ids, ids, answer_starts=(30, 49)))])
     heads = (config.num_attention_heads, config.num_query_groups, config.num_query_groups)
@@ -112,7 +142,7 @@ def attention_error(settings: AttentionSettings, config: Any, device: torch.devi
     ]
     batch = DeviceBatch(pack, device)
     found = _run(PackedAttention(settings, config, 1), inputs, batch)
-    reference = PackedAttention(replace(settings, kernel="sdpa"), config, 1)
+    reference = PackedAttention(replace(settings, kernel="sdpa"), config, 1).eval()
     expected = _run(reference, [tensor.float() for tensor in inputs], batch)
     errors = [(a.float() - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
     return torch.stack(errors).max().item()

@@ -1,5 +1,6 @@
 """Megatron's configuration and layer spec for a decoder shape, a layout and a machine."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -17,8 +18,12 @@ from nemo_mm.config.architecture import Architecture
 from nemo_mm.config.decoder_shape import DecoderShape
 from nemo_mm.config.layout import Layout
 from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.engine import workarounds
 from nemo_mm.engine.attention import AttentionSettings, PackedAttention
+from nemo_mm.engine.grouped_experts import GroupedExperts
 from nemo_mm.engine.machine import Machine
+
+log = logging.getLogger(__name__)
 
 _ACTIVATIONS = {"swiglu": F.silu, "squared-relu": squared_relu, "gelu": F.gelu}
 
@@ -43,7 +48,11 @@ class Norm(torch.nn.Module):
 
 
 def block_spec(
-    architecture: Architecture, layers: int, attention: AttentionSettings, machine: Machine
+    architecture: Architecture,
+    layers: int,
+    attention: AttentionSettings,
+    config: TransformerConfig,
+    machine: Machine,
 ) -> TransformerBlockSubmodules:
     shape, norm = architecture.decoder, Norm
     if machine.transformer_engine:
@@ -51,14 +60,20 @@ def block_spec(
     # An adapter needs the output of the norm, which TE's spec fuses into the next linear layer.
     if machine.transformer_engine and not architecture.lora:
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-            num_experts=shape.num_moe_experts, qk_layernorm=shape.qk_norm
+            num_experts=shape.num_moe_experts,
+            moe_grouped_gemm=config.moe_grouped_gemm,
+            qk_layernorm=shape.qk_norm,
         )
     else:
-        layer = gpt_layer_specs.get_gpt_layer_local_spec(num_experts=shape.num_moe_experts)
+        layer = gpt_layer_specs.get_gpt_layer_local_spec(
+            num_experts=shape.num_moe_experts, moe_grouped_gemm=False
+        )
         layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
         if shape.qk_norm:
             inside = layer.submodules.self_attention.submodules
             inside.q_layernorm = inside.k_layernorm = norm
+        if config.moe_grouped_gemm and machine.grouped_mm:
+            workarounds.submodules_of(layer.submodules.mlp).experts = GroupedExperts
     layer.submodules.self_attention.submodules.core_attention = partial(PackedAttention, attention)
     return TransformerBlockSubmodules([layer] * layers, norm)
 
@@ -70,8 +85,9 @@ def megatron_config(
     return TransformerConfig(
         **_shape_options(shape),
         **_layout_options(layout, layers),
-        **_recompute_options(model),
-        **_speed_options(shape, model, machine),
+        **_recompute_options(model, machine),
+        **_speed_options(shape, model, layout, machine),
+        **model.fp8_options(),
         hidden_dropout=model.hidden_dropout,
         attention_dropout=model.attention_dropout,
         params_dtype=machine.dtype,
@@ -79,9 +95,14 @@ def megatron_config(
         bf16=machine.dtype == torch.bfloat16,
         fp16=machine.dtype == torch.float16,
         perform_initialization=False,  # every weight is filled by name afterwards
-        calculate_per_token_loss=True,  # gradients are divided once, by the whole step's count
-        finalize_model_grads_func=finalize_model_grads,
+        calculate_per_token_loss=True,  # gradients stay sums, whatever the layout
+        finalize_model_grads_func=_reduce_gradients,
     )
+
+
+def _reduce_gradients(models: list[Any], num_tokens: Tensor, **options: Any) -> None:
+    """Megatron would also divide by the tokens. The optimizer does that without another pass."""
+    finalize_model_grads(models, None, **options)
 
 
 def _shape_options(shape: DecoderShape) -> dict[str, Any]:
@@ -127,8 +148,14 @@ def _layout_options(layout: Layout, layers: Sequence[int]) -> dict[str, Any]:
     }
 
 
-def _recompute_options(model: ModelConfig) -> dict[str, Any]:
+def _recompute_options(model: ModelConfig, machine: Machine) -> dict[str, Any]:
     granularity = model.activations_checkpoint_granularity
+    if granularity == "selective" and machine.attention != "sdpa":
+        log.warning(
+            "model.activations_checkpoint_granularity=selective is ignored: flash attention keeps "
+            "no scores, so recomputing it would save nothing. To save memory, use `full`."
+        )
+        granularity = None
     if granularity != "full":
         return {"recompute_granularity": granularity}
     return {
@@ -138,16 +165,15 @@ def _recompute_options(model: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _speed_options(shape: DecoderShape, model: ModelConfig, machine: Machine) -> dict[str, Any]:
-    options: dict[str, Any] = {
-        "bias_activation_fusion": machine.on_gpu and shape.gated,
+def _speed_options(
+    shape: DecoderShape, model: ModelConfig, layout: Layout, machine: Machine
+) -> dict[str, Any]:
+    fusion = model.gradient_accumulation_fusion
+    return {
+        # The fused SwiGLU keeps only its input, which spares a CPU memory too. Megatron has none
+        # for experts with a bias.
+        "bias_activation_fusion": shape.gated and not (shape.num_moe_experts and shape.bias),
         "bias_dropout_fusion": machine.on_gpu and bool(shape.bias or model.hidden_dropout),
-        "gradient_accumulation_fusion": machine.on_gpu and not machine.transformer_engine
-        if model.gradient_accumulation_fusion == "auto"
-        else model.gradient_accumulation_fusion,
+        "gradient_accumulation_fusion": machine.on_gpu if fusion == "auto" else fusion,
+        "moe_grouped_gemm": model.moe_grouped_gemm and layout.can_group_experts(shape),
     }
-    if model.fp8:
-        same = ("fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo")
-        options |= {name: getattr(model, name) for name in same}
-        options["fp8"] = "e4m3" if model.fp8_e4m3 else "hybrid"
-    return options

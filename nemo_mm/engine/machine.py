@@ -1,19 +1,27 @@
 """The device, the precision and the kernels. They are settled before Megatron is imported."""
 
+import importlib
 import importlib.util
+import logging
 import os
 import sys
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.schema import TrainerConfig
 from nemo_mm.engine.ranks import Ranks
-from nemo_mm.errors import ConfigError
+from nemo_mm.errors import ConfigError, first_line
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32}
-_GET_TE = "Use NVIDIA's PyTorch image, or install the `te` extra"
+_NO_GPU = (0, 0)
+_GET_TE = (
+    "Use NVIDIA's PyTorch image, or build the `te` extra with `pip install --no-build-isolation`"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,10 +31,18 @@ class Machine:
     transformer_engine: bool = False
     attention: str = "sdpa"
     """`te`, `flash` or `sdpa`."""
+    grouped_mm: bool = True
+    """Whether torch's grouped product serves this device and precision without waiting for it."""
 
     @property
     def on_gpu(self) -> bool:
-        return self.device.type == "cuda"
+        return self.device.type != "cpu"
+
+    def memory_gib(self, ranks: Ranks) -> float:
+        """Return the memory of this rank's GPU, or its share of the host's."""
+        if self.on_gpu:
+            return torch.cuda.get_device_properties(self.device).total_memory / 2**30
+        return psutil.virtual_memory().total / ranks.local_size / 2**30
 
     def __str__(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.on_gpu else "CPU"
@@ -56,37 +72,87 @@ def gpu_count(trainer: TrainerConfig) -> int:
 def inspect_machine(
     trainer: TrainerConfig, model: ModelConfig, ranks: Ranks, head_width: int
 ) -> Machine:
-    if model.tensor_model_parallel_size > 1:  # Megatron orders its overlapped collectives by it
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    _set_cuda_variables(model, ranks)
     device = _device(gpu_count(trainer), ranks)
-    on_gpu = device.type == "cuda"
-    if not on_gpu:  # Megatron would import them, and take their GPU-only optimizers
-        sys.modules.update(dict.fromkeys(["transformer_engine", "apex"]))  # type: ignore[arg-type]
+    capability = _capability(device)
+    on_gpu = capability != _NO_GPU
     if not (on_gpu and model.compile_kernels):
         # Unlike `set_stance`, this also spares Megatron's decorators the import of the compiler.
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    capability = torch.cuda.get_device_capability(device) if on_gpu else (0, 0)
+    uses_te = on_gpu and model.transformer_engine is not False and _import_te(model)
+    # Megatron imports these wherever they are installed, and survives only an ImportError.
+    if not uses_te:
+        _hide("transformer_engine")
+    if not on_gpu:
+        _hide("apex")
     dtype = _DTYPES[(trainer.precision or ("bf16" if on_gpu else "32")).partition("-")[0]]
-    uses_te = model.transformer_engine is not False and is_installed("transformer_engine")
     _check_requests(model, on_gpu, capability, dtype, uses_te)
     attention = "sdpa"
-    if on_gpu and model.use_flash_attention and dtype != torch.float32 and capability >= (8, 0):
+    if model.use_flash_attention and dtype != torch.float32 and capability >= (8, 0):
         flash_fits = head_width <= 256 and head_width % 8 == 0 and not model.attention_dropout
         attention = "te" if uses_te else "flash" if flash_fits else "sdpa"
-    return Machine(device=device, dtype=dtype, transformer_engine=uses_te, attention=attention)
+    return Machine(
+        device=device,
+        dtype=dtype,
+        transformer_engine=uses_te,
+        attention=attention,
+        grouped_mm=not on_gpu or (dtype == torch.bfloat16 and capability[0] in (9, 10)),
+    )
+
+
+def _set_cuda_variables(model: ModelConfig, ranks: Ranks) -> None:
+    """CUDA reads these as it starts, which is before the planner has chosen a layout."""
+    may_split_layers = "tensor_model_parallel_size" in model.planned_keys() and ranks.size > 1
+    if model.tensor_model_parallel_size > 1 or may_split_layers:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # orders Megatron's overlaps
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # varying lengths fragment segments of a fixed size
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else _NO_GPU
+
+
+def _import_te(model: ModelConfig) -> bool:
+    """Return whether Transformer Engine is installed and works."""
+    if not is_installed("transformer_engine"):
+        return False
+    try:
+        importlib.import_module("transformer_engine.pytorch")
+    except Exception as error:  # an incomplete build raises almost anything
+        problem = f"Transformer Engine is installed, but cannot be imported ({first_line(error)})."
+        if model.transformer_engine is True or model.fp8:
+            raise ConfigError(
+                f"{problem} {_GET_TE}, or set model.transformer_engine=false and model.fp8=false."
+            ) from error
+        log.warning("%s Using torch's layers instead.", problem)
+        return False
+    return True
+
+
+def _hide(package: str) -> None:
+    """Make every later import of the package, or of a part of it, raise ImportError."""
+    for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
+        del sys.modules[name]
+    sys.modules[package] = None  # type: ignore[assignment]
 
 
 def _device(gpus: int, ranks: Ranks) -> torch.device:
     if not gpus:
         return torch.device("cpu")
-    if gpus == 1 and ranks.launcher == "srun" and "SLURM_GPUS_PER_TASK" in os.environ:
-        return torch.device("cuda", 0)  # Slurm shows each task its own GPU only
+    if gpus == 1 and ranks.launcher != "torchrun":
+        # Slurm and Kubernetes can show each rank its own GPU only. `Runtime` checks that they do.
+        return torch.device("cuda", 0)
     if ranks.local_size > gpus:
-        raise ConfigError(
-            f"This node runs {ranks.local_size} processes but has {gpus} GPU(s). Start one process "
-            "per GPU, or rehearse the job with trainer.accelerator=cpu."
-        )
+        raise too_few_gpus(ranks, gpus)
     return torch.device("cuda", ranks.local_rank)
+
+
+def too_few_gpus(ranks: Ranks, gpus: int) -> ConfigError:
+    return ConfigError(
+        f"This node runs {ranks.local_size} processes but has {gpus} GPU(s). Start one process "
+        "per GPU, or rehearse the job with trainer.accelerator=cpu."
+    )
 
 
 def _check_requests(

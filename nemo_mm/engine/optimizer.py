@@ -1,8 +1,7 @@
-"""Megatron's distributed AdamW, with a skipped update when the gradient is not finite."""
+"""Megatron's distributed optimizer around torch's fused AdamW. No step waits for the device."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from megatron.core.optimizer import (
@@ -11,10 +10,10 @@ from megatron.core.optimizer import (
     get_megatron_optimizer,
     get_standard_config_overrides,
 )
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
 from nemo_mm.config.schema import Config
+from nemo_mm.engine.loss_scaler import LossScaler
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.shards import Placement, Shard
 
@@ -26,95 +25,108 @@ _PREFIXES = {
 }
 
 
-class Update(NamedTuple):
-    grad_norm: float
-    applied: bool
-    rescaled: bool = False
-    """Skipped only because the fp16 loss scale is still finding its level."""
-
-
 class Optimizer:
     def __init__(
-        self, models: Sequence[Any], config: Config, machine: Machine, rates: Mapping[Tensor, float]
+        self,
+        models: Sequence[Any],
+        config: Config,
+        machine: Machine,
+        placements: Mapping[Tensor, Placement],
+        rates: Mapping[Tensor, float],
     ) -> None:
         """`rates` has each parameter's learning rate, as a multiple of the schedule's."""
-        model, settings = config.model, config.model.optim
+        settings, self._placements = config.model.optim, placements
         self._clip, self._weight_decay = config.trainer.gradient_clip_val, settings.weight_decay
         options = OptimizerConfig(
             lr=settings.lr,
             weight_decay=settings.weight_decay,
-            adam_beta1=settings.betas[0],
-            adam_beta2=settings.betas[1],
-            adam_eps=settings.eps,
             use_distributed_optimizer=True,
             overlap_param_gather=settings.overlap_param_sync,
             params_dtype=machine.dtype,
             bf16=machine.dtype == torch.bfloat16,
             fp16=machine.dtype == torch.float16,
-            initial_loss_scale=model.native_amp_init_scale,
-            loss_scale_window=model.native_amp_growth_interval,
-            hysteresis=model.hysteresis,
         )
         groups = get_standard_config_overrides(options)
         for parameter, rate in rates.items():
             vars(parameter)[f"rate {rate}"] = True
             groups[ParamKey(attr=f"rate {rate}")] = {"lr_mult": rate}
-        self._megatron = get_megatron_optimizer(options, list(models), config_overrides=groups)
+        self._megatron = get_megatron_optimizer(
+            options, list(models), config_overrides=groups, use_gloo_process_groups=False
+        )
+        for part in self._megatron.chained_optimizers:
+            part.grad_scaler = None  # Megatron's reads its overflow flag on the host
         self._parts = [part for part in self._megatron.chained_optimizers if part.optimizer]
-        self._scalers = [p.grad_scaler for p in self._megatron.chained_optimizers if p.grad_scaler]
-        self._updates = 0
         for part in self._parts:
-            part.init_state_fn(part.optimizer)
-            for group in part.optimizer.param_groups if _is_torch(part) else ():
-                group["fused"] = True  # Megatron does not ask for it
-        self._set_update_count(0)
+            part.optimizer = _fused_adamw(part.optimizer.param_groups, settings.betas, settings.eps)
+        is_fp16 = machine.dtype == torch.float16
+        self._scaler = LossScaler(config.model, machine.device) if is_fp16 else None
+        self._updates = torch.zeros((), dtype=torch.int64, device=machine.device)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        return self._megatron.scale_loss(loss) if self._scalers else loss
+        return loss * self._scaler.scale if self._scaler else loss
 
     def zero_grad(self) -> None:
         self._megatron.zero_grad()
 
-    def step(self, lr: float, skip: bool = False) -> Update:
-        """Megatron's own `step` reports the norm only after it has spoilt the weights."""
-        if self._megatron.prepare_grads():
-            return Update(math.inf, applied=False, rescaled=self._scalers[0].scale.item() > 1)
-        norm = float(self._megatron.get_grad_norm())
-        if skip or not math.isfinite(norm):
-            return Update(norm, applied=False)
+    def squared_grad_norm(self) -> Tensor:
+        """Return this rank's term of the squared norm of the summed, not yet divided gradient."""
+        self._megatron.prepare_grads()
+        gradients: list[Any] = [
+            states["param"].grad
+            for parameter, _, states in self._stretches()
+            if not self._placements[parameter].is_copy
+        ]
+        if not gradients:
+            return self._updates.new_zeros((), dtype=torch.float64)
+        return torch.nn.utils.get_total_norm(gradients).double().square()
+
+    def step(self, lr: float, squared_norm: Tensor, divisor: Tensor, loss: Tensor) -> Tensor:
+        """Update the weights, unless the loss or the gradient is not finite.
+
+        The tensors are scalars over all ranks. The result [3] holds the gradient's norm, whether
+        the update was applied, and whether it was skipped only to lower the loss scale.
+        """
+        divisor = self.scale_loss(divisor.clamp(min=1))
+        norm = squared_norm.sqrt() / divisor
+        if self._clip:
+            divisor = divisor * ((norm + 1e-6) / self._clip).clamp(min=1)
+        applies = norm.isfinite() & loss.isfinite()
         for part in self._parts:
             for group in part.optimizer.param_groups:
                 group.update(
                     lr=lr * group["lr_mult"], weight_decay=self._weight_decay * group["wd_mult"]
                 )
-            if self._clip and (parameters := part.get_parameters()):
-                clip_grad_by_total_norm_fp32(parameters, self._clip, norm)
+            # The fused kernel reads both on the device. It divides as it goes, so averaging,
+            # unscaling and clipping take no pass of their own over the gradients.
+            part.optimizer.grad_scale = divisor.float()
+            part.optimizer.found_inf = (~applies).float()
         self._megatron.step_with_ready_grads()
-        self._updates += 1
-        return Update(norm, applied=True)
+        self._updates += applies
+        rescaled = self._scaler.update(~norm.isfinite()) if self._scaler else applies.new_zeros(())
+        return torch.stack([norm, applies.double(), rescaled.double()])
 
-    def shards(self, placements: Mapping[Tensor, Placement], with_copies: bool) -> list[Shard]:
+    def shards(self, with_copies: bool) -> list[Shard]:
         """This rank's own stretch of the master weights and of Adam's moments, as views."""
         return [
             shard
             for parameter, start, states in self._stretches()
-            if with_copies or not placements[parameter].is_copy
+            if with_copies or not self._placements[parameter].is_copy
             for name, prefix in _PREFIXES.items()
-            for shard in placements[parameter].shards(states[name], start, prefix)
+            for shard in self._placements[parameter].shards(states[name], start, prefix)
         ]
 
     def counters(self) -> dict[str, Any]:
         """The state that is not in `shards`. It is the same on every rank."""
-        scaler = self._scalers[0].state_dict() if self._scalers else {}
-        return {"updates": self._updates, "loss_scaler": {k: float(v) for k, v in scaler.items()}}
+        scaler = self._scaler.state_dict() if self._scaler else {}
+        return {"updates": int(self._updates), "loss_scaler": scaler}
 
     def restore_counters(self, counters: Mapping[str, Any]) -> None:
-        self._set_update_count(counters["updates"])
-        for scaler in self._scalers if counters["loss_scaler"] else ():
-            state = {name: int(value) for name, value in counters["loss_scaler"].items()}
-            scaler.load_state_dict(
-                state | {"scale": torch.tensor([counters["loss_scaler"]["scale"]])}
-            )
+        self._updates.fill_(counters["updates"])
+        for part in self._parts:
+            for state in part.optimizer.state.values():
+                state["step"].fill_(counters["updates"])
+        if self._scaler and counters["loss_scaler"]:
+            self._scaler.load_state_dict(counters["loss_scaler"])
 
     def _stretches(self) -> Iterator[tuple[Tensor, int, dict[str, Tensor]]]:
         for part in self._parts:
@@ -122,18 +134,22 @@ class Optimizer:
                 start = part._get_model_param_range_map(parameter)["param"].start
                 yield parameter, start, part._get_main_param_and_optimizer_states(parameter)
 
-    def _set_update_count(self, count: int) -> None:
-        """Torch counts per parameter, in a tensor each; TE and Apex count per group."""
-        self._updates = count
-        for part in self._parts:
-            for group in part.optimizer.param_groups:
-                for parameter in group["params"] if _is_torch(part) else ():
-                    part.optimizer.state[parameter]["step"] = torch.tensor(
-                        float(count), device=parameter.device
-                    )
-                if not _is_torch(part):
-                    group["step"] = count
 
+def _fused_adamw(
+    groups: list[dict[str, Any]], betas: Sequence[float], eps: float
+) -> torch.optim.AdamW:
+    """Build the optimizer that replaces Megatron's choice of Transformer Engine's, Apex's or this.
 
-def _is_torch(part: Any) -> bool:
-    return isinstance(part.optimizer, torch.optim.Adam | torch.optim.AdamW)
+    Only torch's can divide the gradients and skip an update by values on the device. Its state is
+    made at once, so that a checkpoint can be read into it.
+    """
+    kept = [{name: group[name] for name in ("params", "lr_mult", "wd_mult")} for group in groups]
+    adamw = torch.optim.AdamW(kept, betas=(betas[0], betas[1]), eps=eps, fused=True)
+    for group in kept:
+        for parameter in group["params"]:
+            adamw.state[parameter] = {
+                "step": parameter.new_zeros(()),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+    return adamw

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from nemo_mm.config.model_schema import OptimizerConfig
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
+from nemo_mm.engine import fp8
 from nemo_mm.engine.device_batch import DeviceBatch
 
 Report = TypeVar("Report")
@@ -20,10 +22,11 @@ LossFunction = Callable[[Any, DeviceBatch], tuple[Tensor, Report]]
 def wrap_for_training(chunks: Sequence[Any], settings: OptimizerConfig) -> list[Any]:
     """Give the chunks float32 gradient buffers that are reduced over the data-parallel ranks."""
     config = chunks[0].config
+    overlaps = settings.overlaps_reduction(parallel_state.get_data_parallel_world_size())
     options = DistributedDataParallelConfig(
         use_distributed_optimizer=True,
         grad_reduce_in_fp32=True,
-        overlap_grad_reduce=settings.overlap_grad_sync,
+        overlap_grad_reduce=overlaps,
         overlap_param_gather=settings.overlap_param_sync,
         bucket_size=settings.bucket_cap_mb and max(int(settings.bucket_cap_mb * 2**20 / 4), 1),
     )
@@ -32,7 +35,7 @@ def wrap_for_training(chunks: Sequence[Any], settings: OptimizerConfig) -> list[
         DistributedDataParallel(config, options, chunk, disable_bucketing=at > 0)
         for at, chunk in enumerate(chunks)
     ]
-    if settings.overlap_grad_sync:
+    if overlaps:
         config.no_sync_func = (
             [model.no_sync for model in models] if models[1:] else models[0].no_sync
         )
@@ -53,8 +56,26 @@ def run_schedule(
     loss_function: LossFunction[Report],
     train: bool,
 ) -> list[Report]:
-    """The reports come on the last stage only. Training leaves the reduced, divided gradients."""
+    """The reports come on the last stage only. Training leaves the reduced gradients' sums."""
+    config = models[0].config
+    if not fp8.has_delayed_scales(config):
+        return _run_schedule(models, micro_batches, loss_function, train)
+    if not getattr(config, "has_seen_values", False):  # in a new run, and after each resume
+        _run_schedule(models, micro_batches, lambda output, _: (output.sum(), None), train=False)
+        fp8.update_delayed_scales()
+        config.has_seen_values = True
+    reports = _run_schedule(models, micro_batches, loss_function, train)
+    if not train:
+        fp8.update_delayed_scales()
+    return reports
 
+
+def _run_schedule(
+    models: Sequence[Any],
+    micro_batches: Sequence[DeviceBatch],
+    loss_function: LossFunction[Report],
+    train: bool,
+) -> list[Report]:
     def forward_step(
         batches: Iterator[DeviceBatch], model: Any
     ) -> tuple[Any, Callable[[Any], Any]]:
@@ -70,17 +91,36 @@ def run_schedule(
         model.train(train)
         if train:
             model.zero_grad_buffer()
+    models[0].config.incoming_shapes = _incoming_shapes(micro_batches, models[0].config)
     with torch.set_grad_enabled(train):
         return get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(micro_batches) for _ in models],
             model=list(models),
             num_microbatches=len(micro_batches),
-            # The stages send each other the real lengths.
+            # Megatron checks this length, but the stages go by `incoming_shapes`.
             seq_length=ALIGNMENT * models[0].config.tensor_model_parallel_size,
             micro_batch_size=1,
             forward_only=not train,
         )
+
+
+def _incoming_shapes(
+    micro_batches: Sequence[DeviceBatch], config: Any
+) -> list[Iterator[tuple[int, int, int]]]:
+    """List the shapes of the activations that this stage will receive, then of the gradients.
+
+    The schedules take the micro-batches in groups, and run a group through one chunk after the
+    other. The first chunk of all receives no activations, and the last no gradients.
+    """
+    stages = config.pipeline_model_parallel_size
+    rank = parallel_state.get_pipeline_model_parallel_rank()
+    chunks = config.virtual_pipeline_model_parallel_size or 1
+    split = config.tensor_model_parallel_size if config.sequence_parallel else 1
+    shapes = [(len(batch.host.tokens) // split, 1, config.hidden_size) for batch in micro_batches]
+    groups = [shapes[at : at + stages] for at in range(0, len(shapes), stages)]
+    receivers = (chunks - 1 if rank == end else chunks for end in (0, stages - 1))
+    return [iter([shape for group in groups for shape in group * count]) for count in receivers]
 
 
 def run_forward(

@@ -1,11 +1,12 @@
-"""This process's place in the job, as torchrun or Slurm tells it."""
+"""This process's place in the job, as torchrun, Slurm or another launcher tells it."""
 
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nemo_mm.config.schema import TrainerConfig
+from nemo_mm.data.workers import usable_cpus
 from nemo_mm.errors import ConfigError
 
 
@@ -17,6 +18,9 @@ class Ranks:
     local_rank: int = 0
     local_size: int = 1
     nodes: int = 1
+    knows_nodes: bool = True
+    """False until the ranks have met, if the launcher does not say which share a node."""
+    cpus_per_task: int | None = None
     address: str = "127.0.0.1"
     port: int = 0
 
@@ -24,7 +28,7 @@ class Ranks:
     def from_environment(cls, env: Mapping[str, str] = os.environ) -> "Ranks":
         try:
             if "RANK" in env and "WORLD_SIZE" in env:
-                return _from_torchrun(env)
+                return _from_torch_variables(env)
             # A batch script and an interactive shell have Slurm's variables too, but no task list.
             if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
                 return _from_srun(env)
@@ -33,6 +37,12 @@ class Ranks:
                 f"A variable of the launcher is missing or unreadable: {error}."
             ) from error
         return cls()
+
+    def own_cpus(self) -> int:
+        """Count the cores that this rank may keep busy."""
+        if self.cpus_per_task:  # with task affinity, the mask is this rank's own already
+            return min(usable_cpus(), self.cpus_per_task)
+        return max(usable_cpus() // self.local_size, 1)
 
     def check_counts(self, trainer: TrainerConfig) -> None:
         """A mismatch would otherwise show as a job that waits for ever."""
@@ -48,19 +58,24 @@ class Ranks:
                 )
 
 
-def _from_torchrun(env: Mapping[str, str]) -> Ranks:
+def _from_torch_variables(env: Mapping[str, str]) -> Ranks:
+    """Not only torchrun sets RANK and WORLD_SIZE: so do Pyxis, Kubernetes and users' wrappers."""
     size = int(env["WORLD_SIZE"])
-    local_size = int(env.get("LOCAL_WORLD_SIZE", size))
-    return Ranks(
-        launcher="torchrun",
+    if "LOCAL_WORLD_SIZE" not in env and int(env.get("SLURM_STEP_NUM_TASKS", 0)) == size > 1:
+        return replace(_from_srun(env), rank=int(env["RANK"]))
+    ranks = Ranks(
+        launcher="the launcher",
         rank=int(env["RANK"]),
         size=size,
         local_rank=int(env.get("LOCAL_RANK", 0)),
-        local_size=local_size,
-        nodes=int(env.get("GROUP_WORLD_SIZE", size // local_size)),
         address=env["MASTER_ADDR"],
         port=int(env["MASTER_PORT"]),
     )
+    if "LOCAL_WORLD_SIZE" not in env:
+        return replace(ranks, nodes=size, knows_nodes=size == 1)
+    local_size = int(env["LOCAL_WORLD_SIZE"])
+    nodes = int(env.get("GROUP_WORLD_SIZE", size // local_size))
+    return replace(ranks, launcher="torchrun", local_size=local_size, nodes=nodes)
 
 
 def _from_srun(env: Mapping[str, str]) -> Ranks:
@@ -80,6 +95,7 @@ def _from_srun(env: Mapping[str, str]) -> Ranks:
         local_rank=int(env["SLURM_LOCALID"]),
         local_size=counts.pop(),
         nodes=nodes,
+        cpus_per_task=int(env.get("SLURM_CPUS_PER_TASK", 0)) or None,
         address=env.get("MASTER_ADDR", first_node),
         port=int(env.get("MASTER_PORT", port)),
     )

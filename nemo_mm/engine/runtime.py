@@ -14,11 +14,10 @@ from torch import Tensor
 
 from nemo_mm.config.layout import Layout
 from nemo_mm.config.schema import TrainerConfig
-from nemo_mm.data.workers import usable_cpus
 from nemo_mm.engine import cpu_stand_in, fused_gradients, workarounds
-from nemo_mm.engine.machine import Machine
+from nemo_mm.engine.machine import Machine, too_few_gpus
 from nemo_mm.engine.ranks import Ranks
-from nemo_mm.engine.rendezvous import meet
+from nemo_mm.engine.rendezvous import Rendezvous
 from nemo_mm.errors import UserError
 
 T = TypeVar("T")
@@ -26,13 +25,24 @@ _GRACE_SECONDS = 30
 
 
 class Runtime:
-    def __init__(self, ranks: Ranks, layout: Layout, machine: Machine, trainer: TrainerConfig):
+    def __init__(
+        self,
+        ranks: Ranks,
+        layout: Layout,
+        machine: Machine,
+        trainer: TrainerConfig,
+        rendezvous: Rendezvous | None = None,
+    ) -> None:
+        """`rendezvous` is the one through which the ranks have met already, if they have."""
         self.ranks, self.layout, self.machine = ranks, layout, machine
         # The watchdog ends a stuck job first, with a better message than a backend's.
         timeout = timedelta(seconds=trainer.timeout_seconds + _GRACE_SECONDS)
         _set_up_device(machine, ranks)
         workarounds.install()
-        self.store = meet(ranks, trainer.startup_timeout_seconds)
+        rendezvous = rendezvous or Rendezvous(ranks, trainer.startup_timeout_seconds)
+        rendezvous.choose_gloo_interface()
+        _check_own_gpu(machine, ranks, rendezvous)
+        self.store = rendezvous.store
         backend = "nccl" if machine.on_gpu else "gloo"
         dist.init_process_group(
             backend, store=self.store, rank=ranks.rank, world_size=ranks.size, timeout=timeout
@@ -43,11 +53,12 @@ class Runtime:
             layout.chunks if layout.chunks > 1 else None,
             expert_model_parallel_size=layout.expert,
             distributed_timeout_minutes=timeout.total_seconds() / 60,
+            create_gloo_process_groups=False,  # they serve Megatron's own save, which we do not use
         )
-        # Small messages between hosts go over gloo, so that they never wait for a GPU.
-        self._control: Any = dist.new_group(backend="gloo", timeout=timeout)
-        patience = timedelta(seconds=trainer.startup_timeout_seconds + _GRACE_SECONDS)
-        self._patient: Any = dist.new_group(backend="gloo", timeout=patience)
+        # Small messages between hosts go over gloo, so that they never wait for a GPU. Each such
+        # group connects every rank with every other, so there are only two: one for each thread.
+        patience = max(timeout, timedelta(seconds=trainer.startup_timeout_seconds + _GRACE_SECONDS))
+        self._control: Any = dist.new_group(backend="gloo", timeout=patience)
         self.checkpoint_group = dist.new_group(backend="gloo", timeout=patience)
         self.tensor_rank: int = parallel_state.get_tensor_model_parallel_rank()
         self.pipeline_rank: int = parallel_state.get_pipeline_model_parallel_rank()
@@ -72,24 +83,26 @@ class Runtime:
         entropy = np.random.SeedSequence([seed, step, self.pipeline_rank, self.data_rank])
         tensor_parallel.model_parallel_cuda_manual_seed(int(entropy.generate_state(1)[0]))
 
-    def add_up(self, values: Sequence[float]) -> list[float]:
-        """Sums over all ranks."""
-        totals = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(totals, group=self._control)
-        return totals.tolist()
-
     def largest(self, values: Sequence[float]) -> list[float]:
+        """All-reduce the maximum of each value, between the hosts."""
         peaks = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(peaks, dist.ReduceOp.MAX, group=self._control)
         return peaks.tolist()
 
     def gather(self, value: T) -> list[T]:
-        return self._gather(value, self._control)
+        values: list[Any] = [None] * self.ranks.size
+        dist.all_gather_object(values, value, group=self._control)
+        return values
 
     def broadcast(self, value: T | None, source: int) -> T:
         values: list[Any] = [value]
-        dist.broadcast_object_list(values, source, group=self._patient)
+        dist.broadcast_object_list(values, source, group=self._control)
         return values[0]
+
+    def add_up(self, values: Tensor) -> Tensor:
+        """All-reduce the sum over all ranks, in place. The host does not wait for a GPU."""
+        dist.all_reduce(values)
+        return values
 
     def add_up_side_by_side(self, values: Tensor) -> Tensor:
         """On the device, over the data-parallel ranks of this stage."""
@@ -104,7 +117,7 @@ class Runtime:
             yield
         except UserError as error:
             mistake = error
-        for found in self._gather(mistake, self._patient):
+        for found in self.gather(mistake):
             if found is not None:
                 raise found
 
@@ -112,18 +125,24 @@ class Runtime:
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
 
-    def _gather(self, value: T, group: Any) -> list[T]:
-        values: list[Any] = [None] * self.ranks.size
-        dist.all_gather_object(values, value, group=group)
-        return values
-
 
 def _set_up_device(machine: Machine, ranks: Ranks) -> None:
     if machine.on_gpu:
         torch.cuda.set_device(machine.device)
         torch.backends.cudnn.allow_tf32 = False  # float32 means the same as on a CPU
+        # cuDNN's attention takes about a second to plan for each new shape, and ours vary.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         fused_gradients.install()
         return
     cpu_stand_in.install()
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(usable_cpus() // ranks.local_size, 1))
+        torch.set_num_threads(ranks.own_cpus())
+
+
+def _check_own_gpu(machine: Machine, ranks: Ranks, rendezvous: Rendezvous) -> None:
+    """Ranks that each see one GPU may all be seeing the same, which NCCL reports obscurely."""
+    if machine.on_gpu and ranks.launcher not in (None, "torchrun"):
+        own = str(torch.cuda.get_device_properties(machine.device).uuid)
+        gpus = rendezvous.all_gather("gpu", own)
+        if len(set(gpus)) < len(gpus):
+            raise too_few_gpus(ranks, torch.cuda.device_count())

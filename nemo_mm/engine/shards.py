@@ -5,8 +5,8 @@ of them depends on the layout.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -30,6 +30,7 @@ class Shard(NamedTuple):
 class Band(NamedTuple):
     """Neighbouring rows of a parameter that are neighbours in the whole tensor too."""
 
+    key: str
     first_row: int
     rows: int
     offsets: Shape
@@ -38,6 +39,7 @@ class Band(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Placement:
     key: str
+    """Of a parameter that stacks several experts' weights, the first one's."""
     whole_shape: Shape
     local_shape: Shape
     bands: list[Band]
@@ -57,7 +59,7 @@ class Placement:
             for corner, sizes in _boxes((band.rows, *row), begin, end):
                 offsets = tuple(map(sum, zip(band.offsets, corner, strict=True)))
                 data = flat[at : at + math.prod(sizes)].view(sizes)
-                shards.append(Shard(prefix + self.key, self.whole_shape, offsets, data))
+                shards.append(Shard(prefix + band.key, self.whole_shape, offsets, data))
                 at += data.numel()
         return shards
 
@@ -98,8 +100,20 @@ def place(
     whole[0] = min(whole[0], limit or whole[0])
     for part in range(stacked):
         first = offsets[0] + part * rows * ranks
-        bands.append(Band(part * rows, max(min(rows, whole[0] - first), 0), (first, *offsets[1:])))
+        real_rows = max(min(rows, whole[0] - first), 0)
+        bands.append(Band(key, part * rows, real_rows, (first, *offsets[1:])))
     is_copy = axis is None and rank > 0
     return Placement(
         key=key, whole_shape=tuple(whole), local_shape=shape, bands=bands, is_copy=is_copy
     )
+
+
+def stack(placement: Placement, keys: Sequence[str]) -> Placement:
+    """Place a parameter that holds a weight for each key, one below the other, all split alike."""
+    rows, *others = placement.local_shape
+    bands = [
+        band._replace(key=key, first_row=band.first_row + at * rows)
+        for at, key in enumerate(keys)
+        for band in placement.bands
+    ]
+    return replace(placement, local_shape=(rows * len(keys), *others), bands=bands)

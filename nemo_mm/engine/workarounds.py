@@ -1,6 +1,6 @@
 """Faults of Megatron that we step around, each with the versions that have it."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from megatron.core.transformer.moe import moe_utils
 @cache
 def install() -> None:
     _exchange_one_direction_at_a_time()
+    P2PCommunicator._communicate_shapes = _known_shapes
     # 0.16.1: the router names this function, which is only defined with Transformer Engine.
     vars(moe_utils).setdefault("te_general_gemm", None)
 
@@ -18,8 +19,7 @@ def install() -> None:
 def _exchange_one_direction_at_a_time() -> None:
     """0.16.1 and 0.21: the interleaved schedule sends activations and gradients at once.
 
-    With two stages both neighbours are one peer, and 0.16.1 then swaps the two shapes. On gloo,
-    both versions hang when a step has exactly as many micro-batches as there are stages.
+    On gloo, that hangs when a step has exactly as many micro-batches as there are stages.
     """
     both_ways = P2PCommunicator._communicate
 
@@ -33,12 +33,22 @@ def _exchange_one_direction_at_a_time() -> None:
     P2PCommunicator._communicate = communicate
 
 
+def _known_shapes(
+    self: Any, send_next: Any, send_prev: Any, recv_prev: bool, recv_next: bool
+) -> tuple[Any, Any]:
+    """0.16.1 and 0.21: with varying lengths, the host waits for each tensor's shape to be sent.
+
+    Every stage knows all the lengths, so `run_schedule` lists the shapes beforehand.
+    """
+    activations, gradients = self.config.incoming_shapes
+    return next(activations) if recv_prev else None, next(gradients) if recv_next else None
+
+
+def submodules_of(spec: Any) -> Any:
+    """0.16.1 describes an MLP by a `ModuleSpec`, and 0.21 by a `functools.partial`."""
+    return spec.keywords["submodules"] if isinstance(spec, partial) else spec.submodules
+
+
 def keep_recomputed_layers_in_the_graph(hidden: torch.Tensor) -> torch.Tensor:
     """0.16.1 and 0.21: recomputed layers get no gradient unless their input needs one."""
     return hidden if hidden.requires_grad else hidden.detach().clone().requires_grad_()
-
-
-def mark_as_split(parameter: torch.Tensor, axis: int) -> None:
-    """0.16.1: the gradient norm takes an embedding that we initialise for a copy."""
-    vars(parameter).update(tensor_model_parallel=True, partition_dim=axis)
-    vars(parameter).setdefault("partition_stride", 1)

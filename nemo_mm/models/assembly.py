@@ -1,7 +1,7 @@
 """Build this rank's chunks of the model, and decide what trains."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -9,9 +9,11 @@ from torch import Tensor
 from nemo_mm.config.architecture import Architecture, part_of
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.vocabulary import Vocabulary
+from nemo_mm.config.weight_list import Shape, list_weights
 from nemo_mm.engine.layers import megatron_config
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.engine.shards import Placement, Shard
+from nemo_mm.errors import ConfigError
 from nemo_mm.models.parameter_names import place_parameters
 from nemo_mm.models.stage import Stage
 
@@ -62,6 +64,7 @@ def build_model(
         for parameter in chunk.parameters():
             parameter.detach().zero_()  # padding rows are never filled
         placements |= place_parameters(chunk, vocabulary.size, runtime.tensor_rank)
+    _check_names(placements.values(), list_weights(architecture, vocabulary).all())
     trained, own = architecture.trained_parts(settings) | {"new_rows"}, set()
     for parameter, placement in placements.items():
         parameter.requires_grad = part_of(placement.key) in trained
@@ -73,16 +76,32 @@ def build_model(
     return Model(architecture, vocabulary, chunks, placements, own)
 
 
+def _check_names(placements: Iterable[Placement], listed: dict[str, Shape]) -> None:
+    """A weight under a name that we do not know would be drawn, split and saved wrongly."""
+    for placement in placements:
+        for key in (band.key for band in placement.bands):
+            if listed.get(key) != placement.whole_shape:
+                raise ConfigError(
+                    f"Megatron has built a weight that nemo_mm does not know: {key}, of the shape "
+                    f"{placement.whole_shape}. Set model.transformer_engine=false, or install the "
+                    "version of megatron-core that nemo_mm asks for."
+                )
+
+
 def _mark_copies(chunk: Stage) -> None:
     """Tell Megatron which gradients to share, so that copies of a weight stay equal."""
     for parameter in chunk.media.parameters() if chunk.media else ():
-        # Each tensor rank has the whole gradient, but GPU kernels round it differently.
-        vars(parameter)["average_gradients_across_tp_domain"] = parameter.is_cuda
+        # A tower's gradient on each tensor rank is that of its own frames, times the number of
+        # ranks. The others' is whole everywhere, but GPU kernels round it differently.
+        vars(parameter)["average_gradients_across_tp_domain"] = True
     shared = chunk.shared_embedding_or_output_weight()
-    if (
-        chunk.share_embeddings_and_output_weights
-        and shared is not None
-        and chunk.pre_process != chunk.post_process
-    ):
-        # Its own bucket, so that both stages split it alike; and it counts once in the norm.
-        vars(shared).update(shared_embedding=True, shared=chunk.post_process)
+    if not chunk.share_embeddings_and_output_weights or shared is None:
+        return
+    if chunk.pre_process and chunk.post_process:
+        # The head adds its gradient in place. Without this mark, Megatron would take that for all
+        # of it, and drop the embedding's.
+        vars(shared)["zero_out_wgrad"] = True
+    else:
+        vars(shared)["shared_embedding"] = (
+            True  # its own bucket, so that both stages split it alike
+        )

@@ -58,12 +58,13 @@ class OutputLayer(nn.Module):
         ids = torch.tensor(vocabulary.trained_ids, dtype=torch.long)
         is_here = (ids >= first) & (ids < first + rows)
         self._own_changes = is_here.nonzero()[:, 0].to(device)
-        self._shard = VocabularyShard(
+        self.shard = VocabularyShard(
             first=first,
             real_rows=max(vocabulary.size - first, 0),
             size=vocabulary.size,
             group=group,
             extra_columns=(ids[is_here] - first).to(device),
+            fuses_gradient=config.gradient_accumulation_fusion,
         )
 
     def forward(self, hidden: Tensor, batch: DeviceBatch) -> Tensor:
@@ -73,8 +74,8 @@ class OutputLayer(nn.Module):
             changes = tensor_parallel.copy_to_tensor_model_parallel_region(self.row_changes)
             extra = hidden @ changes[self._own_changes].T
         if batch.wants == "logits":
-            logits = self._shard.logits(hidden, self.weight, extra).float()
+            logits = self.shard.logits(hidden, self.weight, extra).float()
             return tensor_parallel.gather_from_tensor_model_parallel_region(logits)[:, : self._size]
         targets = batch.put(batch.host.targets)
         with_statistics = batch.wants == "statistics"
-        return target_log_probs(hidden, self.weight, targets, self._shard, extra, with_statistics)
+        return target_log_probs(hidden, self.weight, targets, self.shard, extra, with_statistics)

@@ -9,7 +9,9 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
 from nemo_mm.config.architecture import Architecture
+from nemo_mm.data.batches.frame_shares import Frame, share_frames
 from nemo_mm.data.media_tokens import feature_count
+from nemo_mm.data.sample import Medium
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.models.audio_tower import AudioTower
 from nemo_mm.models.projectors import Projector, merge_patches, pool_video
@@ -56,19 +58,11 @@ class MediaEncoder(nn.Module):
         tower, media = self.tower, batch.host.media
         is_trained = tower.embeddings.patch_embedding.weight.requires_grad
         output = {} if is_trained or batch.tower_output is None else batch.tower_output
-        by_size = defaultdict(list)
-        for at, medium in enumerate(media):
-            if medium.kind != "audio" and at not in output:
-                by_size[medium.height, medium.width].append(at)
-        for members in by_size.values():
-            hidden = self._run_tower(members, batch, is_shared=not is_trained)
-            output.update(
-                zip(members, hidden.split([media[at].frames for at in members]), strict=True)
-            )
         nothing = tower.embeddings.patch_embedding.weight.new_zeros(0, self.projector.input_width)
-        if is_trained and not output:
-            blank = batch.put(np.zeros((1, *tower.shape.crop_size, 3), np.uint8))
-            nothing = tower(blank)[:0].reshape(nothing.shape)
+        if any(medium.kind != "audio" for medium in media):
+            output.update(output or self._run_tower(batch))
+        else:
+            nothing = self._encode([], batch).reshape(nothing.shape)
         shape = self._architecture.projector
         return {_NO_MEDIUM: nothing} | {
             at: merge_patches(hidden, media[at].height // tower.shape.patch_dim, shape).flatten(
@@ -77,33 +71,52 @@ class MediaEncoder(nn.Module):
             for at, hidden in output.items()
         }
 
-    def _run_tower(self, members: list[int], batch: DeviceBatch, is_shared: bool) -> Tensor:
-        """[frames, patches, width]. If shared, each tensor rank takes a part of the frames."""
-        host, shape = batch.host, self.tower.shape
-        group = parallel_state.get_tensor_model_parallel_group()
-        ranks, rank = (group.size(), group.rank()) if is_shared else (1, 0)
-        frames = [(at, frame) for at in members for frame in range(host.media[at].frames)]
-        count = -(-len(frames) // ranks)
-        own = frames[rank * count : (rank + 1) * count]
-        fresh = [row for row, (at, _) in enumerate(own) if at not in host.cached]
-        cached = [row for row, (at, _) in enumerate(own) if at in host.cached]
-        first = host.media[members[0]]
-        patches = (first.height // shape.patch_dim) * (first.width // shape.patch_dim)
-        patches += shape.class_token_length * shape.keeps_class_token
-        hidden = self.tower.embeddings.patch_embedding.weight.new_zeros(
-            count, patches, shape.hidden_size
+    def _run_tower(self, batch: DeviceBatch) -> dict[int, Tensor]:
+        """For each medium [frames, patches, width]. Each tensor rank encodes a share of them."""
+        media, group = batch.host.media, parallel_state.get_tensor_model_parallel_group()
+        shares = share_frames(media, group.size())
+        hidden = self._encode(shares[group.rank()], batch)
+        if group.size() > 1:
+            rows = [sum(self._patches(media[frame.medium]) for frame in own) for own in shares]
+            padded = F.pad(hidden, (0, 0, 0, max(rows) - len(hidden)))
+            # Its backward pass adds up the ranks' equal gradients; Megatron averages them later.
+            parts = tensor_parallel.gather_from_sequence_parallel_region(padded).chunk(len(rows))
+            hidden = torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)])
+        visual = {at: medium for at, medium in enumerate(media) if medium.kind != "audio"}
+        parts = hidden.split([medium.frames * self._patches(medium) for medium in visual.values()])
+        return {
+            at: part.unflatten(0, (medium.frames, -1))
+            for (at, medium), part in zip(visual.items(), parts, strict=True)
+        }
+
+    def _encode(self, frames: list[Frame], batch: DeviceBatch) -> Tensor:
+        """Return the tower's output [patches of all these frames, width], in their order."""
+        host, shape, weight = (
+            batch.host,
+            self.tower.shape,
+            self.tower.embeddings.patch_embedding.weight,
         )
-        if fresh:
-            pixels = np.stack([host.pixels[at][frame] for at, frame in (own[row] for row in fresh)])
-            hidden.index_copy_(0, batch.put(np.array(fresh)), self.tower(batch.put(pixels)))
-        if cached:  # as bytes, since NumPy has no bf16
-            stored = np.stack(
-                [host.cached[at][frame] for at, frame in (own[row] for row in cached)]
-            )
-            hidden.index_copy_(0, batch.put(np.array(cached)), batch.put(stored).view(hidden.dtype))
-        if ranks > 1:
-            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
-        return hidden[: len(frames)]
+        if not frames and weight.requires_grad:
+            return self.tower(batch.put(np.zeros((1, *shape.crop_size, 3), np.uint8)))[0, :0]
+        # Frames that can be stacked go through the tower, or come from the cache, together.
+        alike: dict[tuple[int, int, bool], list[Frame]] = defaultdict(list)
+        for frame in frames:
+            medium = host.media[frame.medium]
+            alike[medium.height, medium.width, frame.medium in host.cached].append(frame)
+        outputs: dict[Frame, Tensor] = {}
+        for (*_, is_cached), members in alike.items():
+            source = host.cached if is_cached else host.pixels
+            stacked = batch.put(np.stack([source[at][number] for at, number in members]))
+            # The cache holds bytes, since NumPy has no bf16.
+            hidden = stacked.view(weight.dtype) if is_cached else self.tower(stacked)
+            outputs.update(zip(members, hidden.unbind(), strict=True))
+        return torch.cat([weight.new_zeros(0, shape.hidden_size), *(outputs[f] for f in frames)])
+
+    def _patches(self, medium: Medium) -> int:
+        """Count the tower's outputs for one frame."""
+        shape = self.tower.shape
+        patches = (medium.height // shape.patch_dim) * (medium.width // shape.patch_dim)
+        return patches + (shape.class_token_length if shape.keeps_class_token else 0)
 
     def _hear(self, batch: DeviceBatch) -> dict[int, Tensor]:
         """For each sound [features, the projector's input]. The silence after it is left out."""

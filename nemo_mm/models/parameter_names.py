@@ -6,8 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from nemo_mm.config.weight_list import EMBEDDING, OUTPUT, split_axis
-from nemo_mm.engine import workarounds
-from nemo_mm.engine.shards import Placement, place
+from nemo_mm.engine.shards import Placement, place, stack
 from nemo_mm.models.stage import Stage
 
 # Transformer Engine fuses each norm into the next linear layer. Megatron saves under its names.
@@ -24,28 +23,39 @@ def place_parameters(
 ) -> dict[Tensor, Placement]:
     config, placements = stage.config, {}
     for name, parameter in stage.named_parameters():
-        key = _lasting_name(name, stage)
+        key, *more = _lasting_names(name, stage)
         is_tied_copy = stage.share_embeddings_and_output_weights and key in _TIED
         key = _TIED[key] if is_tied_copy else key
-        axis = split_axis(key)
-        if axis is not None:
-            workarounds.mark_as_split(parameter, axis)
+        axis, shape = split_axis(key), (len(parameter) // (1 + len(more)), *parameter.shape[1:])
         is_gated = axis == 0 and ".linear_fc1." in key and config.gated_linear_unit
         placement = place(
-            *(key, tuple(parameter.shape), axis, tensor_rank, config.tensor_model_parallel_size),
+            *(key, shape, axis, tensor_rank, config.tensor_model_parallel_size),
             stacked=2 if is_gated else 1,
             limit=vocabulary_size if key in (EMBEDDING, OUTPUT) else None,
         )
+        placement = stack(placement, [key, *more])
         placements[parameter] = replace(placement, is_copy=placement.is_copy or is_tied_copy)
     return placements
 
 
-def _lasting_name(name: str, stage: Stage) -> str:
-    if local := re.match(r"decoder\.layers\.(\d+)\.", name):
-        layer = stage.decoder.layers[int(local[1])]
-        name = f"decoder.layers.{layer.layer_number - 1}.{name[local.end() :]}"
-        if expert := re.search(r"local_experts\.(\d+)", name):
-            name = name.replace(expert[0], str(layer.mlp.local_expert_indices[int(expert[1])]))
+def _lasting_names(name: str, stage: Stage) -> list[str]:
+    """Return the names of the weights in a parameter. Only stacked experts have several."""
     for ours, lasting in _RENAMED.items():
         name = name.replace(ours, lasting)
-    return name
+    if not (local := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name)):
+        return [name]
+    layer = stage.decoder.layers[int(local[1])]
+    inner = [local[2]]
+    if local[2].startswith("mlp.experts."):
+        inner = _expert_names(local[2], layer.mlp.local_expert_indices)
+    return [f"decoder.layers.{layer.layer_number - 1}.{name}" for name in inner]
+
+
+def _expert_names(name: str, experts: list[int]) -> list[str]:
+    """Number the experts as the whole model does. `experts` has the numbers of this rank's."""
+    name = name.removeprefix("mlp.experts.")
+    if sequential := re.fullmatch(r"local_experts\.(\d+)\.(.*)", name):
+        return [f"mlp.experts.{experts[int(sequential[1])]}.{sequential[2]}"]
+    if grouped_by_te := re.fullmatch(r"(.*\.weight)(\d+)", name):
+        return [f"mlp.experts.{experts[int(grouped_by_te[2])]}.{grouped_by_te[1]}"]
+    return [f"mlp.experts.{number}.{name.replace('stacked_', '')}" for number in experts]

@@ -56,11 +56,10 @@ class Stage(MegatronModule):
         has_media = self.pre_process and (architecture.tower or architecture.audio)
         recompute = config.recompute_granularity == "full"
         self.media = MediaEncoder(architecture, device, recompute) if has_media else None
+        layers = get_num_layers_to_build(config, chunk)
         self.decoder = TransformerBlock(
             config,
-            block_spec(
-                architecture, get_num_layers_to_build(config, chunk), self.attention, machine
-            ),
+            block_spec(architecture, layers, self.attention, config, machine),
             pre_process=self.pre_process,
             post_process=self.post_process,
             vp_stage=chunk,

@@ -164,7 +164,11 @@ def wpo_weights(log_probs: Tensor, log_squares: Tensor, answers: Tensor, pairs: 
 
 
 def total_losses(
-    losses: Tensor, weights: Tensor, chosen_nll: Tensor, nll_scale: float, options: DpoConfig
+    losses: Tensor,
+    weights: Tensor,
+    chosen_nll: Tensor,
+    nll_scale: Tensor | float,
+    options: DpoConfig,
 ) -> Tensor:
     """[P], whose mean over a step is that of `weight * (loss + rpo_alpha * nll)`.
 

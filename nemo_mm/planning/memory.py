@@ -1,8 +1,9 @@
 """Bytes on one rank of each pipeline stage."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,7 +48,8 @@ class Sizer:
     model: ModelConfig
     value_bytes: int
     on_gpu: bool = True
-    """There, norms and activations are fused, and keep less."""
+    """There, norms and the softmax are fused, and keep less."""
+    _resident: dict[object, Memory] = field(default_factory=dict)
 
     @cached_property
     def _listed(self) -> ListedWeights:
@@ -58,9 +60,22 @@ class Sizer:
         return self.architecture.trained_parts(self.model) | {"new_rows"}
 
     def stage(
-        self, layout: Layout, layers: Sequence[int], stage: int, batch: Work, count: int
+        self,
+        layout: Layout,
+        layers: Sequence[int],
+        stage: int,
+        batch: Work,
+        count: int,
+        is_recomputed: bool,
     ) -> Memory:
         """`batch` is the largest micro-batch, and `count` how many a step has."""
+        key = (layout, tuple(layers), stage)
+        if key not in self._resident:
+            self._resident[key] = self._without_activations(layout, layers, stage)
+        activations = self._activations(layout, layers, stage, batch, count, is_recomputed)
+        return self._resident[key]._replace(activations=int(activations))
+
+    def _without_activations(self, layout: Layout, layers: Sequence[int], stage: int) -> Memory:
         chunks = [
             self._chunk(layout, layers, at) for at in range(stage, layout.stages, layout.pipeline)
         ]
@@ -87,7 +102,7 @@ class Sizer:
             gradients=4 * buffer,
             optimizer=(8 if self.value_bytes == 4 else 12)
             * most,  # two moments, and master weights
-            activations=int(self._activations(layout, layers, stage, batch, count)),
+            activations=0,
             saving=12 * most,
         )
 
@@ -107,13 +122,18 @@ class Sizer:
         first, listed = sum(layers[:number]), self._listed
         groups = [listed.first] * (number == 0) + listed.layers[first : first + layers[number]]
         groups += [listed.last] * (number == layout.stages - 1)
-        experts = (self.architecture.decoder.num_moe_experts or 0) // layout.expert
-        return {
-            key: self._local_size(key, shape, layout)
-            for group in groups
-            for key, shape in group.items()
-            if ".experts." not in key or int(key.split(".")[5]) < experts
-        }
+        decoder = self.architecture.decoder
+        experts = (decoder.num_moe_experts or 0) // layout.expert
+        is_stacked = self.model.moe_grouped_gemm and layout.can_group_experts(decoder)
+        sizes: Counter[str] = Counter()
+        for key, shape in (item for group in groups for item in group.items()):
+            parts = key.split(".")  # decoder.layers.N.mlp.experts.E.linear_fc1.weight
+            if ".experts." in key and int(parts[5]) >= experts:
+                continue
+            if ".experts." in key and is_stacked:
+                parts[5] = "0"
+            sizes[".".join(parts)] += self._local_size(key, shape, layout)
+        return sizes
 
     def _local_size(self, key: str, shape: Shape, layout: Layout) -> int:
         if key in (EMBEDDING, OUTPUT):
@@ -135,7 +155,7 @@ class Sizer:
                 continue
             buckets[-1].append(size)
             if (
-                optim.overlap_grad_sync
+                optim.overlaps_reduction(layout.data)
                 and has_buckets
                 and _aligned(buckets[-1][:-1]) + size >= int(limit)
             ):
@@ -151,10 +171,16 @@ class Sizer:
         return total, shares
 
     def _activations(
-        self, layout: Layout, layers: Sequence[int], stage: int, batch: Work, count: int
+        self,
+        layout: Layout,
+        layers: Sequence[int],
+        stage: int,
+        batch: Work,
+        count: int,
+        is_recomputed: bool,
     ) -> float:
         """What waits for its backward pass, and the largest thing that comes and goes."""
-        shape, model, size = self.architecture.decoder, self.model, self.value_bytes
+        shape, size = self.architecture.decoder, self.value_bytes
         layer = self._layer_values(layout) * batch.tokens * size
         boundary = (
             shape.hidden_size
@@ -162,7 +188,6 @@ class Sizer:
             * size
             / (layout.tensor if layout.sequence_parallel else 1)
         )
-        is_recomputed = model.activations_checkpoint_granularity == "full"
         later = layout.pipeline - stage - 1
         waiting = 2 * later + (layout.chunks - 1) * layout.pipeline if layout.chunks > 1 else later
         waiting = min(waiting + 1, count * layout.chunks)
@@ -171,13 +196,13 @@ class Sizer:
         )
         passing = [layer * (2 if is_recomputed else 1)]
         if stage == 0 and self.architecture.tower:
-            tower_kept, tower_passing = self._tower_values(is_recomputed, layout)
-            kept += min(waiting, 2 * layout.pipeline) * tower_kept * batch.frames * size
-            passing.append(tower_passing * batch.frames * size - kept / waiting)
+            tower_kept, tower_passing = self._tower_values(batch.frames, is_recomputed, layout)
+            kept += min(waiting, 2 * layout.pipeline) * tower_kept * size
+            passing.append(tower_passing * size - kept / waiting)
         if later == 0 and not self.architecture.scores:
             rows = self.vocabulary.rows_per_rank(layout.tensor)
             logits = min(batch.targets * rows, _CHUNK_LOGITS) * (2 * size if self.on_gpu else 11)
-            passing.append(logits + rows * shape.hidden_size * size * ("llm" in self._trained))
+            passing.append(logits)
         return kept + max(passing)
 
     def _layer_values(self, layout: Layout) -> float:
@@ -188,8 +213,9 @@ class Sizer:
             n * shape.kv_channels for n in (shape.num_attention_heads, shape.num_query_groups)
         )
         norms = 2 * shape.hidden_size * (1 + trains + (not self.on_gpu))
-        attention = 3 * (queries + keys) + trains * queries * (not self.on_gpu)
-        mlp = shape.ffn_hidden_size * (1 + shape.gated + trains + (not self.on_gpu))
+        # Shared starts gather some keys and values twice, which the third `keys` allows for.
+        attention = 2 * queries + 3 * keys + trains * queries * (not self.on_gpu)
+        mlp = shape.ffn_hidden_size * (2 + trains)
         if shape.num_moe_experts:
             mlp = shape.moe_router_topk * (mlp + 2 * shape.hidden_size * layout.tensor)
         return (
@@ -197,8 +223,10 @@ class Sizer:
             + (attention + mlp) / layout.tensor
         )
 
-    def _tower_values(self, is_recomputed: bool, layout: Layout) -> tuple[float, float]:
-        """Per frame: kept, and passing."""
+    def _tower_values(
+        self, frames: float, is_recomputed: bool, layout: Layout
+    ) -> tuple[float, float]:
+        """For one micro-batch's frames: kept, and passing."""
         tower, width = self.architecture.tower, self.architecture.decoder.hidden_size
         assert tower is not None
         patches = (tower.image_size // tower.patch_dim) ** 2
@@ -207,14 +235,14 @@ class Sizer:
             8 * tower.hidden_size
             + (3 if tower.activation == "quick_gelu" else 2) * tower.ffn_hidden_size
         )
-        kept = (
+        own_frames = math.ceil(frames / layout.tensor)
+        kept = frames * (
             tower.hidden_size
             + width * max(2 * projector.linear_layers - 1, 1) / projector.merged_side**2
         )
-        if "tower" not in self._trained:
-            return patches * kept, patches * layer / layout.tensor
-        kept += tower.used_layers * (tower.hidden_size if is_recomputed else layer)
-        return patches * kept, patches * layer
+        if "tower" in self._trained:
+            kept += own_frames * tower.used_layers * (tower.hidden_size if is_recomputed else layer)
+        return patches * kept, patches * layer * own_frames
 
 
 def _aligned(sizes: list[int]) -> int:

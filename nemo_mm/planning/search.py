@@ -4,21 +4,25 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, get_args
 
 from nemo_mm.config.architecture import Architecture
 from nemo_mm.config.costs import Costs, Work
 from nemo_mm.config.layout import Layout
+from nemo_mm.config.model_schema import ModelConfig, PlannedKey
 from nemo_mm.config.schema import Config
 from nemo_mm.config.vocabulary import Vocabulary
 from nemo_mm.data.media_tokens import feature_count
 from nemo_mm.data.sample import Medium
 from nemo_mm.errors import ConfigError
 from nemo_mm.planning.memory import Memory, Sizer
+from nemo_mm.planning.timing import StepTimer
 
 USABLE_SHARE = 0.9  # CUDA, NCCL and fragmentation take the rest
-# Rates like those of an H100 cluster. They only rank the layouts.
-_FLOPS, _BYTES_IN_NODE, _BYTES_BETWEEN_NODES = 500e12, 300e9, 40e9
 _TEXT_TOKENS, _FRAMES = 256, 8
+# Beyond 8,192 tokens for each tensor rank, a longer micro-batch gains next to nothing.
+_TOKENS, _MOST_TOKENS_PER_RANK = [1024 << doublings for doublings in range(7)], 8192
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,11 @@ class Cluster:
     memory_gib: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
+    model: ModelConfig
+    """The settings, with the planner's choices in them."""
     layout: Layout
-    recomputes: bool
     layers: list[int]
     memory: list[Memory]
     """Of each pipeline stage."""
@@ -44,16 +49,19 @@ class Plan:
     def peak_gib(self) -> float:
         return max(stage.total for stage in self.memory) / 2**30
 
+    def __str__(self) -> str:
+        model, parts = self.model, [str(self.layout)]
+        if model.data.packing is not False:
+            parts.append(f"{model.micro_batch_tokens or model.encoder_seq_length:,} tokens a pass")
+        if model.activations_checkpoint_granularity == "full":
+            parts.append("recomputed")
+        return ", ".join(parts)
+
     def overrides(self) -> list[str]:
-        layout = self.layout
-        values: dict[str, object] = {
-            "tensor_model_parallel_size": layout.tensor,
-            "sequence_parallel": str(layout.sequence_parallel).lower(),
-            "pipeline_model_parallel_size": layout.pipeline,
-            "activations_checkpoint_granularity": "full" if self.recomputes else "null",
-        }
-        values |= {"expert_model_parallel_size": layout.expert} if self.has_experts else {}
-        return [f"model.{key}={value}" for key, value in values.items()]
+        """Spell the settings that give this plan without the planner."""
+        keys = (key for key in get_args(PlannedKey) if self.has_experts or "expert" not in key)
+        values = ((key, getattr(self.model, key)) for key in keys)
+        return [f"model.{key}={'null' if v is None else str(v).lower()}" for key, v in values]
 
 
 def typical_sample(config: Config, architecture: Architecture, tokens: int | None) -> Work:
@@ -70,132 +78,140 @@ def typical_sample(config: Config, architecture: Architecture, tokens: int | Non
 
 class Planner:
     def __init__(
-        self, config: Config, architecture: Architecture, cluster: Cluster, sample: Work
+        self,
+        model: ModelConfig,
+        architecture: Architecture,
+        vocabulary: Vocabulary,
+        cluster: Cluster,
+        *,
+        typical: Work,
+        largest: Work,
+        value_bytes: int,
+        on_gpu: bool = True,
     ) -> None:
-        self._model = config.model
-        self._architecture = architecture
-        self._cluster = cluster
-        self._sample = sample
-        size = max(architecture.decoder.vocab_size, config.model.override_vocab_size or 0)
-        self.vocabulary = Vocabulary(size=size, multiple=config.model.make_vocab_size_divisible_by)
-        self._value_bytes = 4 if (config.trainer.precision or "").startswith("32") else 2
-        self._costs = Costs.of(architecture, config.model, size)
-        self._sizers = {
-            recomputes: Sizer(
-                architecture,
-                self.vocabulary,
-                replace(
-                    config.model, activations_checkpoint_granularity="full" if recomputes else None
-                ),
-                self._value_bytes,
-            )
-            for recomputes in (False, True)
-        }
+        """Time is estimated for the `typical` sample, and memory for the `largest`."""
+        self._model, self._decoder, self._cluster = model, architecture.decoder, cluster
+        self._typical, self._largest = typical, largest
+        self._costs = Costs.of(architecture, model, vocabulary.size)
+        self._sizer = Sizer(architecture, vocabulary, model, value_bytes, on_gpu)
+
+    @classmethod
+    def without_data(
+        cls, config: Config, architecture: Architecture, cluster: Cluster, sample: Work
+    ) -> "Planner":
+        """Assume samples like this one, and that some of them reach the limit of length."""
+        model = config.model
+        size = max(architecture.decoder.vocab_size, model.override_vocab_size or 0)
+        return cls(
+            model,
+            architecture,
+            Vocabulary(size=size, multiple=model.make_vocab_size_divisible_by),
+            cluster,
+            typical=sample,
+            largest=_stretched(sample, model.encoder_seq_length),
+            value_bytes=4 if (config.trainer.precision or "").startswith("32") else 2,
+        )
 
     def as_configured(self) -> Plan:
-        model = self._model
-        layout = Layout.of(model, self._cluster.gpus).fitted_to(
-            self._architecture.decoder, model.pipeline_layers
-        )
-        return self._plan(
-            layout, model.activations_checkpoint_granularity == "full", model.pipeline_layers
-        )
+        """Return what a run would use. If no choice fits, that is the one with the least memory."""
+        plans = [self._plan(self._model), *self._plans(self._model)]
+        fitting = self._fastest_first(plans[1:])
+        return fitting[0] if fitting else min(plans, key=lambda plan: plan.peak_gib)
 
     def fitting(self) -> list[Plan]:
-        """The fastest first. Recomputation is offered only where it is needed."""
-        limit, plans = USABLE_SHARE * self._cluster.memory_gib, []
-        for layout in self._layouts():
-            tried = (self._plan(layout, recomputes) for recomputes in (False, True))
-            plans += (
-                [plan] if (plan := next((p for p in tried if p.peak_gib <= limit), None)) else []
+        """Return the best plan of each layout that fits, the fastest first.
+
+        Under `parallel_layout=manual` all sizes are tried, to show what else there is.
+        """
+        model = self._model
+        if model.parallel_layout == "manual":
+            keys = [key for key in get_args(PlannedKey) if key != "micro_batch_tokens"]
+            model = replace(
+                model,
+                parallel_layout=keys,
+                virtual_pipeline_model_parallel_size=None,
+                pipeline_layers=None,
             )
-        return sorted(plans, key=lambda plan: plan.seconds)
+        best: dict[Layout, Plan] = {}
+        for plan in self._fastest_first(list(self._plans(model))):
+            best.setdefault(plan.layout, plan)
+        return list(best.values())
 
-    def _layouts(self) -> Iterator[Layout]:
-        gpus, decoder = self._cluster.gpus, self._architecture.decoder
-        for tensor in _divisors(math.gcd(gpus, self._cluster.gpus_per_node)):
-            for pipeline in _divisors(gpus // tensor):
-                data = gpus // (tensor * pipeline)
-                for expert in _divisors(math.gcd(data, decoder.num_moe_experts or 1)):
-                    layout = Layout(
-                        tensor=tensor,
-                        pipeline=pipeline,
-                        data=data,
-                        expert=expert,
-                        sequence_parallel=tensor > 1,
-                    )
-                    with suppress(ConfigError):
-                        yield layout.fitted_to(decoder, None)
+    def _fastest_first(self, plans: list[Plan]) -> list[Plan]:
+        limit = USABLE_SHARE * self._cluster.memory_gib
+        fitting = (plan for plan in plans if plan.peak_gib <= limit)
+        return sorted(fitting, key=lambda plan: (plan.seconds, plan.peak_gib))
 
-    def _plan(self, layout: Layout, recomputes: bool, layers: list[int] | None = None) -> Plan:
-        model, costs, sample = self._model, self._costs, self._sample
-        layers = layers or costs.balance(layout, sample)
-        samples = -(-model.global_batch_size // layout.data)
-        tokens = model.micro_batch_tokens or model.encoder_seq_length
-        count = -(-samples // max(int(tokens // sample.tokens), 1))
-        fullest = Work(
-            *(value * max(tokens, model.encoder_seq_length) / sample.tokens for value in sample)
+    def _plans(self, model: ModelConfig) -> Iterator[Plan]:
+        """Try every combination of values for the keys that are left to the planner."""
+        cluster, keys = self._cluster, model.planned_keys()
+        choices: dict[str, list[Any]] = {
+            "tensor_model_parallel_size": _divisors(math.gcd(cluster.gpus, cluster.gpus_per_node)),
+            "pipeline_model_parallel_size": _divisors(cluster.gpus),
+            "expert_model_parallel_size": _divisors(self._decoder.num_moe_experts or 1),
+            "micro_batch_tokens": _TOKENS,
+            "activations_checkpoint_granularity": [None, "full"],
+        }
+        choices = {key: values for key, values in choices.items() if key in keys}
+        for values in product(*choices.values()):
+            chosen: dict[str, Any] = dict(zip(choices, values, strict=True))
+            tensor = chosen.get("tensor_model_parallel_size", model.tensor_model_parallel_size)
+            if "sequence_parallel" in keys:
+                chosen["sequence_parallel"] = tensor > 1
+            if chosen.get("micro_batch_tokens", 0) <= tensor * _MOST_TOKENS_PER_RANK:
+                with suppress(ConfigError):  # the layout does not divide the model or the job
+                    yield self._plan(replace(model, parallel_layout="manual", **chosen))
+
+    def _plan(self, model: ModelConfig) -> Plan:
+        layout = Layout.of(model, self._cluster.gpus).fitted_to(
+            self._decoder, model.pipeline_layers
         )
+        layers = model.pipeline_layers or self._costs.balance(layout, self._typical)
+        samples = -(-model.global_batch_size // layout.data)
+        count, fullest = self._micro_batches(model, layout, samples)
+        recomputes = model.activations_checkpoint_granularity == "full"
         stages = range(layout.pipeline)
         memory = [
-            self._sizers[recomputes].stage(layout, layers, stage, fullest, count)
-            for stage in stages
+            self._sizer.stage(layout, layers, stage, fullest, count, recomputes) for stage in stages
         ]
-        work = [
-            sum(layers[stage :: layout.pipeline]) * costs.of_one_layer(sample) for stage in stages
-        ]
-        work[0] += costs.of_encoders(sample)
-        work[-1] += costs.per_target * sample.targets
-        busiest = max(
-            self._stage_seconds(layout, layers, stage, work[stage], recomputes) for stage in stages
+        timer = StepTimer(
+            model=model,
+            layout=layout,
+            layers=layers,
+            decoder=self._decoder,
+            costs=self._costs,
+            sample=self._typical,
+            value_bytes=self._sizer.value_bytes,
+            gpus_per_node=self._cluster.gpus_per_node,
         )
-        bubble = (layout.pipeline - 1) / (layout.chunks * count)
-        seconds = busiest * samples * (1 + bubble) + self._reducing_seconds(layout, memory)
         return Plan(
-            layout,
-            recomputes,
-            layers,
-            memory,
-            work,
-            seconds,
-            bool(self._architecture.decoder.num_moe_experts),
+            model=replace(model, pipeline_model_parallel_size=layout.pipeline),
+            layout=layout,
+            layers=layers,
+            memory=memory,
+            work=[timer.operations(stage) for stage in stages],
+            seconds=timer.step_seconds(memory, samples, count),
+            has_experts=bool(self._decoder.num_moe_experts),
         )
 
-    def _stage_seconds(
-        self, layout: Layout, layers: list[int], stage: int, work: float, recomputes: bool
-    ) -> float:
-        """For one sample."""
-        decoder, costs = self._architecture.decoder, self._costs
-        repeated = (
-            costs.of_encoders(self._sample)
-            * (layout.tensor - 1)
-            * costs.replicates_encoders
-            * (stage == 0)
-        )
-        hidden = (
-            self._sample.tokens
-            * decoder.hidden_size
-            * self._value_bytes
-            * sum(layers[stage :: layout.pipeline])
-        )
-        is_local = layout.tensor * layout.expert <= self._cluster.gpus_per_node
-        routing = 4 * decoder.moe_router_topk * (1 - 1 / layout.expert) / layout.tensor
-        exchanging = hidden * (
-            8 * (1 - 1 / layout.tensor) / _BYTES_IN_NODE
-            + routing / (_BYTES_IN_NODE if is_local else _BYTES_BETWEEN_NODES)
-        )
-        return ((work + repeated) / (layout.tensor * _FLOPS) + exchanging) * (
-            4 / 3 if recomputes else 1
-        )
+    def _micro_batches(self, model: ModelConfig, layout: Layout, samples: int) -> tuple[int, Work]:
+        """Return how many micro-batches a rank makes of its samples, and the fullest possible."""
+        longest = self._largest.tokens
+        if model.data.packing is False:
+            at_once, tokens = model.micro_batch_size, model.micro_batch_size * longest
+        else:  # a sample over the limit goes alone
+            limit = model.micro_batch_tokens or model.encoder_seq_length
+            at_once, tokens = max(int(limit // self._typical.tokens), 1), max(limit, longest)
+        multiple = layout.pipeline if layout.chunks > 1 else 1
+        count = math.ceil(math.ceil(samples / at_once) / multiple) * multiple
+        fullest = _stretched(self._largest, min(tokens, samples * longest))
+        most_frames = max(model.micro_batch_frames, self._largest.frames)
+        return count, fullest._replace(frames=min(fullest.frames, most_frames))
 
-    def _reducing_seconds(self, layout: Layout, memory: list[Memory]) -> float:
-        is_local = layout.tensor * layout.data <= self._cluster.gpus_per_node
-        moved = (
-            max(stage.gradients for stage in memory)
-            * (1 + self._value_bytes / 4)
-            * (1 - 1 / layout.data)
-        )
-        return moved / (_BYTES_IN_NODE if is_local else _BYTES_BETWEEN_NODES)
+
+def _stretched(sample: Work, tokens: float) -> Work:
+    """Return the work of as many such samples as make up these tokens."""
+    return Work(*(value * tokens / sample.tokens for value in sample))
 
 
 def _divisors(number: int) -> list[int]:

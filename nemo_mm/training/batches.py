@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from nemo_mm.data.batches.loader import BatchLoader, StepBatch
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
@@ -15,10 +14,11 @@ from nemo_mm.data.dataset import list_problems
 from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.records import Problem
 from nemo_mm.data.sample import Ids
-from nemo_mm.data.workers import Ahead, usable_cpus
+from nemo_mm.data.workers import Ahead
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.errors import DataError
+from nemo_mm.training.feature_writer import FeatureWriter
 from nemo_mm.training.job import Job
 from nemo_mm.training.objectives.base import Objective
 from nemo_mm.training.progress import Progress
@@ -33,19 +33,21 @@ class Batches:
         """`tower` identifies a frozen tower whose output is to be cached."""
         self._job, self._runtime, self._progress = job, runtime, progress
         model, layout, decodes = job.config.model, job.layout, runtime.pipeline_rank == 0
-        limit = model.data.feature_cache_gib * 2**30
-        self._features = FeatureCache(job.cache, tower, limit, layout.data) if tower else None
+        limit, writers = model.data.feature_cache_gib * 2**30, layout.data * layout.tensor
+        self._features = FeatureCache(job.cache, tower, limit, writers) if tower else None
+        self._feature_writer = FeatureWriter(self._features) if self._features else None
         self._loader = BatchLoader(
             job.data.corpus,
             BatchLayout.of(model, layout, job.costs),
             runtime.data_rank,
             decodes,
-            alignment=math.lcm(ALIGNMENT, layout.tensor if layout.sequence_parallel else 1),
+            alignment=math.lcm(ALIGNMENT, layout.row_multiple(model.fp8)),
             share_starts=model.data.share_starts and model.dpo.shared_prompts,
             features=self._features,
+            tensor_rank=runtime.tensor_rank,
+            tensor_ranks=layout.tensor,
         )
-        own_cpus = max(usable_cpus() // job.ranks.local_size, 1)
-        self._workers = min(job.config.model.data.num_workers, own_cpus if decodes else 1)
+        self._workers = min(model.data.num_workers, job.ranks.own_cpus() if decodes else 1)
 
     def training(self) -> Ahead[Ids, StepBatch]:
         """From the run's present position to its last step."""
@@ -92,15 +94,22 @@ class Batches:
         ]
 
     def keep_features(self, batches: list[DeviceBatch]) -> None:
-        """After the step, since it waits for the device."""
-        for batch in batches if self._runtime.tensor_rank == 0 else ():
-            for at, name in batch.host.cache_names.items():
-                if self._features and batch.tower_output:
-                    self._features.put(name, batch.tower_output[at].cpu().view(torch.uint8).numpy())
+        """Have the tower's new output stored, without waiting for the device."""
+        if self._feature_writer:
+            self._feature_writer.add(batches)
 
-    def settle(self, batch: StepBatch) -> StepBatch:
-        """Only the first stage sees a broken file, but the last must give its sample no weight."""
-        if not self._runtime.add_up([len(batch.broken)])[0]:
+    def finish_features(self) -> None:
+        if self._feature_writer:
+            self._feature_writer.finish()
+
+    def settle(self, batch: StepBatch, any_broken: bool | None = None) -> StepBatch:
+        """Only one rank sees a broken file, but the last stage must give its sample no weight.
+
+        `any_broken` spares a collective, if the ranks have agreed on it already.
+        """
+        if any_broken is None:
+            any_broken = bool(self._runtime.largest([len(batch.broken)])[0])
+        if not any_broken:
             return batch
         broken = {
             item: why for found in self._runtime.gather(batch.broken) for item, why in found.items()

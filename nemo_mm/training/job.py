@@ -59,7 +59,8 @@ class Job:
 
 
 def check_layout(config: Config, ranks: Ranks) -> tuple[Layout, Architecture]:
-    ranks.check_counts(config.trainer)
+    if ranks.knows_nodes:
+        ranks.check_counts(config.trainer)
     layout = Layout.of(config.model, ranks.size)
     architecture = describe_model(config.model, _resumable(config))
     return layout.fitted_to(architecture.decoder, config.model.pipeline_layers), architecture
@@ -103,12 +104,8 @@ def prepare_job(config: Config, ranks: Ranks, layout: Layout, architecture: Arch
 
 def typical_sample(corpus: Corpus) -> Work:
     lengths = corpus.lengths.astype(np.float64)
-    return Work(
-        lengths.mean(),
-        np.square(lengths).mean(),
-        corpus.frames.mean(),
-        corpus.fact("targets").mean(),
-    )
+    columns = (lengths, np.square(lengths), corpus.frames, corpus.fact("targets"))
+    return Work(*(float(column.mean()) for column in columns))
 
 
 def _check_something_trains(

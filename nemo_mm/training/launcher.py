@@ -1,11 +1,13 @@
 """Start the ranks of a one-node job, when neither torchrun nor srun did."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from types import FrameType
 
 from nemo_mm.config.schema import TrainerConfig
@@ -27,8 +29,9 @@ def launch(command: Sequence[str], processes: int) -> int:
     """Run `command` once per rank. Returns the job's exit status."""
     shared = os.environ | {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(_free_port()),
+        "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(processes),
+        "LOCAL_WORLD_SIZE": str(processes),
         "TORCHELASTIC_RUN_ID": str(os.getpid()),
     }
     # In sessions of their own, the ranks get a Ctrl-C once, from us.
@@ -55,10 +58,14 @@ def launch(command: Sequence[str], processes: int) -> int:
             process.wait()
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def free_port() -> int:
+    """Pick one below those that the kernel hands out, lest a socket get it before rank 0 does."""
+    for _ in range(100):
+        port = 10000 + secrets.randbelow(20000)
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise JobError("No port on 127.0.0.1 is free for the ranks to meet at.")
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:

@@ -11,10 +11,17 @@ def train(config: Config) -> None:
     layout, architecture = check_layout(config, ranks)
 
     from nemo_mm.engine.machine import inspect_machine
+    from nemo_mm.engine.rendezvous import Rendezvous
+    from nemo_mm.training.auto_layout import with_planned_layout
 
+    rendezvous = Rendezvous(ranks, config.trainer.startup_timeout_seconds)
+    ranks = rendezvous.placed_ranks()
+    ranks.check_counts(config.trainer)
     machine = inspect_machine(config.trainer, config.model, ranks, architecture.decoder.kv_channels)
     job = prepare_job(config, ranks, layout, architecture)
+    if config.model.planned_keys():
+        job = with_planned_layout(job, machine, rendezvous)
 
     from nemo_mm.training.session import run_job
 
-    run_job(job, machine)
+    run_job(job, machine, rendezvous)

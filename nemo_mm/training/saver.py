@@ -104,7 +104,7 @@ class Saver:
 
     def _shards(self) -> list[Shard]:
         placements = self._model.placements
-        shards = self._stepper.optimizer.shards(placements, with_copies=False)
+        shards = self._stepper.optimizer.shards(with_copies=False)
         shards += self._stepper.objective.shards()
         for parameter, placement in placements.items():
             if parameter in self._model.own and not (

@@ -9,12 +9,13 @@ from typing import NoReturn
 import yaml
 
 from nemo_mm.config.checkpoint import Checkpoint
-from nemo_mm.engine.kernel_check import check_attention, check_compiled, check_gradient_sums
 from nemo_mm.engine.machine import Machine
+from nemo_mm.engine.rendezvous import Rendezvous
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.errors import JobError
 from nemo_mm.files import fingerprint, locked, write_json, write_text
 from nemo_mm.models.assembly import Model, build_model
+from nemo_mm.models.self_check import check_kernels
 from nemo_mm.training import resume
 from nemo_mm.training.agreement import check_ranks_agree
 from nemo_mm.training.batches import Batches
@@ -36,10 +37,12 @@ from nemo_mm.weights.origins import Weights
 log = logging.getLogger(__name__)
 
 
-def run_job(job: Job, machine: Machine) -> None:
+def run_job(job: Job, machine: Machine, rendezvous: Rendezvous) -> None:
     config, run = job.config, job.config.exp_manager.run_folder
     with ExitStack() as stack:
-        runtime = stack.enter_context(Runtime(job.ranks, job.layout, machine, config.trainer))
+        runtime = stack.enter_context(
+            Runtime(job.ranks, job.layout, machine, config.trainer, rendezvous)
+        )
         watchdog = stack.enter_context(Watchdog(runtime.store.clone(), job.ranks, config.trainer))
         check_ranks_agree(job, runtime)
         with runtime.together():
@@ -155,12 +158,7 @@ def _filled_model(job: Job, runtime: Runtime, saved: Checkpoint | None) -> tuple
     settings, machine = job.config.model, runtime.machine
     model = build_model(job.architecture, job.vocabulary, settings, job.layers, runtime)
     with runtime.together():
-        if machine.on_gpu:
-            check_compiled(machine.device, machine.dtype)
-        if model.chunks[0].config.gradient_accumulation_fusion:
-            check_gradient_sums(machine.device, machine.dtype)
-        if machine.attention != "sdpa":
-            check_attention(model.chunks[0].attention, model.chunks[0].config, machine.device)
+        check_kernels(model, machine)
         referred = load_weights(
             model.placements, Weights(job.architecture, settings, job.cache, saved)
         )

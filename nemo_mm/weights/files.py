@@ -2,6 +2,8 @@
 
 import pickle
 import zipfile
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,22 @@ from nemo_mm.errors import WeightsError, first_line
 from nemo_mm.weights.names import Stripe
 
 Slices = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class _InFile:
+    """A tensor that is mapped anew for each use.
+
+    In one lasting map, every page that was read would count as this process's memory, and so the
+    model would count twice.
+    """
+
+    path: Path
+    name: str
+    shape: list[int]
+
+    def __getitem__(self, slices: Any) -> Tensor:
+        return safe_open(self.path, "pt").get_slice(self.name)[slices]
 
 
 class WeightFiles:
@@ -50,8 +68,7 @@ class WeightFiles:
     def shape(self, name: str) -> Shape:
         if name not in self._tensors:
             raise WeightsError(f"The weight {name} is missing from {self.origin}.")
-        tensor = self._tensors[name]
-        return tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
+        return tuple(self._tensors[name].shape)
 
     def read(self, name: str, slices: Slices = ()) -> Tensor:
         self.shape(name)
@@ -60,7 +77,7 @@ class WeightFiles:
     def gather(self, stripes: list[Stripe], shape: Shape, slices: Slices) -> Tensor:
         """A box of one of our tensors. Only its own rows and columns are read."""
         wanted, *others = slices
-        pieces = {}
+        pieces, whole = {}, cache(self.read)  # mapped, so that nothing is read yet
         for stripe in stripes:
             rows = sum(other.rows for other in stripes if other.name == stripe.name)
             check_shape(stripe.name, self.shape(stripe.name), (rows, *shape[1:]), self.origin)
@@ -68,9 +85,7 @@ class WeightFiles:
             last = min(wanted.stop, stripe.ours + stripe.rows)
             if first < last:
                 shift = stripe.theirs - stripe.ours
-                pieces[first] = self.read(
-                    stripe.name, (slice(first + shift, last + shift), *others)
-                )
+                pieces[first] = whole(stripe.name)[first + shift : last + shift, *others]
         return torch.cat([pieces[first] for first in sorted(pieces)])
 
 
@@ -86,4 +101,5 @@ def _open(path: Path) -> dict[str, Any]:
         stored = stored.get("state_dict", stored)
         return {name: value for name, value in stored.items() if isinstance(value, Tensor)}
     file = safe_open(path, "pt")
-    return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    names = file.keys()
+    return {name: _InFile(path, name, file.get_slice(name).get_shape()) for name in names}

@@ -7,7 +7,7 @@ from functools import cache
 from torch import Tensor
 
 from nemo_mm.config.architecture import part_of
-from nemo_mm.engine.shards import Placement
+from nemo_mm.engine.shards import Placement, Shard
 from nemo_mm.weights.origins import Weights, reference_name
 
 
@@ -20,23 +20,23 @@ class Referred:
 
 
 def load_weights(placements: Mapping[Tensor, Placement], weights: Weights) -> Referred:
-    stored = []
+    from_checkpoint, others = list[Shard](), list[Shard]()
     referred = Referred()
     digest = cache(lambda reader: reader.digest())
     for parameter, placement in placements.items():
         key, shards = placement.key, placement.shards(parameter)
         if weights.stored and (parameter.requires_grad or weights.is_stored(key)):
-            stored += shards
+            from_checkpoint += shards
             continue
-        for shard in shards:
-            shard.data.copy_(weights.read(key, shard.whole_shape, shard.slices))
+        others += shards
         if (
             not parameter.requires_grad
             and (reader := weights.reader(key))
             and reader.origin.is_lasting
         ):
-            referred.keys.add(key)
+            referred.keys.update(band.key for band in placement.bands)
             referred.digests[reference_name(reader.origin, part_of(key))] = digest(reader)
+    weights.fill(others)
     if weights.stored:
-        weights.stored.fill(stored)
+        weights.stored.fill(from_checkpoint)
     return referred

@@ -1,6 +1,8 @@
 """Every weight of one model, by our names: from a checkpoint, an origin, or the seed."""
 
-from functools import cache
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -10,6 +12,8 @@ from nemo_mm.config.architecture import Architecture, Origin, part_of
 from nemo_mm.config.checkpoint import Checkpoint
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.weight_list import EMBEDDING, OUTPUT, Shape
+from nemo_mm.data.workers import usable_cpus
+from nemo_mm.engine.shards import Shard
 from nemo_mm.engine.tensor_files import StoredTensors
 from nemo_mm.errors import WeightsError
 from nemo_mm.files import fingerprint
@@ -24,6 +28,7 @@ from nemo_mm.weights.readers import (
 )
 
 _ROWS_AT_ONCE = 8192
+_MOST_THREADS = 16  # each holds one whole weight in float32
 _MAY_START_AFRESH = ("new_rows", "head")
 
 
@@ -41,7 +46,7 @@ class Weights:
         self._checkpoint = checkpoint
         self.stored = StoredTensors(checkpoint.folder) if checkpoint else None
         self._origins = [o for o in architecture.origins if o.is_lasting or not checkpoint]
-        self._reader = cache(self._open)
+        self._readers: dict[int, Reader] = {}
 
     def is_stored(self, key: str) -> bool:
         return self.stored is not None and key in self.stored.shapes
@@ -74,6 +79,25 @@ class Weights:
         if key in (EMBEDDING, OUTPUT):
             return _with_new_rows(reader, key, shape, slices)
         return reader.read(key, shape, slices)
+
+    def fill(self, shards: Iterable[Shard]) -> None:
+        """Copy their values into these shards. Each random weight is drawn once, in a thread."""
+        to_draw: dict[str, list[Shard]] = defaultdict(list)
+        for shard in shards:
+            if self.is_stored(shard.key) or self.reader(shard.key):
+                shard.data.copy_(self.read(shard.key, shard.whole_shape, shard.slices))
+            else:
+                to_draw[shard.key].append(shard)
+
+        def draw(parts: list[Shard]) -> None:
+            key, shape = parts[0].key, parts[0].whole_shape
+            whole = initial.initial_value(key, shape, self.architecture, self._settings)
+            for shard in parts:
+                shard.data.copy_(whole[shard.slices])
+
+        # Each weight has its own generator, so the order of the threads changes no value.
+        with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as threads:
+            list(threads.map(draw, to_draw.values()))
 
     def is_changed(self, key: str) -> bool:
         """Whether the checkpoint has this weight, or something to merge into it."""
@@ -112,6 +136,11 @@ class Weights:
             lora.row_init_method,
         ]
         return fingerprint([digests, is_random and draw])
+
+    def _reader(self, number: int) -> Reader:
+        if number not in self._readers:
+            self._readers[number] = self._open(number)
+        return self._readers[number]
 
     def _open(self, number: int) -> Reader:
         origin = self._origins[number]

@@ -94,6 +94,7 @@ def _for_one_process(config: Config) -> Config:
     """How the run was spread and sped up says nothing about this machine."""
     model = replace(
         config.model,
+        parallel_layout="manual",
         tensor_model_parallel_size=1,
         pipeline_model_parallel_size=1,
         expert_model_parallel_size=1,

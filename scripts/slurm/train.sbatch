@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # One task per GPU. Options given to sbatch win over those below:
 #   sbatch --nodes 4 scripts/slurm/train.sbatch RUN_FOLDER +conf=NAME key=value ...
+# --mem=0 takes all of a node's memory: a save copies 12 bytes per trained parameter to the host.
 #SBATCH --job-name=nemo-mm
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=8
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append

@@ -94,8 +94,10 @@ def _real_and_planned(overrides, measures):
             on_gpu=False,
         )
         largest = Work(*map(max, zip(*(batch.work() for batch in step.micro_batches), strict=True)))
+        recomputes = job.config.model.activations_checkpoint_granularity == "full"
         planned = sizer.stage(
-            job.layout, job.layers, runtime.pipeline_rank, largest, len(step.micro_batches)
+            *(job.layout, job.layers, runtime.pipeline_rank),
+            *(largest, len(step.micro_batches), recomputes),
         )
         return runtime.pipeline_rank, real, planned
 

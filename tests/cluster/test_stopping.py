@@ -135,11 +135,12 @@ def test_a_non_finite_step_is_skipped_and_counted(poisoned):
     assert metrics[-1]["skipped_steps"] == 2 and metrics[-1]["loss"] < metrics[0]["loss"]
 
 
-def test_several_in_a_row_stop_the_run_and_name_the_samples(poisoned):
+@pytest.mark.parametrize("every", [1, 10], ids=["logged", "unlogged"])
+def test_several_in_a_row_stop_the_run_and_name_the_samples(every, poisoned):
     data = write_records("a.json", [record(question, "So.") for question in "aZZbc"])
-    output = nemo_mm(
-        "train", *settings("run", data, *poisoned, "trainer.max_skipped_steps=2"), status=1
-    )
+    options = ("trainer.max_skipped_steps=2", f"trainer.log_every_n_steps={every}")
+    output = nemo_mm("train", *settings("run", data, *poisoned, *options), status=1)
+    assert not Path("run/checkpoints").exists()
     assert "2 steps in a row" in output.err and "a.json, record 2" in output.err
 
 

@@ -52,7 +52,13 @@ def public_surface():
 
 
 def test_the_public_surface_is_the_listed_one():
-    assert sorted(public_surface()) == sorted((GOLDEN / "public.txt").read_text().splitlines())
+    surface, listed = set(public_surface()), set((GOLDEN / "public.txt").read_text().splitlines())
+    assert surface - listed == set()
+    # A key that was only accepted may become a real one, and a pinned default may become `auto`.
+    keys = dict(flatten(asdict(Config())))
+    kept = {f"accepted {key}" for key in keys}
+    kept |= {line for line in listed if keys.get(line.partition("=")[0]) == "auto"}
+    assert listed - surface - kept == set()
 
 
 def test_every_public_name_is_in_the_manual():

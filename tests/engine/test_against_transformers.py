@@ -24,10 +24,10 @@ def _step(overrides):
             models.portable(model.shards()),
             models.stepper(job, runtime, model),
         )
-        measured, _ = stepper.train(batch, step=1, lr=0.0)
+        metrics = models.train_step(stepper, batch)
         gradients = [s for p, place in model.placements.items() for s in place.shards(p.main_grad)]
         taken = [job.data.corpus.parts[0].samples(item)[0] for item in batch.items]
-        return weights, measured.metrics["loss"], models.portable(gradients), taken
+        return weights, metrics["loss"], models.portable(gradients), taken
 
 
 def _llava(decoder, tower, weights):

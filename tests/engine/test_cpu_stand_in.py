@@ -60,11 +60,10 @@ def test_only_megatron_sees_the_stand_in():
 
 
 def _optimizer_groups(overrides):
-    from nemo_mm.training.stepper import Stepper
-    from tests.support.models import built
+    from tests.support.models import built, stepper
 
     with built(overrides) as (job, runtime, model):
-        (part,) = Stepper(job, runtime, model, None, None).optimizer._parts
+        (part,) = stepper(job, runtime, model)[0].optimizer._parts
         return type(part).__name__, [group["fused"] for group in part.optimizer.param_groups]
 
 

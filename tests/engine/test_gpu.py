@@ -42,7 +42,7 @@ TOLERANCES = {"32": 1e-4, "bf16": 0.03, "16": 0.03}
 CASES = {
     "float32": ((), "32", 1, ()),
     "bf16": ((), "bf16", 1, ()),
-    "fp16": (("model.native_amp_init_scale=64",), "16", 1, ()),
+    "fp16": ((), "16", 1, ()),
     "uncompiled": ((), "bf16", 1, ("model.compile_kernels=false",)),
     "lora": ((*LORA, FROZEN_TOWER), "bf16", 1, (RECOMPUTE,)),
     "feature_cache": ((FROZEN_TOWER, FROZEN_LLM), "bf16", 1, ("model.data.feature_cache_gib=1",)),
@@ -53,6 +53,8 @@ CASES = {
     "tp2_sp": ((FROZEN_TOWER,), "32", 2, (TP2, SP)),
     "pp2_interleaved_tied": ((TIED,), "32", 2, (PP2, INTERLEAVED)),
     "ep2": (EXPERTS, "32", 2, (EP2,)),
+    "tied": ((TIED,), "bf16", 1, ()),
+    "grouped_experts": (EXPERTS, "bf16", 1, ()),
     "tp2_pp2": ((), "bf16", 4, (TP2, PP2)),
 }
 

@@ -1,4 +1,4 @@
-"""The GPU's kernels. Without a GPU, their calls are checked on fake tensors."""
+"""The GPU's kernels. Without a GPU, their calls and their self-checks are tested."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from nemo_mm.config import load_config
+from nemo_mm.config.describe import describe_model
+from nemo_mm.config.layout import Layout
 from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.sample import Sample
+from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import ConfigError
 from nemo_mm.training.reports.metrics_file import read_metrics
 from tests.support import models
@@ -17,6 +21,7 @@ from tests.support.ranks import (
     OVERLAP,
     RECOMPUTE,
     SP,
+    TIED,
     TP2,
     curve,
     run_ranks,
@@ -69,43 +74,69 @@ def test_the_self_check_refuses_a_wrong_kernel(fault, mixed_data):
         run_ranks(1, _check, settings("run", mixed_data), fault)
 
 
-def _on_fake_tensors(overrides):
-    """Fake tensors have no values, so a wait for the device raises."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
+def _check_grouped(is_broken):
+    from nemo_mm.engine.kernel_check import check_grouped_products
 
-    from nemo_mm.engine import cpu_stand_in
-    from nemo_mm.engine.device_batch import DeviceBatch
+    product = torch.nn.functional.grouped_mm
+    if is_broken:  # it gives each expert's last token to the next
+        torch.nn.functional.grouped_mm = lambda a, b, offs: product(
+            a, b, offs=offs - torch.tensor([1, 1, 1, 0], dtype=offs.dtype)
+        )
+    check_grouped_products(torch.device("cpu"), torch.bfloat16)
+    return "passed"
 
+
+def test_the_self_check_of_the_grouped_product():
+    assert run_ranks(1, _check_grouped, False) == ["passed"]
+    with pytest.raises(ConfigError, match=r"moe_grouped_gemm=false"):
+        run_ranks(1, _check_grouped, True)
+
+
+def _as_a_gpu_would(overrides):
+    """Set up for a GPU, as far as that needs none."""
+    from nemo_mm.engine import layers, runtime
+    from nemo_mm.engine.machine import Machine
+
+    gpu = Machine(device=torch.device("cuda"), dtype=torch.bfloat16, attention="flash")
+    torch.cuda.set_device = lambda device: None
+    runtime._set_up_device(gpu, Ranks())
+    config = load_config(overrides)
+    shape = describe_model(config.model).decoder
+    built = [
+        layers.megatron_config(shape, config.model, Layout(), [4], machine)
+        for machine in (gpu, replace(gpu, transformer_engine=True, attention="te"))
+    ]
+    return (
+        torch.backends.cuda.cudnn_sdp_enabled(),
+        {found.gradient_accumulation_fusion for found in built},
+        {found.recompute_granularity for found in built},
+    )
+
+
+def test_a_gpu_fuses_gradient_sums_and_avoids_cudnn_plans_and_idle_recomputation(mixed_data):
+    overrides = settings("run", mixed_data, "model.activations_checkpoint_granularity=selective")
+    assert run_ranks(1, _as_a_gpu_would, overrides) == [(False, {True}, {None})]
+
+
+@pytest.mark.parametrize("tensor", [1, 3, 8, 16])
+def test_fp8_gets_its_rows_in_eights_on_every_tensor_rank(tensor):
+    multiple = Layout(tensor=tensor, sequence_parallel=tensor > 1).row_multiple(fp8=True)
     ids = np.arange(70)
-    with models.built(overrides) as (job, _, model):
-        pictured = job.data.corpus.parts[0].samples(0)[0]
-        batch = collate([(0, pictured), (1, Sample(ids, ids, answer_starts=(30, 49)))])
-        batch = replace(
-            batch, pixels=[job.data.corpus.parts[0].library.load(m) for m in batch.media]
-        )
-        stage, meta = model.chunks[0], torch.device("meta")
-        for layer in stage.decoder.layers:
-            core = layer.self_attention.core_attention
-            core.settings = replace(core.settings, kernel="flash")
-        stage.to(meta)
-        for holder in (stage.rotary, stage.media.tower, stage.output_layer):
-            vars(holder).update(
-                {k: v.to(meta) for k, v in vars(holder).items() if torch.is_tensor(v)}
-            )
-        cpu_stand_in.DEVICE = meta
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            log_probs = stage(DeviceBatch(batch, meta))
-            gradients = torch.autograd.grad(log_probs.sum(), list(stage.parameters()))
-        return (
-            log_probs.shape == (len(batch.targets),),
-            log_probs.dtype,
-            {g.dtype for g in gradients},
-        )
+    assert len(collate([(0, Sample(ids, ids))], multiple).tokens) % (8 * tensor) == 0
 
 
-def test_a_micro_batch_runs_through_flash_attention_without_waiting_for_the_device(mixed_data):
-    overrides = settings("run", mixed_data, "trainer.precision=bf16")
-    assert run_ranks(1, _on_fake_tensors, overrides) == [(True, torch.float32, {torch.bfloat16})]
+def _built_under_a_strange_name(overrides):
+    from nemo_mm.models import parameter_names
+
+    parameter_names._RENAMED["linear_fc2."] = "linear_fc2.inner."
+    train_rank(overrides)
+
+
+def test_a_weight_with_an_unknown_name_is_refused(mixed_data):
+    with pytest.raises(
+        ConfigError, match=r"does not know: decoder\.layers\.0\.mlp\.linear_fc2\.in"
+    ):
+        run_ranks(1, _built_under_a_strange_name, settings("run", mixed_data))
 
 
 def _train_with_fused_sums(overrides):
@@ -122,7 +153,7 @@ def _train_with_fused_sums(overrides):
 
 @pytest.mark.parametrize("layout", [OVERLAP, (TP2, SP, RECOMPUTE)], ids=["dp2", "tp2"])
 def test_gradients_summed_inside_the_product_give_the_same_run(layout, mixed_data):
-    options = (*EXPERTS, "trainer.max_steps=2")
+    options = (*EXPERTS, TIED, "trainer.max_steps=2")
     calls = run_ranks(2, _train_with_fused_sums, settings("run", mixed_data, *options, *layout))
     expected = curve(train("plain", mixed_data, *options))
     assert min(calls) > 0

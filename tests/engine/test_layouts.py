@@ -1,5 +1,9 @@
 """The layout never changes the result: each one is compared with one process."""
 
+import re
+from collections import Counter
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -22,6 +26,7 @@ from tests.support.ranks import (
     run_ranks,
     settings,
     train,
+    train_rank,
 )
 
 PP4 = "model.pipeline_model_parallel_size=4"
@@ -37,6 +42,7 @@ VARIANTS = {
     "new_tied_tokens": (FROZEN_TOWER, FROZEN_LLM, TIED, "model.data.conv_template=llama_3"),
     "lora": (*LORA, FROZEN_TOWER, FROZEN_PROJECTOR),
     "experts": EXPERTS,
+    "plain_experts": (*EXPERTS, "model.activation=squared-relu"),
     "experts_lora": (*EXPERTS, *LORA, "model.peft.lora_tuning.target_modules=[attention]"),
     "one_sample": ("model.global_batch_size=1",),
     "three_groups": (
@@ -55,12 +61,15 @@ LAYOUTS = {
     "pp2_interleaved": (2, PP2, INTERLEAVED),
     "pp2_interleaved_two_batches": (2, PP2, INTERLEAVED, "model.micro_batch_tokens=4096"),
     "pp4": (4, PP4),
-    "dp2": (2,),
+    "dp2": (2, "model.optim.overlap_grad_sync=false"),
     "dp2_overlap": (2, *OVERLAP),
     "dp2_overlap_gather": (2, *OVERLAP, "model.optim.overlap_param_sync=true"),
     "tp2_pp2": (4, TP2, PP2),
     "tp2_sp_pp2_interleaved": (4, TP2, SP, PP2, INTERLEAVED),
     "pp2_dp2_overlap": (4, PP2, *OVERLAP),
+    "pp2_interleaved_dp2": (4, PP2, INTERLEAVED),
+    "tp2_dp2": (4, TP2),
+    "experts_one_by_one": (1, "model.moe_grouped_gemm=false"),
     "ep2": (2, EP2),
     "tp2_ep2_recompute": (4, TP2, EP2, RECOMPUTE),
     "unshared": (1, "model.data.share_starts=false"),
@@ -74,9 +83,11 @@ LAYOUTS = {
 }
 _FEW = ("tp2_sp", "pp2", "pp2_interleaved", "dp2_overlap")
 CASES = [
-    *(("all", layout) for layout in LAYOUTS if layout != "tp3_sp" and "ep2" not in layout),
+    *(("all", layout) for layout in LAYOUTS if not re.search("tp3|ep2|experts", layout)),
     *(("lora", layout) for layout in ("tp2", *_FEW, "recompute", "recompute_tp2_sp")),
     *(("experts", layout) for layout in ("ep2", "tp2", "pp2", "dp2_overlap", "tp2_ep2_recompute")),
+    ("experts", "experts_one_by_one"),
+    ("plain_experts", "experts_one_by_one"),
     ("experts_lora", "ep2"),
     *(("frozen_tower", layout) for layout in ("tp2", *_FEW, "tp2_pp2")),
     *(("tied", layout) for layout in (*_FEW, "pp2_dp2_overlap", "dp2_overlap_gather")),
@@ -155,3 +166,58 @@ def test_bf16_follows_float32(layout, one_process, mixed_data):
     )
     assert found == pytest.approx(one_process("all"), rel=0.03)
     assert found != pytest.approx(one_process("all"), rel=1e-5)
+
+
+def _train_and_count_frames(overrides):
+    from nemo_mm.data.media.library import MediaLibrary
+    from nemo_mm.models.towers import Tower
+
+    counts, load, forward = Counter(), MediaLibrary.load, Tower.forward
+    MediaLibrary.load = lambda *given: counts.update(decoded=1) or load(*given)
+    Tower.forward = lambda tower, pixels: (
+        counts.update(encoded=len(pixels)) or forward(tower, pixels)
+    )
+    train_rank(overrides)
+    return counts
+
+
+@pytest.mark.parametrize("tower", [(), (FROZEN_TOWER,)], ids=["trained", "frozen"])
+def test_tensor_ranks_decode_and_encode_half_of_the_images_each(tower):
+    for number in range(8):
+        samples.noise_picture(number).save(f"{number}.png")
+    records = [samples.record("<image>", "a", image=f"{number}.png") for number in range(8)]
+    options = ("trainer.max_steps=1", "model.micro_batch_tokens=4096", TP2, *tower)
+    overrides = settings("run", samples.write_records("a.json", records), *options)
+    assert run_ranks(2, _train_and_count_frames, overrides) == [{"decoded": 4, "encoded": 4}] * 2
+
+
+def test_tensor_ranks_share_clips_and_images_of_several_sizes_and_a_broken_one():
+    """The clip straddles the ranks, and only one of them sees the broken file."""
+    samples.write_video("a.mp4", [samples.noise_picture(seed, 32, 32) for seed in range(4)])
+    for number, size in enumerate([(40, 40), (60, 30), (40, 40), (30, 90)]):
+        samples.noise_picture(number, *size).save(f"{number}.png")
+    Path("3.png").write_bytes(Path("3.png").read_bytes()[:200])
+    records = [samples.record("<image>", "a", image=f"{number}.png") for number in range(4)]
+    data = samples.write_records(
+        "a.json", [*records, samples.record("<video>", "b", video="a.mp4")]
+    )
+    options = (
+        *("model.data.image_aspect_ratio=keep", "model.mm_cfg.vision_encoder.patch_dim=16"),
+        *("model.data.num_frames=3", "model.data.skip_bad_records=1", "trainer.max_steps=2"),
+        *("model.global_batch_size=5", "model.micro_batch_tokens=4096"),
+    )
+    found = curve(train("two", data, *options, TP2, ranks=2))
+    assert found == pytest.approx(curve(train("one", data, *options)), rel=1e-4)
+
+
+def _count_draws(overrides):
+    from nemo_mm.weights import initial
+
+    draws, normal = Counter(), initial.normal
+    initial.normal = lambda key, *rest: draws.update([key]) or normal(key, *rest)
+    _weights(overrides)
+    return set(draws.values())
+
+
+def test_each_random_weight_is_drawn_once(mixed_data):
+    assert run_ranks(2, _count_draws, settings("run", mixed_data, TP2, *EXPERTS)) == [{1}] * 2

@@ -24,7 +24,7 @@ ROUTER = "decoder.layers.1.mlp.router.weight"
 def _step(overrides):
     with models.built(overrides) as (job, runtime, model):
         stepper, batch = models.stepper(job, runtime, model)
-        metrics = stepper.train(batch, 1, 0.0)[0].metrics
+        metrics = models.train_step(stepper, batch)
         gradients = [
             p.main_grad.numpy().copy()
             for p, place in model.placements.items()

@@ -157,6 +157,12 @@ def stepper(job, runtime, model):
     return Stepper(job, runtime, model, batches, Objective()), next(batches.training())
 
 
+def train_step(stepper, batch, step=1, lr=0.0):
+    """The step's metrics."""
+    (outcome,) = stepper.read([stepper.train(batch, step, lr)])
+    return stepper.metrics(outcome.totals)
+
+
 def _logits(location, records, overrides):
     from dataclasses import replace
     from pathlib import Path

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import shutil
-import socket
 import time
 import traceback
 import warnings
@@ -16,17 +15,12 @@ import torch
 
 from nemo_mm.config import load_config
 from nemo_mm.errors import UserError
+from nemo_mm.training.launcher import free_port
 from nemo_mm.training.reports.metrics_file import read_metrics
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
 GPU_CONTEXT = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _rank_main(environment, folder, function, arguments, pipe):
@@ -51,6 +45,7 @@ def _as_own_node(rank):
 class Group:
     def __init__(self, size, function, *arguments, environment=None):
         job = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        job |= {"LOCAL_WORLD_SIZE": str(size)}
         self.processes, self._pipes = [], []
         on_gpu = os.environ.get("CUDA_VISIBLE_DEVICES") != ""
         context = GPU_CONTEXT if on_gpu else CONTEXT

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_mm.data.batches.frame_shares import share_frames
 from nemo_mm.data.batches.micro_batch import ALIGNMENT, MicroBatch, collate
 from nemo_mm.data.batches.plan import BatchLayout, plan_step
 from nemo_mm.data.dataset import Corpus
@@ -22,6 +23,8 @@ class StepBatch:
     micro_batches: list[MicroBatch]
     broken: dict[int, str]
     """Items whose media this rank could not decode, and why. They must be given no weight."""
+    first: int = 0
+    """How many of the step's items the earlier data-parallel ranks have."""
 
 
 @dataclass(frozen=True)
@@ -34,19 +37,28 @@ class BatchLoader:
     alignment: int = ALIGNMENT
     share_starts: bool = False
     features: FeatureCache | None = None
+    tensor_rank: int = 0
+    tensor_ranks: int = 1
+    """Each decodes only the images and videos of which it encodes a frame."""
 
     def __call__(self, items: Ids) -> StepBatch:
         corpus, broken = self.corpus, dict[int, str]()
-        plan = plan_step(corpus.lengths[items], corpus.frames[items], self.layout)[self.rank]
-        batches = [self._micro_batch(items[places].tolist(), broken) for places in plan]
-        return StepBatch(items, batches, broken)
+        plan = plan_step(corpus.lengths[items], corpus.frames[items], self.layout)
+        batches = [self._micro_batch(items[places].tolist(), broken) for places in plan[self.rank]]
+        first = sum(len(places) for of_rank in plan[: self.rank] for places in of_rank)
+        return StepBatch(items, batches, broken, first)
 
     def _micro_batch(self, items: list[int], broken: dict[int, str]) -> MicroBatch:
         samples = [(item, sample) for item in items for sample in self._samples(item, broken)]
         batch = collate(
             samples, self.alignment, lambda item: self.corpus.locate(item)[0], self.share_starts
         )
+        share = share_frames(batch.media, self.tensor_ranks)[self.tensor_rank]
+        needed = {frame.medium for frame in share}
         for at, owners in enumerate(batch.media_items if self.decodes_media else ()):
+            if at not in needed and batch.media[at].kind != "audio":
+                batch.pixels.append(np.empty(0))
+                continue
             library = self.corpus.locate(owners[0])[0].library
             try:
                 batch.pixels.append(self._load(batch, at, library))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_mm.config.costs import Work
+from nemo_mm.data.batches.frame_shares import share_frames
 from nemo_mm.data.sample import IGNORED, Ids, Medium, Sample
 
 ALIGNMENT = 64
@@ -35,7 +36,7 @@ class MicroBatch:
     media_rows: Ids  # [M]
     feature_rows: Ids  # [M], into the features of `media`, back to back
     pixels: list[NDArray[Any]] = field(default_factory=list)
-    """For each medium what `MediaLibrary.load` gives; only on the first pipeline stage."""
+    """For each medium what `MediaLibrary.load` gives; only on the ranks that encode it."""
     cached: dict[int, NDArray[Any]] = field(default_factory=dict)
     """For some media the frozen tower's output, in the place of pixels."""
     cache_names: dict[int, str] = field(default_factory=dict)
@@ -45,17 +46,18 @@ class MicroBatch:
     padding: int = 0
     """The last rows, which form a segment of their own."""
 
-    def work(self) -> Work:
-        """What is computed, padding aside."""
+    def work(self, tensor_rank: int = 0, tensor_ranks: int = 1) -> Work:
+        """Count what is computed, padding aside. The counts of all tensor ranks add up to it."""
+        # Only the rank that encodes a frame knows whether it is in the cache.
+        share = share_frames(self.media, tensor_ranks)[tensor_rank]
+        frames = sum(frame.medium not in self.cached for frame in share)
+        if tensor_rank:
+            return Work(0, 0, frames, 0)
         real = len(self.query_bounds) - bool(self.padding)
         queries, keys = (
             np.diff(bounds[:real]).astype(float) for bounds in (self.query_bounds, self.key_bounds)
         )
-        fresh = [medium for at, medium in enumerate(self.media) if at not in self.cached]
-        frames, windows = (
-            sum(m.frames for m in fresh if (m.kind == "audio") == wanted)
-            for wanted in (False, True)
-        )
+        windows = sum(medium.frames for medium in self.media if medium.kind == "audio")
         return Work(
             queries.sum(),
             (queries * (2 * keys - queries)).sum(),
@@ -77,6 +79,12 @@ class MicroBatch:
             target_rows=self.target_rows[kept],
             targets=self.targets[kept],
             target_answers=self.target_answers[kept],
+            # Another tensor rank may have put blank frames in the place of its share.
+            cache_names={
+                at: name
+                for at, name in self.cache_names.items()
+                if not any(item in items for item in self.media_items[at])
+            },
         )
 
 

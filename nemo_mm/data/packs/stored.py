@@ -1,5 +1,6 @@
 """NeVA's packed IndexedDataset. A document is a pack: bounds, tokens, labels and pixels."""
 
+import sys
 from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
@@ -123,9 +124,8 @@ def _open(prefix: str) -> Any:
                 f"{path} does not exist. With model.data.packed_sequence=true, data_path is the "
                 "prefix of a .bin and an .idx file, as `nemo-mm data pack` writes them."
             )
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-    class Dataset(IndexedDataset):
+    class Dataset(_indexed_dataset().IndexedDataset):  # type: ignore[misc]
         def __del__(self) -> None:
             """Megatron's fails, with a traceback, for a dataset that could not be opened."""
 
@@ -146,16 +146,28 @@ def _open(prefix: str) -> Any:
 def write_packs(prefix: Path, packs: Iterable[list[NDArray[Any]]], processor: Processor) -> None:
     """The index is renamed last, and the reader checks the data's size against it."""
     import torch
-    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     with atomic_path(Path(f"{prefix}.idx")) as index, atomic_path(Path(f"{prefix}.bin")) as data:
-        builder = IndexedDatasetBuilder(str(data), dtype=np.float32, multimodal=True)
+        builder = _indexed_dataset().IndexedDatasetBuilder(
+            str(data), dtype=np.float32, multimodal=True
+        )
         for items in packs:
             for item, mode in zip(items, MODES, strict=True):
                 builder.add_item(torch.from_numpy(item.astype(np.float32)), mode)
             builder.end_document()
         builder.finalize(str(index))
     write_json(Path(f"{prefix}.json"), {"format": FORMAT, "settings": _settings(processor)})
+
+
+def _indexed_dataset() -> Any:
+    """Import Megatron's format. A broken Transformer Engine would fail that, and is not needed.
+
+    A run that trains with Transformer Engine has imported it by now.
+    """
+    sys.modules.setdefault("transformer_engine", None)  # type: ignore[arg-type]
+    from megatron.core.datasets import indexed_dataset
+
+    return indexed_dataset
 
 
 def _settings(processor: Processor) -> dict[str, Any]:

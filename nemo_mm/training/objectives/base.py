@@ -1,6 +1,6 @@
 """What the loop asks of an objective. Supervised fine-tuning is the plainest one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nemo_mm.data.batches.micro_batch import MicroBatch
 from nemo_mm.engine.device_batch import DeviceBatch
-from nemo_mm.engine.shards import Shard
+from nemo_mm.engine.shards import Shape, Shard
 from nemo_mm.objectives.sft import answer_losses
 
 if TYPE_CHECKING:
@@ -18,10 +18,14 @@ if TYPE_CHECKING:
 Rows = dict[str, Tensor | NDArray[Any]]
 """Columns with a row per answer or pair. `item`, the summed `loss` and its `weight` are needed."""
 Table = dict[str, NDArray[Any]]
-"""The rows of all ranks."""
+"""The columns over all ranks: summed or listed. `loss` and `weight` are sums by dataset."""
 
 
 class Objective:
+    summed: Mapping[str, Shape] = {}
+    """The further columns of which `metrics` needs the sum, each with the shape of one row."""
+    listed: Mapping[str, Shape] = {}
+    """Those of which it needs every row. A sample has at most one, and unused rows are zero."""
     wants = "log_probs"
     passes = 1
     """How often a micro-batch may go through the model."""

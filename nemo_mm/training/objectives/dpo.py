@@ -12,7 +12,7 @@ from nemo_mm.config.checkpoint import Checkpoint
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.pipeline import finish_gathering, run_forward
 from nemo_mm.engine.runtime import Runtime
-from nemo_mm.engine.shards import Shard
+from nemo_mm.engine.shards import Shape, Shard
 from nemo_mm.engine.tensor_files import StoredTensors
 from nemo_mm.errors import WeightsError
 from nemo_mm.files import fingerprint
@@ -25,9 +25,21 @@ from nemo_mm.training.objectives.game_log import write_game_log
 from nemo_mm.training.objectives.reference import OtherModel, Reference, reference_weights
 from nemo_mm.training.objectives.scoring import Scorer
 
+# Columns of the width 2 hold the chosen and the rejected answer.
+_SUMMED: dict[str, Shape] = {
+    "wpo": (),
+    "nll": (),
+    "wins": (),
+    "logps": (2,),
+    "rewards": (2,),
+    "logits": (2,),
+    "lengths": (2,),
+}
+
 
 class Dpo(PairObjective):
     wants = "statistics"
+    summed = _SUMMED
 
     def __init__(self, job: Job, runtime: Runtime, policy: Model, saved: Checkpoint | None) -> None:
         self._job, self._runtime, self._policy, self._saved = job, runtime, policy, saved
@@ -40,7 +52,7 @@ class Dpo(PairObjective):
             np.zeros((len(job.data.corpus), 2), np.float32) if options.reference_free else None
         )
         self._live_scores: dict[DeviceBatch, Tensor] = {}
-        self._nll_scale, self._is_training = 0.0, True
+        self._nll_scale, self._is_training = torch.zeros_like(self._shift[0]), True
         self._unreported: dict[str, float] = {}
 
     def set_up(self, batches: Batches, reason_to_stop: Callable[[], str | None]) -> str | None:
@@ -93,19 +105,15 @@ class Dpo(PairObjective):
 
     def _weight_per_chosen_token(
         self, models: Sequence[Any], batches: Sequence[DeviceBatch]
-    ) -> float:
-        """Of the whole step. With WPO, the weights take a pass of their own."""
-        weights = float(sum(batch.weight for batch in batches))
-        if self._options.use_weighting:
-            weights = sum(
-                run_forward(models, batches, lambda *found: float(self._weights(*found).sum()))
-            )
-        tokens = float(
-            sum(np.count_nonzero(batch.host.target_answers % 2 == 0) for batch in batches)
-        )
-        is_last = self._runtime.pipeline_rank == self._job.layout.pipeline - 1
-        weights, tokens = self._runtime.add_up([weights * is_last, tokens * is_last])
-        return weights / max(tokens, 1)
+    ) -> Tensor:
+        """Of the whole step, on the last stage. With WPO, the weights take a pass of their own."""
+        pairs = sum(batch.weight for batch in batches)
+        tokens = sum(np.count_nonzero(batch.host.target_answers % 2 == 0) for batch in batches)
+        own = batches[0].put(np.array([pairs, tokens], np.float32))
+        if self._options.use_weighting and (weights := run_forward(models, batches, self._weights)):
+            own[0] = torch.cat(weights).sum()
+        total = self._runtime.add_up_side_by_side(own)
+        return total[0] / total[1].clamp(min=1)
 
     def _weights(self, output: Tensor, batch: DeviceBatch) -> Tensor:
         if not self._options.use_weighting:
@@ -131,6 +139,7 @@ class Dpo(PairObjective):
             "loss": weights * losses,
             "wpo": weights,
             "nll": nll,
+            "wins": rewards[:, 0] > rewards[:, 1],
             "logps": policy,
             "rewards": rewards,
             "logits": dpo.sum_by_side(output[1], sides, pairs),
@@ -148,19 +157,18 @@ class Dpo(PairObjective):
         return self._shift[0]
 
     def metrics(self, table: Table) -> dict[str, float]:
-        gaps = table["rewards"][:, 0] - table["rewards"][:, 1]
-        lengths = table["lengths"].sum(0)
-        metrics = {"rewards/margins": gaps.mean(), "rewards/accuracies": (gaps > 0).mean()}
+        pairs, rewards, lengths = table["weight"].sum(), table["rewards"], table["lengths"]
+        metrics = {
+            "rewards/margins": (rewards[0] - rewards[1]) / pairs,
+            "rewards/accuracies": table["wins"] / pairs,
+        }
         for at, side in enumerate(("chosen", "rejected")):
-            metrics |= {
-                f"{name}/{side}": table[name][:, at].mean() for name in ("rewards", "logps")
-            }
-            metrics[f"logits/{side}"] = table["logits"][:, at].sum() / lengths[at]
+            metrics |= {f"{name}/{side}": table[name][at] / pairs for name in ("rewards", "logps")}
+            metrics[f"logits/{side}"] = table["logits"][at] / lengths[at]
         if self._options.rpo_alpha:
-            metrics["nll_loss"] = nll = table["nll"].sum() / lengths[0]
-            metrics["loss"] = (
-                table["loss"].mean() + self._options.rpo_alpha * table["wpo"].mean() * nll
-            )
+            metrics["nll_loss"] = nll = table["nll"] / lengths[0]
+            weighted_nll = self._options.rpo_alpha * table["wpo"] * nll
+            metrics["loss"] = (table["loss"].sum() + weighted_nll) / pairs
         once, self._unreported = self._unreported, {}
         return {name: float(value) for name, value in metrics.items()} | once
 

@@ -48,9 +48,8 @@ def write_game_log(
 
     def answers(chunks: Sequence[Any]) -> list[str]:
         logits = partial(_logits, job, runtime, chunks)
-        return generate(
-            logits, job.processor, part.library, prompts, sampling, alignment=job.layout.tensor
-        )
+        alignment = job.layout.row_multiple(job.config.model.fp8)
+        return generate(logits, job.processor, part.library, prompts, sampling, alignment=alignment)
 
     try:
         columns = {"Policy": answers(models)}
@@ -92,9 +91,8 @@ def _logits(
     job: Job, runtime: Runtime, chunks: Sequence[Any], batch: MicroBatch, cache: KeyValueCache
 ) -> Tensor:
     layout, device = job.layout, runtime.machine.device
-    idle = [DeviceBatch(collate([], layout.tensor), device)] * (
-        (layout.pipeline - 1) * (layout.chunks > 1)
-    )
+    empty = collate([], layout.row_multiple(job.config.model.fp8))
+    idle = [DeviceBatch(empty, device)] * ((layout.pipeline - 1) * (layout.chunks > 1))
     found = run_forward(
         chunks,
         [DeviceBatch(batch, device, cache, "logits"), *idle],

@@ -87,9 +87,8 @@ class Reference:
 
     def load(self, weights: Weights) -> None:
         has_adapter = self._job.config.model.dpo.ref_adapter_name
-        for shard in self._shards(self._values):
-            if has_adapter or part_of(shard.key) != "adapter":
-                shard.data.copy_(weights.read(shard.key, shard.whole_shape, shard.slices))
+        shards = self._shards(self._values)
+        weights.fill(shard for shard in shards if has_adapter or part_of(shard.key) != "adapter")
 
     def restore(self, stored: StoredTensors) -> bool:
         """False if the checkpoint holds no reference."""

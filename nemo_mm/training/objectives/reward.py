@@ -12,6 +12,10 @@ from nemo_mm.training.objectives.base import PairObjective, Rows, Table
 class Reward(PairObjective):
     def __init__(self, options: RewardConfig, has_ratings: bool) -> None:
         self._options = options
+        # The best threshold for ties cannot be found from sums.
+        self.listed = dict.fromkeys(("a", "b", "labels"), (len(options.eval_dim),)) | {
+            "is_pair": ()
+        }
         self._suffixes = [
             f"_{name}" * (has_ratings or len(options.eval_dim) > 1) for name in options.eval_dim
         ]
@@ -30,13 +34,13 @@ class Reward(PairObjective):
         labels, scores_a, scores_b = batch.put(ratings).unbind(1)
         losses = reward_loss(a, b, labels, scores_a, scores_b, self._options.loss_type).mean(1)
         rows: Rows = {"item": items[::2], "loss": losses.detach(), "weight": np.ones(len(losses))}
+        rows["is_pair"] = rows["weight"]
         return losses.sum(), rows | {"a": a.detach(), "b": b.detach(), "labels": ratings[:, 0]}
 
     def metrics(self, table: Table) -> dict[str, float]:
         metrics = {}
-        for suffix, labels, a, b in zip(
-            self._suffixes, table["labels"].T, table["a"].T, table["b"].T, strict=True
-        ):
+        columns = (table[name][table["is_pair"] > 0].T for name in ("labels", "a", "b"))
+        for suffix, labels, a, b in zip(self._suffixes, *columns, strict=True):
             if (is_won := np.abs(labels) == 1).any():
                 metrics[f"accuracy{suffix}"] = accuracy(labels, a - b)
                 for side, sign in (("chosen", 1), ("rejected", -1)):

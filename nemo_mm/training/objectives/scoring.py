@@ -71,9 +71,15 @@ class Scorer:
         job, options = self.job, self.job.config.model.dpo
         shapes = replace(job.architecture, origins=[], tokenizer=None, template=None)
         sums = [options.ld_alpha, options.loss_type == "ipo"]
-        key = fingerprint([identity, shapes, job.vocabulary.size, self.runtime.machine.dtype, sums])
-        homes = (job.config.exp_manager.run_folder, job.cache)
-        return ScoreCache(job.data.corpus, [home / "reference" / key for home in homes])
+        inputs = [identity, shapes, job.vocabulary.size, self.runtime.machine.dtype, sums]
+        fp8 = job.config.model.fp8_options()
+        key = fingerprint([*inputs, fp8])
+        # Runs of format 1 keyed their scores without FP8. They keep their own, so that they resume
+        # without the reference's weights; but the shared ones may have come from an FP8 run.
+        own = (
+            job.config.exp_manager.run_folder / "reference" / (key if fp8 else fingerprint(inputs))
+        )
+        return ScoreCache(job.data.corpus, [own, job.cache / "reference" / key])
 
     def _score(
         self, step: StepBatch, reference: Reference, scores: NDArray[np.float32]

@@ -32,10 +32,13 @@ class Reporter:
             self._sinks.append(TensorBoard(self._run, resumed_step))
         self._display = ConsoleDisplay(resumed_step, self._steps)
 
+    def is_due(self, step: int) -> bool:
+        return step % self._every == 0 or step in (1, self._steps)
+
     def step(self, step: int, metrics: dict[str, float], always: bool = False) -> None:
         if self._display:
             self._display.step(step, metrics)
-        if always or step % self._every == 0 or step in (1, self._steps):
+        if always or self.is_due(step):
             self._log(step, metrics)
 
     def validation(self, step: int, metrics: dict[str, float]) -> None:

@@ -3,6 +3,8 @@
 import resource
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -39,22 +41,35 @@ def peak_memory(device: torch.device) -> int:
     )
 
 
+class Stopwatch:
+    """Times the steps between two readings of the device, and their waits for data."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._began, self.waited = time.perf_counter(), 0.0
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._began
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.waited += time.perf_counter() - began
+
+
 def speed_metrics(
-    runtime: "Runtime", operations: float, tokens: int, began: float, waited: float
+    runtime: "Runtime", *, steps: int, seconds: float, waited: float, tokens: int, operations: float
 ) -> dict[str, float]:
-    """A collective. The operations are those of the policy, without padding and recomputation."""
-    device = runtime.machine.device
-    if runtime.machine.on_gpu:
-        torch.cuda.synchronize(device)
-    waited, memory = runtime.largest([waited, peak_memory(device)])
-    seconds = time.perf_counter() - began
+    """Average over some steps. The operations are the policy's, without padding or recomputing."""
     flops = operations / seconds
     metrics = {
-        "step_seconds": seconds,
-        "data_wait_seconds": waited,
+        "step_seconds": seconds / steps,
+        "data_wait_seconds": waited / steps,
         "tokens_per_second": tokens / seconds,
         "model_flops_per_second": flops,
-        "peak_memory_gib": memory / 2**30,
     }
-    peak = peak_flops(device)
+    peak = peak_flops(runtime.machine.device)
     return metrics | ({"mfu": flops / (peak * runtime.ranks.size)} if peak else {})

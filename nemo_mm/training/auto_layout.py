@@ -1,0 +1,66 @@
+"""`model.parallel_layout=auto`: let the planner choose for the devices and the data at hand."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from nemo_mm.config.costs import Work
+from nemo_mm.data.dataset import Corpus
+from nemo_mm.engine.machine import Machine
+from nemo_mm.engine.rendezvous import Rendezvous
+from nemo_mm.errors import ConfigError
+from nemo_mm.planning.search import USABLE_SHARE, Cluster, Plan, Planner
+from nemo_mm.training.job import Job, typical_sample
+
+log = logging.getLogger(__name__)
+_WAYS_OUT = "Take more GPUs, use LoRA, or lower model.encoder_seq_length; see `nemo-mm plan`."
+
+
+def with_planned_layout(job: Job, machine: Machine, rendezvous: Rendezvous) -> Job:
+    """Return the job under the fastest layout that fits. All ranks call this, and choose alike."""
+    ranks, corpus = job.ranks, job.data.corpus
+    own = [machine.memory_gib(ranks), typical_sample(corpus), largest_sample(corpus)]
+    views = rendezvous.all_gather("planning", own)
+    # Ranks whose data differ are refused later, which needs the same process groups on all.
+    _, typical, largest = views[0]
+    cluster = Cluster(ranks.size, ranks.size // ranks.nodes, min(view[0] for view in views))
+    planner = Planner(
+        job.config.model,
+        job.architecture,
+        job.vocabulary,
+        cluster,
+        typical=Work(*typical),
+        largest=Work(*largest),
+        value_bytes=machine.dtype.itemsize,
+        on_gpu=machine.on_gpu,
+    )
+    plan = planner.as_configured()
+    _announce(plan, cluster)
+    config = replace(job.config, model=plan.model)
+    return replace(job, config=config, layout=plan.layout, layers=plan.layers)
+
+
+def largest_sample(corpus: Corpus) -> Work:
+    """Describe the worst case: the longest sample, as dense in frames and targets as any."""
+    lengths = np.maximum(corpus.lengths, 1)
+    tokens = float(lengths.max())
+    frames, targets = (float((corpus.fact(name) / lengths).max()) for name in ("frames", "targets"))
+    return Work(tokens, tokens**2, tokens * frames, tokens * targets)
+
+
+def _announce(plan: Plan, cluster: Cluster) -> None:
+    size = f"{cluster.memory_gib:.0f} GiB"
+    # Unlike the activations, these bytes are known exactly.
+    resident = max(stage.total - stage.activations for stage in plan.memory) / 2**30
+    if resident > cluster.memory_gib:
+        raise ConfigError(
+            f"No layout fits {cluster.gpus} device(s) of {size}. The smallest, {plan}, needs "
+            f"{resident:.0f} GiB for weights, gradients and optimizer alone. {_WAYS_OUT}"
+        )
+    log.info(
+        "Planner    chose %s, for an estimated %.1f of %s\n           %s",
+        *(plan, plan.peak_gib, size, " ".join(plan.overrides())),
+    )
+    if plan.peak_gib > USABLE_SHARE * cluster.memory_gib:
+        log.warning("No layout leaves memory to spare; this is the smallest. %s", _WAYS_OUT)
