@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint gpu gpu-headline gpu-lora gpu-tests gpu-sft gpu-dpo
 
 demo: $(VENV)/.installed
 	@rm -rf nemo_experiments/demo
@@ -23,11 +23,41 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 # Needs one GPU of 80 GB and no network. Where all is installed already: make gpu GPU_PYTHON=python
+# The parts run in the order of their worth, each with a time limit, and each even if another fails.
+# `make gpu GPU_SIZE=tiny` rehearses them on a CPU.
 GPU_PYTHON ?= $(BIN)/python
+GPU_SIZE ?= full
+GPU_PARTS := gpu-headline gpu-lora gpu-tests gpu-sft gpu-dpo
+ifeq ($(GPU_SIZE),tiny)
+HEADLINE := tiny --batch 4 --steps 3
+LORA := $(HEADLINE)
+COMPARISON := --model tiny --samples 8 --batch 4 --peer-micro-batches 2
+else
+HEADLINE := 3b
+LORA := 7b --steps 5
+COMPARISON := --model 3b --samples 160 --batch 32
+endif
+# Bytecode is kept even where the packages came without, and no rank starts a pool of compilers.
+within = env -u PYTHONDONTWRITEBYTECODE PYTHONUNBUFFERED=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
+  timeout --verbose --kill-after 10 $(1) $(GPU_PYTHON)
 
-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.installed-dev)
-	$(GPU_PYTHON) -m pytest tests/engine/test_gpu.py --numprocesses auto --maxprocesses 10
-	$(GPU_PYTHON) -m benchmarks.against_trl sft dpo --model 3b --samples 160 --batch 32
+gpu:
+	@$(MAKE) --no-print-directory --keep-going --jobs 1 $(GPU_PARTS)
+
+$(GPU_PARTS): $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.installed-dev)
+
+gpu-headline:
+	$(call within,180) -m benchmarks.headline $(HEADLINE)
+
+gpu-lora:
+	$(call within,240) -m benchmarks.headline $(LORA) --lora
+
+gpu-tests:
+	$(call within,580) -m pytest tests/engine/test_gpu.py --verbose --numprocesses auto \
+	  --maxprocesses 8 --dist worksteal -o faulthandler_timeout=240
+
+gpu-sft gpu-dpo: gpu-%:
+	$(call within,580) -m benchmarks.against_trl $* $(COMPARISON)
 
 $(BIN)/uv:
 	@echo "Creating $(VENV)"
@@ -35,14 +65,17 @@ $(BIN)/uv:
 	@$(BIN)/python -m pip install --quiet --quiet --disable-pip-version-check uv
 
 # Without bytecode, every process would spend half a minute importing Megatron.
-INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable
+INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
+# Only its Python layer, for the tests. Their stand-in follows the private calls of this version.
+TE_WHEEL := transformer-engine==2.21.0
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/uv
 	@echo "Installing nemo_mm into $(VENV); the first time takes a few minutes"
-	@$(INSTALL) .
+	@$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.installed-dev: pyproject.toml | $(BIN)/uv
+$(VENV)/.installed-dev: pyproject.toml Makefile | $(BIN)/uv
 	@echo "Installing nemo_mm and its development tools into $(VENV)"
-	@$(INSTALL) '.[dev]'
+	@$(INSTALL) --editable '.[dev]'
+	@$(INSTALL) --no-deps --target $(VENV)/transformer-engine $(TE_WHEEL)
 	@touch $@ $(VENV)/.installed

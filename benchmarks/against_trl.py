@@ -6,6 +6,7 @@ Only each record's last answer is trained. A ratio is given only if the losses a
 """
 
 import argparse
+import importlib
 import json
 import random
 import shutil
@@ -22,7 +23,7 @@ import numpy as np
 import torch
 from huggingface_hub.utils import disable_progress_bars
 
-from benchmarks import generated
+from benchmarks import generated, workloads
 from nemo_mm.cli.output import set_up_logging
 from nemo_mm.config import load_config
 from nemo_mm.data.dataset import open_readers
@@ -34,25 +35,6 @@ from nemo_mm.weights.export import export_model
 from nemo_mm.weights.saved_model import SavedModel
 
 ON_GPU = torch.cuda.is_available()
-_LARGE = {  # CLIP-L/336 and a Llama of 3 billion, with random weights
-    "num_layers": 26,
-    "hidden_size": 3200,
-    "ffn_hidden_size": 8640,
-    "num_attention_heads": 25,
-    "num_query_groups": 25,
-    "override_vocab_size": 32000,
-    "init_method_std": 0.02,
-    "mm_cfg.vision_encoder.crop_size": "[336,336]",
-    "mm_cfg.vision_encoder.patch_dim": 14,
-    "mm_cfg.vision_encoder.hidden_size": 1024,
-    "mm_cfg.vision_encoder.num_layers": 24,
-    "mm_cfg.vision_encoder.num_attention_heads": 16,
-}
-MODELS = {
-    "tiny": ["+conf=demo"],
-    "smol": ["+conf=smol"],
-    "3b": ["+conf=demo", *(f"model.{key}={value}" for key, value in _LARGE.items())],
-}
 _RATES = {"sft": 2e-5, "projector": 1e-3, "dpo": 1e-6}
 
 
@@ -67,35 +49,24 @@ class Comparison:
     def __init__(self, options: argparse.Namespace, work: str, folder: Path) -> None:
         self._options, self._work, self._folder = options, work, folder
         folder.mkdir()
-        recipe = MODELS[options.model]
-        if options.model != "smol":
-            recipe = [
-                *recipe,
-                f"model.tokenizer.type={generated.write_tokenizer(folder / 'tokenizer')}",
-            ]
-        data, pictures = (options.data, options.image_folder) if options.data else self._generate()
+        is_smol = options.model == "smol"
+        recipe = ["+conf=smol"] if is_smol else workloads.model_settings(options.model, folder)
+        data = options.data or workloads.write_data(folder, options.samples, pairs=work == "dpo")
         config = load_config(
             [
                 *recipe,
                 f"model.data.data_path={data}",
-                f"model.data.image_folder={pictures or Path(data).parent}",
+                f"model.data.image_folder={options.image_folder or Path(data).parent}",
             ]
         )
         start = SavedModel.of(config)
         self._model = folder.parent / "model"
         if not self._model.exists():
+            _say("Writing the weights that both start from")
             export_model(start, self._model, dtype="bfloat16" if ON_GPU else "float32")
         self._records, self._rows = self._samples(start)
         self.steps = len(self._rows) // options.batch
         self.metrics: list[dict[str, Any]] = []
-
-    def _generate(self) -> tuple[Path, Path]:
-        count, folder = self._options.samples, self._folder
-        for number in range(count):
-            (folder / f"{number}.jpg").write_bytes(generated.photo(number % 64))
-        return generated.write_json(
-            folder / "data.json", generated.records(count, count, self._work == "dpo")
-        ), folder
 
     def _samples(self, start: SavedModel) -> tuple[list[Any], list[Any]]:
         """In the order of training: as our records, and as TRL's rows of rendered text."""
@@ -162,7 +133,9 @@ class Comparison:
             f"exp_manager.explicit_log_dir={folder / name}",
             "exp_manager.create_checkpoint_callback=false",
         ]
-        _run([sys.executable, "-m", "nemo_mm", "train", *overrides, *more, *options.overrides])
+        command = [sys.executable, "-m", "nemo_mm", "train", *overrides, *more, *options.overrides]
+        if subprocess.run(command).returncode:
+            sys.exit("Our run failed.")
         lines = read_metrics(folder / name / "metrics.jsonl")
         self.metrics = self.metrics or lines
         reference = lines[0].get("reference_seconds", 0) / len(lines)
@@ -172,8 +145,8 @@ class Comparison:
             lines[-1]["peak_memory_gib"],
         )
 
-    def theirs(self, micro_batch: int) -> Result | None:
-        """None if it runs out of memory."""
+    def theirs(self, micro_batch: int, liger: bool) -> Result | None:
+        """None if it fails, as for lack of memory. Its own output says why."""
         options = self._options
         job = self._folder / "job.json"
         answer = self._folder / "answer.json"
@@ -182,22 +155,33 @@ class Comparison:
             "lr": _RATES[self._work],
             "batch": options.batch,
             "micro_batch": micro_batch,
+            "liger": liger,
         }
         places = {"model": str(self._model), "folder": str(self._folder / "trl")}
         job.write_text(json.dumps(described | places | {"steps": self.steps, "rows": self._rows}))
-        if not _run(
-            [sys.executable, str(Path(__file__).with_name("trl_side.py")), str(job), str(answer)],
-            may_run_out=True,
-        ):
+        command = [sys.executable, Path(__file__).with_name("trl_side.py"), job, answer]
+        if subprocess.run(command, stdout=sys.__stderr__).returncode:
             return None
         return Result(**json.loads(answer.read_text()))
 
 
-def _run(command: list[str], may_run_out: bool = False) -> bool:
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode and not (may_run_out and "OutOfMemoryError" in done.stderr):
-        sys.exit(f"{' '.join(command[:4])} failed:\n{done.stderr}")
-    return not done.returncode
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+def _say_result(name: str, result: Result, options: argparse.Namespace) -> None:
+    """Each run's figure comes at once, so that a time limit loses only what has not run."""
+    rate = options.batch / np.mean(result.seconds[options.warm_up :])
+    _say(f"{name}: {rate:.3f} samples/s, {result.peak_gib:.2f} GiB")
+
+
+def _has_liger() -> bool:
+    """Liger's kernels are Triton's, and so need a GPU."""
+    try:
+        return ON_GPU and bool(importlib.import_module("liger_kernel.transformers"))
+    except ImportError as error:
+        _say(f"TRL runs without Liger's kernels ({error})")
+        return False
 
 
 def matrix_rate() -> float:
@@ -223,14 +207,14 @@ def report(
     best = min(theirs, key=seconds.__getitem__)
     torch.cuda.empty_cache()
     print(f"{samples} samples; the machine multiplies matrices at {rate / 1e9:,.1f} GFLOP/s")
-    print(" " * 29 + " samples/s  tokens/s  peak GiB  of rate  ratio  loss gap")
+    print(" " * 31 + " samples/s  tokens/s  peak GiB  of rate  ratio  loss gap")
     for name, result in (ours | theirs).items():
         gap = np.abs(np.array(result.losses) / theirs[best].losses - 1).max()
         if not gap < (5e-2 if ON_GPU else 1e-3):
             sys.exit(f"The losses disagree. {name}: {result.losses}; {best}: {theirs[best].losses}")
         took = seconds[name]
         print(
-            f"{name:<29}{samples / took:>10.3f}{tokens / took:>10.1f}"
+            f"{name:<31}{samples / took:>10.3f}{tokens / took:>10.1f}"
             f"{result.peak_gib:>10.2f}{operations / took / rate:>9.0%}"
             f"{seconds[best] / took:>7.2f}{gap:>10.0e}"
         )
@@ -246,18 +230,24 @@ def _one_round(
     comparison: Comparison, options: argparse.Namespace
 ) -> tuple[dict[str, Result], dict[str, Result]]:
     comparison.forget_runs()
-    ours, theirs = {"nemo_mm": comparison.ours("plain")}, {}
+    ours = {"nemo_mm": comparison.ours("plain")}
     states = ["cold"] if options.epochs > 1 else ["cold", "warm"]
     for state in states if options.feature_cache else ():
         cached = comparison.ours(state, "model.data.feature_cache_gib=100")
         ours[f"nemo_mm, {state} feature cache"] = cached
-    for size in sorted(options.peer_micro_batches):
-        if not (result := comparison.theirs(size)):
-            print(f"TRL runs out of memory at micro-batch {size}; ", end="")
-            break
-        theirs[f"TRL, micro-batch {size}"] = result
+    for name, result in ours.items():
+        _say_result(name, result, options)
+    theirs = {}
+    for liger in (True, False) if _has_liger() else (False,):
+        for size in sorted(options.peer_micro_batches):
+            name = f"TRL{' with Liger' if liger else ''}, micro-batch {size}"
+            if not (result := comparison.theirs(size, liger)):
+                _say(f"{name}: failed, so larger ones are not tried")
+                break
+            theirs[name] = result
+            _say_result(name, result, options)
     if not theirs:
-        sys.exit("Lower --peer-micro-batches.")
+        sys.exit("No run of TRL ended. If it lacked memory, lower --peer-micro-batches.")
     return ours, theirs
 
 
@@ -289,7 +279,7 @@ def main() -> None:
     parser.add_argument(
         "works", nargs="+", choices=_RATES, help="`projector` is SFT with a frozen language model"
     )
-    parser.add_argument("--model", choices=MODELS, default="tiny")
+    parser.add_argument("--model", choices=["smol", *workloads.MODELS], default="tiny")
     parser.add_argument("--data", help="default: generated")
     parser.add_argument("--image-folder")
     parser.add_argument("--samples", type=int, default=32, help="drawn from the data at random")
@@ -303,7 +293,7 @@ def main() -> None:
         "--peer-micro-batches",
         type=int,
         nargs="+",
-        default=[1, 2, 4] if ON_GPU else [1, 2],
+        default=[2, 4] if ON_GPU else [1, 2],
         help="its best counts",
     )
     parser.add_argument(
@@ -318,7 +308,7 @@ def main() -> None:
     disable_progress_bars()
     with tempfile.TemporaryDirectory() as scratch:
         for work in options.works:
-            print(f"{work}: ", end="", flush=True)
+            _say(f"Comparing {work} on the model {options.model}")
             compare(Comparison(options, work, Path(scratch, work)), options)
 
 

@@ -1,6 +1,7 @@
 """TRL's half of `against_trl`: one run, described by a JSON file. It imports none of our code."""
 
 import json
+import os
 import resource
 import sys
 import time
@@ -9,7 +10,12 @@ from typing import Any
 
 import torch
 from datasets import Dataset, Image, List
-from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    PrinterCallback,
+    TrainerCallback,
+)
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 
@@ -29,6 +35,9 @@ class Clock(TrainerCallback):
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
     on_gpu, is_dpo = torch.cuda.is_available(), job["work"] == "dpo"
+    # As in our runs. cuDNN would plan anew for each length, which would flatter the ratio.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     frozen = torch.bfloat16 if on_gpu else torch.float32
     model = AutoModelForImageTextToText.from_pretrained(job["model"], dtype=torch.float32)
     model.requires_grad_(job["work"] != "projector")
@@ -47,6 +56,7 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         "bf16": on_gpu,
         "use_cpu": not on_gpu,
         "gradient_checkpointing": False,
+        "use_liger_kernel": job["liger"],
         "dataloader_num_workers": 8 if on_gpu else 0,
         "max_length": None,
         "logging_steps": 1,
@@ -64,6 +74,7 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         trainer = DPOTrainer(model, reference, DPOConfig(**settings), **common)
     else:
         trainer = SFTTrainer(model, SFTConfig(**settings), **common)
+    trainer.remove_callback(PrinterCallback)
     trainer.train()
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {

@@ -5,9 +5,11 @@ import io
 import os
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 
 import pytest
 
+from tests.support.commands import ROOT, run
 from tests.support.ranks import run_ranks
 
 
@@ -24,6 +26,9 @@ def _output(name, options):
     ("arguments", "words"),
     [
         ("against_trl sft --samples=8 --batch=4 --peer-micro-batches=2", "TRL, micro-batch 2"),
+        ("against_trl dpo --samples=4 --batch=4 --peer-micro-batches=2", "TRL, micro-batch 2"),
+        ("headline tiny --lora --batch=4 --steps=3", "tiny with LoRA: no MFU"),
+        ("dry_run.__main__ tiny --ranks=2 model.global_batch_size=4", "not measured"),
         ("indexing --records=300 --pictures=20", "Real tokens: "),
         ("loading --pictures=4 --repeats=1", "ours is"),
     ],
@@ -31,3 +36,16 @@ def _output(name, options):
 def test_a_benchmark_runs(arguments, words):
     name, *options = arguments.split()
     assert words in run_ranks(1, _output, name, options)[0]
+
+
+def test_make_gpu_runs_every_part_in_order_even_if_all_fail(tmp_path):
+    Path("python").write_text('#!/bin/sh\necho "ran $2 $3"; exit 1\n')
+    Path("python").chmod(0o755)
+    output = run(["make", "gpu", f"GPU_PYTHON={tmp_path / 'python'}"], cwd=ROOT)
+    assert output.status and [line for line in output.out.splitlines() if line[:3] == "ran"] == [
+        "ran benchmarks.headline 3b",
+        "ran benchmarks.headline 7b",
+        "ran pytest tests/engine/test_gpu.py",
+        "ran benchmarks.against_trl sft",
+        "ran benchmarks.against_trl dpo",
+    ]
