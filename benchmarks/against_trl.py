@@ -287,7 +287,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="each step's least time counts")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument(
-        "--micro-batch-tokens", type=int, default=4096 if ON_GPU else 1024, help="ours"
+        "--micro-batch-tokens", type=int, default=4096 if ON_GPU else 640, help="ours"
     )
     parser.add_argument(
         "--peer-micro-batches",

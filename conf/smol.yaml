@@ -14,7 +14,7 @@ model:
   global_batch_size: 8
   micro_batch_size: 1
   encoder_seq_length: 2048
-  micro_batch_tokens: 1024
+  micro_batch_tokens: 640
   mm_cfg:
     mm_mlp_adapter_type: mlp2x_gelu
     llm:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
@@ -21,13 +22,16 @@ def add_weight_gradient(inputs: Tensor, upstream: Tensor, total: Tensor) -> None
     torch.addmm(total, upstream.flatten(0, -2).T, inputs.flatten(0, -2), **wider, out=total)
 
 
+def _adds_in_place(weight: Tensor, is_fused: bool) -> bool:
+    """`is_fused` is Megatron's `gradient_accumulation_fusion`, which a CPU can do without."""
+    return hasattr(weight, "main_grad") and (is_fused or weight.is_cpu)
+
+
 class WeightGradient:
     """The place where a backward pass of our own adds up one weight's gradient."""
 
     def __init__(self, weight: Tensor, is_fused: bool) -> None:
-        """`is_fused` is Megatron's `gradient_accumulation_fusion`, which a CPU can do without."""
-        self._weight = weight
-        self._is_in_place = hasattr(weight, "main_grad") and (is_fused or weight.is_cpu)
+        self._weight, self._is_in_place = weight, _adds_in_place(weight, is_fused)
         self.total: Tensor = (
             vars(weight)["main_grad"] if self._is_in_place else torch.zeros_like(weight)
         )
@@ -40,6 +44,31 @@ class WeightGradient:
         weight = self._weight
         vars(weight)["grad_added_to_main_grad"] = True
         return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
+
+
+def look_up(weight: Tensor, rows: Tensor, is_fused: bool) -> Tensor:
+    """Return these rows of an embedding. Only they are touched in the backward pass, if fused.
+
+    A weight that is tied to the head must be fused in both places or in neither: once one of them
+    has added in place, Megatron drops whatever gradient autograd brings.
+    """
+    if _adds_in_place(weight, is_fused):
+        return _LookUp.apply(weight, rows)
+    return F.embedding(rows, weight)
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rows: Tensor) -> Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(rows)
+        return F.embedding(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (rows,), gradient = ctx.saved_tensors, WeightGradient(ctx.weight, is_fused=True)
+        gradient.total.index_add_(0, rows, gradients[0].float())
+        return gradient.for_autograd(), None
 
 
 def install() -> None:

@@ -95,13 +95,7 @@ def _mark_copies(chunk: Stage) -> None:
         # ranks. The others' is whole everywhere, but GPU kernels round it differently.
         vars(parameter)["average_gradients_across_tp_domain"] = True
     shared = chunk.shared_embedding_or_output_weight()
-    if not chunk.share_embeddings_and_output_weights or shared is None:
-        return
-    if chunk.pre_process and chunk.post_process:
-        # The head adds its gradient in place. Without this mark, Megatron would take that for all
-        # of it, and drop the embedding's.
-        vars(shared)["zero_out_wgrad"] = True
-    else:
-        vars(shared)["shared_embedding"] = (
-            True  # its own bucket, so that both stages split it alike
-        )
+    is_split = chunk.pre_process != chunk.post_process
+    if chunk.share_embeddings_and_output_weights and shared is not None and is_split:
+        # Its own bucket, so that both stages split it alike.
+        vars(shared)["shared_embedding"] = True

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nemo_mm.config.vocabulary import Vocabulary
 from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.fused_gradients import look_up
 from nemo_mm.engine.head import VocabularyShard, target_log_probs
 
 
@@ -16,16 +17,28 @@ def _row_changes(vocabulary: Vocabulary, width: int) -> nn.Parameter | None:
     return nn.Parameter(torch.empty(count, width)) if count else None
 
 
+class _SplitEmbedding(nn.Module):
+    """Megatron's makes a gradient as large as the whole table in every micro-batch."""
+
+    def __init__(self, vocabulary: Vocabulary, config: Any) -> None:
+        super().__init__()
+        rows = vocabulary.rows_per_rank(config.tensor_model_parallel_size)
+        self.weight = nn.Parameter(torch.empty(rows, config.hidden_size))
+        self._first = rows * parallel_state.get_tensor_model_parallel_rank()
+        self._is_fused = config.gradient_accumulation_fusion
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Each tensor rank gives the rows that it holds, and zeros for the others."""
+        local = tokens - self._first
+        rows = local.clamp(0, len(self.weight) - 1)
+        hidden = look_up(self.weight, rows, self._is_fused).where((rows == local)[:, None], 0)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(hidden)
+
+
 class Embedding(nn.Module):
     def __init__(self, vocabulary: Vocabulary, config: Any) -> None:
         super().__init__()
-        ranks = config.tensor_model_parallel_size
-        self.word_embeddings = tensor_parallel.VocabParallelEmbedding(
-            vocabulary.rows_per_rank(ranks) * ranks,
-            config.hidden_size,
-            init_method=config.init_method,
-            config=config,
-        )
+        self.word_embeddings = _SplitEmbedding(vocabulary, config)
         self.row_changes = _row_changes(vocabulary, config.hidden_size)
         self.trained_ids: Tensor
         self.register_buffer("trained_ids", torch.tensor(vocabulary.trained_ids), persistent=False)

@@ -24,6 +24,7 @@ from nemo_mm.training.objectives.base import Objective
 from nemo_mm.training.progress import Progress
 
 log = logging.getLogger(__name__)
+_CPU_ALIGNMENT = 8  # a CPU's products have no tiles to fill, so more padding is only more work
 
 
 class Batches:
@@ -36,12 +37,13 @@ class Batches:
         limit, writers = model.data.feature_cache_gib * 2**30, layout.data * layout.tensor
         self._features = FeatureCache(job.cache, tower, limit, writers) if tower else None
         self._feature_writer = FeatureWriter(self._features) if self._features else None
+        alignment = ALIGNMENT if runtime.machine.on_gpu else _CPU_ALIGNMENT
         self._loader = BatchLoader(
             job.data.corpus,
             BatchLayout.of(model, layout, job.costs),
             runtime.data_rank,
             decodes,
-            alignment=math.lcm(ALIGNMENT, layout.row_multiple(model.fp8)),
+            alignment=math.lcm(alignment, layout.row_multiple(model.fp8)),
             share_starts=model.data.share_starts and model.dpo.shared_prompts,
             features=self._features,
             tensor_rank=runtime.tensor_rank,

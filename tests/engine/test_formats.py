@@ -1,4 +1,4 @@
-"""What format 1 stored opens in every later version, under either Megatron."""
+"""What each format stored opens in every later version, under either Megatron."""
 
 import shutil
 from pathlib import Path
@@ -44,3 +44,16 @@ def test_a_mixtral_run_resumes(layout, monkeypatch):
     run_ranks(layout[0], train_rank, ["+conf=settings.yaml", *layout[1:]])
     found = read_metrics(Path("run/metrics.jsonl"))
     assert curve(found) == pytest.approx(curve(read_metrics(Path("unbroken.jsonl"))[2:]), rel=1e-4)
+
+
+def test_a_checkpoint_of_format_2_resumes():
+    """It was written in fp16, under the planner's layout for two ranks."""
+    shutil.copytree(GOLDEN / "formats/2", "second")
+    overrides = [
+        "+conf=settings.yaml",
+        "exp_manager.explicit_log_dir=second",
+        "trainer.precision=16",
+    ]
+    run_ranks(1, train_rank, overrides)
+    expected = curve(read_metrics(Path("second/unbroken.jsonl"))[2:])
+    assert curve(read_metrics(Path("second/metrics.jsonl"))) == pytest.approx(expected, rel=0.01)

@@ -9,7 +9,7 @@ import torch
 from nemo_mm.config import load_config
 from nemo_mm.config.checkpoint import find_checkpoint
 from tests.support import models
-from tests.support.ranks import curve, run_ranks, settings, train
+from tests.support.ranks import TIED, curve, run_ranks, settings, train
 
 
 def test_fp16_skips_no_step_with_its_defaults(mixed_data):
@@ -81,10 +81,12 @@ def _sizes_allocated_in_a_step(overrides):
     return made
 
 
-def test_the_head_allocates_no_gradient_for_its_weight(mixed_data):
-    overrides = settings("run", mixed_data, "model.override_vocab_size=1280")
+@pytest.mark.parametrize("tied", [(), (TIED,)], ids=["untied", "tied"])
+def test_head_and_embedding_allocate_no_gradient_for_their_weights(tied, mixed_data):
+    overrides = settings("run", mixed_data, "model.override_vocab_size=1280", *tied)
     (made,) = run_ranks(1, _sizes_allocated_in_a_step, overrides)
-    assert {name for name, shape in made if shape == (1280, 64)} == {"embedding_dense_backward"}
+    assert any(shape[1:] == (1280,) for _, shape in made), "the logits"
+    assert [name for name, shape in made if shape == (1280, 64)] == []
 
 
 def test_lora_adds_no_tensor_as_wide_as_its_layer(mixed_data):
