@@ -36,6 +36,8 @@ else
 HEADLINE := 3b
 LORA := 7b --steps 5
 COMPARISON := --model 3b --samples 160 --batch 32
+# Beside its reference, TRL has room for fewer pairs than samples.
+gpu-dpo: COMPARISON += --peer-micro-batches 1 2
 endif
 # Bytecode is kept even where the packages came without, and no rank starts a pool of compilers.
 within = env -u PYTHONDONTWRITEBYTECODE PYTHONUNBUFFERED=1 TORCHINDUCTOR_COMPILE_THREADS=1 \

@@ -52,7 +52,7 @@ def main() -> None:
     if options.steps <= _UNTIMED_STEPS:
         parser.error(f"--steps must be over {_UNTIMED_STEPS}")
     faulthandler.dump_traceback_later(
-        180, repeat=True, file=sys.__stderr__
+        120, repeat=True, file=sys.__stderr__
     )  # shows a stall's place
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

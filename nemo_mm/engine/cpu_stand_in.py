@@ -1,6 +1,6 @@
 """Run Megatron without a GPU: its modules get a `torch` in which "cuda" means the CPU.
 
-Other code keeps the real `torch`. Two tensor methods cannot be swapped per module, so they are
+Other code keeps the real `torch`. Three tensor methods cannot be swapped per module, so they are
 replaced for the process, and act differently only for callers inside Megatron.
 """
 
@@ -63,18 +63,31 @@ def _redirected(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
     return create
 
 
-def _for_callers_in(package: str, name: str, replacement: Callable[[torch.Tensor], Any]) -> None:
+def _for_callers_in(package: str, name: str, replacement: Callable[..., Any]) -> None:
     original = getattr(torch.Tensor, name)
 
     def method(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        return (
-            replacement(tensor)
-            if caller.startswith(package)
-            else original(tensor, *arguments, **options)
-        )
+        chosen = replacement if caller.startswith(package) else original
+        return chosen(tensor, *arguments, **options)
 
     setattr(torch.Tensor, name, method)
+
+
+def _matmul(left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Without instructions for 16 bits, a product in float32 is up to 50 times as fast.
+
+    Its result is the same, since a 16-bit product adds up in float32 too.
+    """
+    if options or not left.is_cpu or _multiplies_natively(left.dtype):
+        return torch.matmul(left, right, **options)
+    return torch.matmul(left.float(), right.float()).to(left.dtype)
+
+
+@cache
+def _multiplies_natively(dtype: torch.dtype) -> bool:
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    return name is None or getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 
 
 def _gather_unequal(outputs: list[torch.Tensor], own: torch.Tensor, group: Any) -> None:
@@ -114,7 +127,7 @@ def install() -> None:
     }
     names: dict[str, Any] = {name: _redirected(getattr(torch, name)) for name in FACTORIES}
     names |= {"cuda": _Patched(torch.cuda, cuda), "device": _DeviceClass("device", (), {})}
-    stand_in = _Patched(torch, names)
+    stand_in = _Patched(torch, names | {"matmul": _matmul})
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
@@ -134,7 +147,8 @@ def install() -> None:
             value.numpy() if as_numpy and torch.is_tensor(value) else value
         )
     )
-    _for_callers_in("megatron.core", "cuda", lambda tensor: tensor)
+    _for_callers_in("megatron.core", "cuda", lambda tensor, *_, **__: tensor)
+    _for_callers_in("megatron.core.tensor_parallel.layers", "matmul", _matmul)
     # The optimizer sorts parameters by names such as `torch.cuda.FloatTensor`.
     _for_callers_in(
         "megatron.core.optimizer", "type", lambda t: t.type().replace("torch.", "torch.cuda.")

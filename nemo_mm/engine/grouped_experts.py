@@ -35,8 +35,11 @@ class GroupedExperts(nn.Module):
         return self.linear_fc2(inner, counts, ends), None
 
     def _activate(self, inner: Tensor, probabilities: Tensor) -> Tensor:
-        if self.config.gated_linear_unit:
+        if self.config.bias_activation_fusion:
             return weighted_bias_swiglu_impl(inner, None, probabilities)
+        if self.config.gated_linear_unit:
+            gate, up = inner.chunk(2, 1)
+            return (F.silu(gate) * up * probabilities).to(inner.dtype)
         return (self.config.activation_func(inner) * probabilities).to(inner.dtype)
 
 

@@ -169,10 +169,11 @@ def _speed_options(
     shape: DecoderShape, model: ModelConfig, layout: Layout, machine: Machine
 ) -> dict[str, Any]:
     fusion = model.gradient_accumulation_fusion
+    can_fuse = shape.gated and (model.compile_kernels or not machine.on_gpu)  # Triton needs gcc
     return {
         # The fused SwiGLU keeps only its input, which spares a CPU memory too. Megatron has none
         # for experts with a bias.
-        "bias_activation_fusion": shape.gated and not (shape.num_moe_experts and shape.bias),
+        "bias_activation_fusion": can_fuse and not (shape.num_moe_experts and shape.bias),
         "bias_dropout_fusion": machine.on_gpu and bool(shape.bias or model.hidden_dropout),
         "gradient_accumulation_fusion": machine.on_gpu if fusion == "auto" else fusion,
         "moe_grouped_gemm": model.moe_grouped_gemm and layout.can_group_experts(shape),

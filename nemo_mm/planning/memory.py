@@ -95,10 +95,15 @@ class Sizer:
                 )
                 buffer, trained = buffer + padded, trained + sum(sizes.values())
                 own = own + np.tile(shares, layout.data // ranks)
-        most = int(np.max(own))
+        most, reference, fp8_copies = int(np.max(own)), 0, 0
+        if self._has_live_reference:  # a model of its own is taken to be as large as the policy
+            reference = held if self.model.dpo.ref_model else trained
+        if self.model.fp8:  # Transformer Engine keeps each matrix in FP8, and its transpose too
+            matrices = (n for chunk in chunks for key, n in chunk.items() if ".linear_" in key)
+            fp8_copies = 2 * sum(matrices)
         return Memory(
             parameters=held,
-            weights=(held + trained * self._has_live_reference) * self.value_bytes,
+            weights=(held + reference) * self.value_bytes + fp8_copies,
             gradients=4 * buffer,
             optimizer=(8 if self.value_bytes == 4 else 12)
             * most,  # two moments, and master weights
@@ -191,10 +196,14 @@ class Sizer:
         later = layout.pipeline - stage - 1
         waiting = 2 * later + (layout.chunks - 1) * layout.pipeline if layout.chunks > 1 else later
         waiting = min(waiting + 1, count * layout.chunks)
-        kept = (
-            waiting * max(layers[stage :: layout.pipeline]) * (boundary if is_recomputed else layer)
-        )
-        passing = [layer * (2 if is_recomputed else 1)]
+        depth, group = max(layers[stage :: layout.pipeline]), 0
+        recomputed = depth if is_recomputed else 0
+        if is_recomputed:  # `group` layers are computed again at once
+            group = min(self.model.activations_checkpoint_num_layers or 1, depth)
+            if self.model.activations_checkpoint_method == "block":
+                recomputed, group = group, 1
+        kept = waiting * (recomputed * boundary + (depth - recomputed) * layer)
+        passing = [layer * (1 + group)]
         if stage == 0 and self.architecture.tower:
             tower_kept, tower_passing = self._tower_values(batch.frames, is_recomputed, layout)
             kept += min(waiting, 2 * layout.pipeline) * tower_kept * size

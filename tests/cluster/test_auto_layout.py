@@ -60,6 +60,21 @@ def test_a_given_size_wins_even_if_it_is_the_default(key, value):
     assert chosen("own.yaml", f"~model.{key}", memory=40) == chosen("llava_7b_finetune", memory=40)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        ("llava_7b_finetune", ["model.fp8=true"]),
+        ("llava_7b_lora", ["model.objective=dpo", "model.dpo.ref_model=other"]),
+    ],
+    ids=["fp8", "reference"],
+)
+def test_further_copies_of_the_weights_are_counted(recipe, options):
+    """Either is two more bytes for nearly each of the 7 billion parameters."""
+    whole = ("model.parallel_layout=manual", "model.micro_batch_tokens=4096")
+    more = chosen(recipe, *whole, *options).peak_gib - chosen(recipe, *whole).peak_gib
+    assert 12 < more < 14
+
+
 def test_settings_that_imply_a_pipeline_get_one():
     assert chosen("yi_34b", "model.pipeline_layers=[28,32]", gpus=16).layout.pipeline == 2
     assert chosen("mistral_7b", "model.virtual_pipeline_model_parallel_size=2").layout.chunks == 2

@@ -145,6 +145,7 @@ SHAPES = {
         FROZEN_LLM,
         "model.mm_cfg.vision_encoder.num_layers=4",
     ),
+    "one_layer_recomputed": (1, *WIDE, RECOMPUTE, "model.activations_checkpoint_method=block"),
     "tp2_recomputed_large_vocabulary": (
         2,
         *WIDE,

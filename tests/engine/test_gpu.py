@@ -71,16 +71,25 @@ def test_a_gpu_follows_the_cpu(case, gpu, mixed_data, pair_data):
     assert curve(found) == pytest.approx(expected, rel=TOLERANCES[precision])
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, ()), (2, (TP2, SP)), (2, (PP2, INTERLEAVED))])
-def test_transformer_engine_follows_the_cpu(ranks, layout, gpu, mixed_data):
+@pytest.mark.parametrize(
+    ("variant", "layout", "tolerance"),
+    [
+        ((), (1,), TOLERANCES["bf16"]),
+        ((), (2, TP2, SP), TOLERANCES["bf16"]),
+        ((), (2, PP2, INTERLEAVED), TOLERANCES["bf16"]),
+        (EXPERTS, (1,), TOLERANCES["bf16"]),
+        ((), (1, "model.fp8=true"), 0.1),
+    ],
+    ids=["one", "tp2_sp", "pp2_interleaved", "experts", "fp8"],
+)
+def test_transformer_engine_follows_the_cpu(variant, layout, tolerance, gpu, mixed_data):
     if not importlib.util.find_spec("transformer_engine"):
         pytest.skip("needs Transformer Engine")
-    expected = curve(train("cpu", mixed_data))
+    expected = curve(train("cpu", mixed_data, *variant))
+    options = (*variant, GPU[0], "model.transformer_engine=true", *layout[1:])
     with gpu():
-        found = train(
-            "gpu", mixed_data, GPU[0], "model.transformer_engine=true", *layout, ranks=ranks
-        )
-    assert curve(found) == pytest.approx(expected, rel=TOLERANCES["bf16"])
+        found = train("gpu", mixed_data, *options, ranks=layout[0])
+    assert curve(found) == pytest.approx(expected, rel=tolerance)
 
 
 def test_a_sliding_window_and_all_media_at_once(gpu):

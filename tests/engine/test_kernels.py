@@ -1,5 +1,6 @@
 """The GPU's kernels. Without a GPU, their calls and their self-checks are tested."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -157,4 +158,25 @@ def test_gradients_summed_inside_the_product_give_the_same_run(layout, mixed_dat
     calls = run_ranks(2, _train_with_fused_sums, settings("run", mixed_data, *options, *layout))
     expected = curve(train("plain", mixed_data, *options))
     assert min(calls) > 0
+    assert curve(read_metrics(Path("run/metrics.jsonl"))) == pytest.approx(expected, rel=1e-4)
+
+
+def _train_without_fused_activations(overrides):
+    from nemo_mm.engine import layers
+    from nemo_mm.engine.machine import Machine
+
+    options, gpu = layers._speed_options, Machine(device=torch.device("cuda"), dtype=torch.float32)
+    layers._speed_options = lambda *given: (
+        options(*given)
+        | {"bias_activation_fusion": options(*given[:-1], gpu)["bias_activation_fusion"]}
+    )
+    for module in ("megatron.core.transformer.mlp", "nemo_mm.engine.grouped_experts"):
+        vars(sys.modules[module]).update(bias_swiglu_impl=None, weighted_bias_swiglu_impl=None)
+    train_rank(overrides)
+
+
+def test_a_gpu_without_a_compiler_calls_no_fused_activation(mixed_data):
+    options = (*EXPERTS, "trainer.max_steps=2", "model.compile_kernels=false")
+    run_ranks(1, _train_without_fused_activations, settings("run", mixed_data, *options))
+    expected = curve(train("plain", mixed_data, *options))
     assert curve(read_metrics(Path("run/metrics.jsonl"))) == pytest.approx(expected, rel=1e-4)

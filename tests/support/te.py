@@ -97,7 +97,8 @@ def _show_it_a_gpu():
     distributed = sys.modules["transformer_engine.pytorch.distributed"]
     distributed._get_cuda_rng_state = megatrons.cuda.get_rng_state
     distributed._set_cuda_rng_state = megatrons.cuda.set_rng_state
-    cpu_stand_in._for_callers_in(("megatron.core", "transformer_engine"), "cuda", lambda t: t)
+    callers = ("megatron.core", "transformer_engine")
+    cpu_stand_in._for_callers_in(callers, "cuda", lambda tensor, *_, **__: tensor)
     to = torch.Tensor.to
     torch.Tensor.to = lambda tensor, *given, **options: to(
         tensor, *given, **options | ({"device": "cpu"} if options.get("device") == "cuda" else {})

@@ -49,6 +49,8 @@ def _other_model(model: ModelConfig) -> ModelConfig:
         restore_from_path=model.dpo.ref_model,
         encoder_seq_length=model.encoder_seq_length,
         make_vocab_size_divisible_by=model.make_vocab_size_divisible_by,
+        compile_kernels=model.compile_kernels,
+        moe_grouped_gemm=model.moe_grouped_gemm,
         data=model.data,
     )
 
