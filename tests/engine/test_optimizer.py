@@ -69,7 +69,7 @@ def _sizes_allocated_in_a_step(overrides):
         def __torch_dispatch__(self, operation, types, arguments=(), options=None):
             result = operation(*arguments, **options or {})
             is_new = not (operation.is_view or operation._schema.is_mutable)
-            if is_new and torch.is_tensor(result) and not result._is_zerotensor():
+            if is_new and torch.is_tensor(result) and result.is_cpu and not result._is_zerotensor():
                 made.append((operation.overloadpacket.__name__, tuple(result.shape)))
             return result
 
