@@ -60,7 +60,8 @@ class MediaEncoder(nn.Module):
         output = {} if is_trained or batch.tower_output is None else batch.tower_output
         nothing = tower.embeddings.patch_embedding.weight.new_zeros(0, self.projector.input_width)
         if any(medium.kind != "audio" for medium in media):
-            output.update(output or self._run_tower(batch))
+            if not output:  # else an earlier pass over this micro-batch has left it
+                output.update(self._run_tower(batch))
         else:
             nothing = self._encode([], batch).reshape(nothing.shape)
         shape = self._architecture.projector
@@ -91,11 +92,8 @@ class MediaEncoder(nn.Module):
 
     def _encode(self, frames: list[Frame], batch: DeviceBatch) -> Tensor:
         """Return the tower's output [patches of all these frames, width], in their order."""
-        host, shape, weight = (
-            batch.host,
-            self.tower.shape,
-            self.tower.embeddings.patch_embedding.weight,
-        )
+        host, shape = batch.host, self.tower.shape
+        weight = self.tower.embeddings.patch_embedding.weight
         if not frames and weight.requires_grad:
             return self.tower(batch.put(np.zeros((1, *shape.crop_size, 3), np.uint8)))[0, :0]
         # Frames that can be stacked go through the tower, or come from the cache, together.
