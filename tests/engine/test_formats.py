@@ -1,5 +1,6 @@
 """What each format stored opens in every later version, under either Megatron."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from nemo_mm.training.reports.metrics_file import read_metrics
+from tests.support.commands import nemo_mm
 from tests.support.models import logits
 from tests.support.ranks import EP2, TP2, curve, run_ranks, train_rank
 from tests.support.samples import GOLDEN
@@ -57,3 +59,23 @@ def test_a_checkpoint_of_format_2_resumes():
     run_ranks(1, train_rank, overrides)
     expected = curve(read_metrics(Path("second/unbroken.jsonl"))[2:])
     assert curve(read_metrics(Path("second/metrics.jsonl"))) == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("kind", ["lora", "dpo", "dpo_moving_reference", "reward", "video"])
+def test_each_kind_of_run_resumes(kind):
+    run_ranks(1, train_rank, [f"+conf={kind}.yaml"])
+    expected = curve(read_metrics(Path(kind, "unbroken.jsonl"))[2:])
+    assert curve(read_metrics(Path(kind, "metrics.jsonl"))) == pytest.approx(expected, rel=1e-4)
+
+
+def test_adapters_give_their_logits_from_a_run_and_from_an_export():
+    keys = ("peft_scheme=lora", "restore_from_path=adapter")
+    keys += ("lora_tuning.adapter_dim=2", "lora_tuning.target_modules=[all]")
+    exported = logits("adapter/base", QUESTION, overrides=[f"model.peft.{key}" for key in keys])
+    for found in (logits("lora", QUESTION), exported):
+        np.testing.assert_allclose(found[0][-1], np.load("lora_logits.npy"), atol=1e-4)
+
+
+def test_a_reward_model_gives_its_score():
+    output = nemo_mm("score", "reward", "--image=0.png", "--prompt=Why?", "--response=red")
+    assert json.loads(output.out)["reward"] == pytest.approx(0.2041607, abs=1e-4)
