@@ -143,9 +143,11 @@ def _fused_adamw(
     Only torch's can divide the gradients and skip an update by values on the device. Its state is
     made at once, so that a checkpoint can be read into it.
     """
-    kept = [{name: group[name] for name in ("params", "lr_mult", "wd_mult")} for group in groups]
-    adamw = torch.optim.AdamW(kept, betas=(betas[0], betas[1]), eps=eps, fused=True)
-    for group in kept:
+    empty = [{"params": [], "lr_mult": g["lr_mult"], "wd_mult": g["wd_mult"]} for g in groups]
+    adamw = torch.optim.AdamW(empty, betas=(betas[0], betas[1]), eps=eps, fused=True)
+    for group, megatrons in zip(adamw.param_groups, groups, strict=True):
+        # The constructor would refuse these: in Megatron 0.16.1, float32 shards are not leaves.
+        group["params"] = megatrons["params"]
         for parameter in group["params"]:
             adamw.state[parameter] = {
                 "step": parameter.new_zeros(()),

@@ -201,7 +201,7 @@ class Sizer:
         if is_recomputed:  # `group` layers are computed again at once
             group = min(self.model.activations_checkpoint_num_layers or 1, depth)
             if self.model.activations_checkpoint_method == "block":
-                recomputed, group = group, 1
+                recomputed, group = group, 0  # by their turn, the later layers have made room
         kept = waiting * (recomputed * boundary + (depth - recomputed) * layer)
         passing = [layer * (1 + group)]
         if stage == 0 and self.architecture.tower:
@@ -221,7 +221,9 @@ class Sizer:
         queries, keys = (
             n * shape.kv_channels for n in (shape.num_attention_heads, shape.num_query_groups)
         )
-        norms = 2 * shape.hidden_size * (1 + trains + (not self.on_gpu))
+        # A CPU's norm also keeps its normalised input, for its own weight's gradient.
+        keeps_normalised = "llm" in self._trained and not self.on_gpu
+        norms = 2 * shape.hidden_size * (1 + trains + keeps_normalised)
         # Shared starts gather some keys and values twice, which the third `keys` allows for.
         attention = 2 * queries + 3 * keys + trains * queries * (not self.on_gpu)
         mlp = shape.ffn_hidden_size * (2 + trains)
