@@ -24,15 +24,15 @@ import torch
 from huggingface_hub.utils import disable_progress_bars
 
 from benchmarks import generated, workloads
-from nemo_mm.cli.output import set_up_logging
+from nemo_mm.checkpoint.export import export_model
+from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.config import load_config
 from nemo_mm.data.dataset import open_readers
-from nemo_mm.data.records import Tally, Usable
+from nemo_mm.data.records import ReadStats, Usable
 from nemo_mm.data.text.render import text_of
-from nemo_mm.training.reports.metrics_file import read_metrics
-from nemo_mm.training.reports.speed import peak_flops
-from nemo_mm.weights.export import export_model
-from nemo_mm.weights.saved_model import SavedModel
+from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.training.speed import peak_flops
+from nemo_mm.utils.console import set_up_logging
 
 ON_GPU = torch.cuda.is_available()
 _RATES = {"sft": 2e-5, "projector": 1e-3, "dpo": 1e-6}
@@ -75,7 +75,9 @@ class Comparison:
         rng = random.Random(0)
         reader = open_readers(data.training_sets()[0], "train", data, start.processor)[0]
         outcomes = (
-            outcome for index, row in reader.rows() for outcome in reader.read(index, row, Tally())
+            outcome
+            for index, row in reader.records()
+            for outcome in reader.read(index, row, ReadStats())
         )
         usable = [
             outcome.conversation

@@ -19,7 +19,7 @@ import psutil
 from benchmarks import workloads
 from nemo_mm import cli
 from nemo_mm.config import load_config
-from nemo_mm.training.reports.metrics_file import read_metrics
+from nemo_mm.training.callbacks.jsonl import read_metrics
 
 _UNTIMED_STEPS = 2  # they compile, and fill the allocator
 

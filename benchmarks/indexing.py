@@ -17,18 +17,17 @@ import psutil
 from huggingface_hub.utils import disable_progress_bars
 
 from benchmarks import generated
+from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.config import load_config
-from nemo_mm.config.costs import Costs
-from nemo_mm.config.describe import describe_model
-from nemo_mm.config.layout import Layout
 from nemo_mm.data import open_media
 from nemo_mm.data.batches.loader import BatchLoader
-from nemo_mm.data.batches.order import SampleOrder
-from nemo_mm.data.batches.plan import BatchLayout
 from nemo_mm.data.dataset import open_run_data
 from nemo_mm.data.inspection.check import measure_packing
-from nemo_mm.data.processor import Processor
-from nemo_mm.data.workers import Ahead
+from nemo_mm.data.order import SampleOrder
+from nemo_mm.engine.parallel_dims import ParallelDims
+from nemo_mm.models.flops import FlopsModel, batch_limits
+from nemo_mm.models.processing import build_processor
+from nemo_mm.utils.workers import Prefetcher
 
 # LLaVA-1.5 7B's shape, which sets the lengths and the costs. No weights are made.
 _SHAPE = {
@@ -47,7 +46,7 @@ _SHAPE = {
 
 def _open(overrides: list[str]) -> tuple[Any, ...]:
     model = load_config(overrides).model
-    processor = Processor.from_config(model, describe_model(model))
+    processor = build_processor(model, resolve_model(model))
     began = time.perf_counter()
     return model, processor, open_run_data(model, processor), time.perf_counter() - began
 
@@ -64,7 +63,7 @@ def _index(overrides: list[str]) -> tuple[float, float]:
 def _epoch(overrides: list[str]) -> tuple[dict[str, float], list[float]]:
     """One of 8 ranks. A worker's own memory is sampled; mapped files are the system's cache."""
     model, processor, data, _ = _open(overrides)
-    layout = BatchLayout.of(model, Layout(data=8), Costs.of(processor.architecture, model, 32000))
+    layout = batch_limits(model, ParallelDims(dp=8), FlopsModel.of(processor.spec, model, 32000))
     order = SampleOrder(data.training, None, 0, shuffle=True)
     size = model.global_batch_size
     loader = BatchLoader(data.corpus, layout, decodes_media=False)
@@ -75,7 +74,7 @@ def _epoch(overrides: list[str]) -> tuple[dict[str, float], list[float]]:
         memory = psutil.Process().memory_info()
         return (memory.rss - memory.shared) / 1e6
 
-    with Ahead(load, range(steps), workers=1) as sizes:
+    with Prefetcher(load, range(steps), workers=1) as sizes:
         own = list(sizes)
     return measure_packing(data.corpus, data.training[0], model, layout, 500), [
         own[steps // 10],

@@ -17,10 +17,10 @@ from PIL import Image
 from transformers import CLIPImageProcessor, CLIPImageProcessorPil
 
 from benchmarks import generated
+from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.config import load_config
 from nemo_mm.config.data_schema import SourceOptions
-from nemo_mm.config.describe import describe_model
-from nemo_mm.data.media.library import MediaLibrary
+from nemo_mm.models.processing import build_processor
 
 _BATCH = 16
 
@@ -40,9 +40,8 @@ def loader(tar: Path, cache: str, resize_with: str) -> Callable[[list[str]], Any
         f"data.resize_with={resize_with}",
     ]
     model = load_config(["+conf=demo", *(f"model.{setting}" for setting in settings)]).model
-    library = MediaLibrary(
-        model, describe_model(model), SourceOptions(image_folder=str(tar)), Path()
-    )
+    processor = build_processor(model, resolve_model(model))
+    library = processor.library(SourceOptions(image_folder=str(tar)), Path())
     return lambda names: np.concatenate(
         [library.load(library.describe("image", name, set())) for name in names]
     )

@@ -73,7 +73,7 @@ def page() -> str:
         for key, (value, why) in foreign_keys.FIXED.items()
     )
     lines.append("\n## Keys without effect\n\nThese are accepted with one notice:")
-    return "\n".join([*lines, ", ".join(f"`{key}`" for key in foreign_keys.IGNORED) + ".\n"])
+    return "\n".join([*lines, ", ".join(f"`{key}`" for key in foreign_keys.WITHOUT_EFFECT) + ".\n"])
 
 
 if __name__ == "__main__":

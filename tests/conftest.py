@@ -66,3 +66,9 @@ def pair_data(mixed_data):
         item["chosen"] = item["conversations"].pop()
         item["rejected"] = {"from": "gpt", "value": " ".join(samples.WORDS[: 1 + number % 9])}
     return samples.write_records(mixed_data.with_name("pairs.json"), records)
+
+
+@pytest.fixture
+def question():
+    samples.noise_image(99, 61, 37).save("photo.png")
+    return {"image": "photo.png", "prompt": "What is the shape?"}

@@ -19,8 +19,9 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.dry_run.meter import Meter
-from nemo_mm.engine import attention, compiling, cpu_stand_in, fused_gradients, runtime
+from nemo_mm.engine import attention, compiling, cpu_stand_in, fused_gradients, runtime, workarounds
 from nemo_mm.engine.machine import Machine
+from nemo_mm.utils.patching import Patches
 
 DEVICE = torch.device("meta")
 
@@ -53,11 +54,14 @@ def pretend(meter: Meter) -> Counter[str]:
 
 def _pretend_device(meter: Meter) -> None:
     cpu_stand_in.DEVICE = DEVICE
-    cpu_stand_in.install()
-    runtime._set_up_device = lambda *_: fused_gradients.install()
+    cpu_stand_in.install(Patches())
+    workarounds.install(Patches())
+    fused_gradients.install(Patches())
+    torch.compiler.set_stance("force_eager")
+    runtime.set_up_device = lambda *_: None
     names = {torch.bfloat16: "BFloat16", torch.float16: "Half", torch.float32: "Float"}
     cpu_stand_in._for_callers_in(
-        "megatron.core.optimizer", "type", lambda t: f"torch.cuda.{names[t.dtype]}Tensor"
+        Patches(), "megatron.core.optimizer", "type", lambda t: f"torch.cuda.{names[t.dtype]}Tensor"
     )
     # torch has no fused AdamW for this device, but the call is all that we need.
     sys.modules["torch.optim.adam"]._device_dtype_check_for_fused = lambda *_, **__: None

@@ -13,11 +13,14 @@ import torch
 from benchmarks import workloads
 from benchmarks.dry_run.meter import Meter
 from nemo_mm.config import load_config
-from nemo_mm.config.costs import Work
 from nemo_mm.data.batches.loader import StepBatch
+from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.engine.ranks import Ranks
-from nemo_mm.planning.memory import Sizer
-from nemo_mm.training.job import Job, check_layout, prepare_job
+from nemo_mm.planning.memory import MemoryEstimator
+from nemo_mm.training.setup import TrainSetup, check_layout, prepare_setup
+from nemo_mm.training.state import TrainState
+from nemo_mm.training.stopping import StopRequests
+from nemo_mm.training.watchdog import Watchdog
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,18 +52,18 @@ def measure(model: str, size: int, overrides: Sequence[str]) -> Measurement:
     machine = PretendedGpu(device=DEVICE, dtype=dtype, attention="flash")
     rendezvous, meter = LoneRendezvous(size), Meter()
     with tempfile.TemporaryDirectory() as scratch:
-        job = _prepare(model, size, overrides, Path(scratch))
-        job = with_planned_layout(job, machine, rendezvous)
+        setup = _prepare(model, size, overrides, Path(scratch))
+        setup = with_planned_layout(setup, machine, rendezvous)
         graphs = pretend(meter)
         with meter:
-            step, checked = _train(job, machine, rendezvous, meter, graphs)
+            step, checked = _train(setup, machine, rendezvous, meter, graphs)
     return Measurement(
-        layout=str(job.layout),
+        layout=str(setup.dims),
         micro_batches=[len(batch.tokens) for batch in step.micro_batches],
         peak_gib=meter.peak / 2**30,
-        planned_gib=_planned_bytes(job, step) / 2**30,
+        planned_gib=_planned_bytes(setup, step) / 2**30,
         flops=meter.flops,
-        counted_flops=_counted_flops(job, step),
+        counted_flops=_counted_flops(setup, step),
         seconds=meter.seconds,
         sent=meter.sent,
         waits=meter.waits,
@@ -70,7 +73,7 @@ def measure(model: str, size: int, overrides: Sequence[str]) -> Measurement:
     )
 
 
-def _prepare(model: str, size: int, overrides: Sequence[str], folder: Path) -> Job:
+def _prepare(model: str, size: int, overrides: Sequence[str], folder: Path) -> TrainSetup:
     settings = [
         *workloads.job_settings(model, folder, samples=256),
         *("model.parallel_layout=auto", "model.global_batch_size=128", "model.data.num_workers=0"),
@@ -79,7 +82,7 @@ def _prepare(model: str, size: int, overrides: Sequence[str], folder: Path) -> J
     config = load_config([*settings, *overrides])
     nodes = -(-size // 8)
     ranks = Ranks(launcher="torchrun", size=size, local_size=size // nodes, nodes=nodes)
-    return prepare_job(config, ranks, *check_layout(config, ranks))
+    return prepare_setup(config, ranks, *check_layout(config, ranks))
 
 
 class _Measured(Exception):
@@ -87,68 +90,56 @@ class _Measured(Exception):
 
 
 def _train(
-    job: Job, machine: Any, rendezvous: Any, meter: Meter, graphs: Counter[str]
+    setup: TrainSetup, machine: Any, rendezvous: Any, meter: Meter, graphs: Counter[str]
 ) -> tuple[StepBatch, int]:
     """Return the measured step's batch, and how many graphs the self-check made."""
-    from nemo_mm.engine.runtime import Runtime
-    from nemo_mm.models.assembly import build_model
-    from nemo_mm.models.self_check import compiled_calls
-    from nemo_mm.training.batches import Batches
-    from nemo_mm.training.loop import Loop
-    from nemo_mm.training.objectives.base import Objective
-    from nemo_mm.training.progress import Progress
-    from nemo_mm.training.reports.reporter import Reporter
-    from nemo_mm.training.saver import Saver
-    from nemo_mm.training.stepper import Stepper
-    from nemo_mm.training.stopping import StopRequests
-    from nemo_mm.training.watchdog import Watchdog
-    from nemo_mm.weights.loading import Referred
 
-    config, progress = job.config, Progress()
-    runtime = Runtime(job.ranks, job.layout, machine, config.trainer, rendezvous)
-    model = build_model(job.architecture, job.vocabulary, config.model, job.layers, runtime)
+    from nemo_mm.engine.runtime import Runtime
+    from nemo_mm.models.build import build_model
+    from nemo_mm.models.self_check import compiled_calls
+    from nemo_mm.training.dataloader import StepLoader
+    from nemo_mm.training.trainer import Trainer
+
+    config = setup.config
+    runtime = Runtime(setup.ranks, setup.dims, machine, config.trainer, rendezvous)
+    model = build_model(setup.spec, setup.vocabulary, config.model, setup.layers, runtime)
     for function, *arguments in compiled_calls(model, machine):
         function(*arguments)
     del arguments
     checked = graphs.total()
-    batches = Batches(job, runtime, progress)
-    stepper = Stepper(job, runtime, model, batches, Objective())
-    loop = Loop(
-        *(job, runtime, progress, batches, stepper),
-        Saver(job, runtime, model, stepper, Referred(), None),
-        Reporter(job, 0, is_leader=False),
-        StopRequests(config.trainer, config.exp_manager.run_folder, is_leader=False),
-        Watchdog(runtime.store, job.ranks, config.trainer),
-    )
-    train, measured = stepper.train, []
+    loader = StepLoader(setup, runtime, TrainState())
+    stops = StopRequests(config.trainer, config.exp_manager.run_folder, is_rank_zero=False)
+    watchdog = Watchdog(runtime.store, setup.ranks, config.trainer)
+    trainer = Trainer(setup, runtime, model, loader, stops, watchdog)
+    train_step, measured = trainer.train_step, []
 
-    def train_step_2(batch: StepBatch, step: int, lr: float) -> Any:
+    def measure_step_2(batch: StepBatch, step: int) -> Any:
         if step == 3:
             raise _Measured
         meter.reset()
         measured[:] = [batch]
-        return train(batch, step, lr)
+        return train_step(batch, step)
 
-    stepper.train = train_step_2
+    trainer.train_step = measure_step_2
     with suppress(_Measured):
-        loop.run(batches.training())
+        trainer.train(loader.training(), built_in=())
     return measured[0], checked
 
 
-def _counted_flops(job: Job, step: StepBatch) -> float:
+def _counted_flops(setup: TrainSetup, step: StepBatch) -> float:
     """Count the operations of rank 0: its part of the first stage's layers, and its frames."""
-    costs, layout = job.costs, job.layout
-    works = [batch.work(0, layout.tensor) for batch in step.micro_batches]
-    work = Work(*map(sum, zip(*works, strict=True)))
-    split = sum(job.layers[:: layout.pipeline]) * costs.of_one_layer(work)
-    if layout.pipeline == 1:
+    costs, dims = setup.flops, setup.dims
+    works = [batch.stats(0, dims.tp) for batch in step.micro_batches]
+    work = BatchStats(*map(sum, zip(*works, strict=True)))
+    split = sum(setup.layers[:: dims.pp]) * costs.of_one_layer(work)
+    if dims.pp == 1:
         split += costs.per_target * work.targets
-    return split / layout.tensor + costs.of_encoders(work)
+    return split / dims.tp + costs.of_encoders(work)
 
 
-def _planned_bytes(job: Job, step: StepBatch) -> int:
-    model, batches = job.config.model, step.micro_batches
-    largest = Work(*map(max, zip(*(batch.work() for batch in batches), strict=True)))
+def _planned_bytes(setup: TrainSetup, step: StepBatch) -> int:
+    model, batches = setup.config.model, step.micro_batches
+    largest = BatchStats(*map(max, zip(*(batch.stats() for batch in batches), strict=True)))
     recomputes = model.activations_checkpoint_granularity == "full"
-    sizer = Sizer(job.architecture, job.vocabulary, model, value_bytes=2)
-    return sizer.stage(job.layout, job.layers, 0, largest, len(batches), recomputes).total
+    estimator = MemoryEstimator(setup.spec, setup.vocabulary, model, value_bytes=2)
+    return estimator.stage(setup.dims, setup.layers, 0, largest, len(batches), recomputes).total

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nemo_mm import __version__
 from nemo_mm.cli import cluster, data, train, use
-from nemo_mm.cli.output import reporting_mistakes, set_up_logging
+from nemo_mm.utils.console import reporting_mistakes, set_up_logging
 
 __all__ = ["main"]
 

@@ -42,7 +42,7 @@ def plan(options: argparse.Namespace, overrides: list[str]) -> int:
     The exit status is 1 if none fits.
     """
     from nemo_mm.config import load_config
-    from nemo_mm.planning.known_models import describe_for_planning
+    from nemo_mm.planning.known_models import resolve_for_planning
     from nemo_mm.planning.search import USABLE_SHARE, Cluster, Planner, typical_sample
 
     config = load_config(overrides)
@@ -56,9 +56,9 @@ def plan(options: argparse.Namespace, overrides: list[str]) -> int:
         options.gpus_per_node or devices,
         options.memory,
     )
-    architecture = describe_for_planning(config.model)
-    sample = typical_sample(config, architecture, options.sample_tokens)
-    planner = Planner.without_data(config, architecture, cluster, sample)
+    spec = resolve_for_planning(config.model)
+    sample = typical_sample(config, spec, options.sample_tokens)
+    planner = Planner.without_data(config, spec, cluster, sample)
     print(
         f"{cluster.gpus:,} GPU(s) of {cluster.memory_gib:g} GiB, of which {USABLE_SHARE:.0%} "
         f"count. A step has {config.model.global_batch_size} samples, each taken to have "
@@ -94,7 +94,7 @@ def _print_stages(heading: str, plan: "Plan") -> None:
     )
     rows = [titles.split()]
     for stage, (memory, work) in enumerate(zip(plan.memory, plan.work, strict=True)):
-        layers = "+".join(map(str, plan.layers[stage :: plan.layout.pipeline]))
+        layers = "+".join(map(str, plan.layers[stage :: plan.dims.pp]))
         sizes = (f"{size / 2**30:.2f}" for size in (*memory[1:5], memory.total, memory.saving))
         rows.append(
             [str(stage), layers, f"{memory.parameters:,}", f"{work / sum(plan.work):.0%}", *sizes]
@@ -111,6 +111,9 @@ def doctor(options: argparse.Namespace, overrides: list[str]) -> None:
     """Print versions, devices and the kernels that a run would use."""
     from nemo_mm.config import load_config
     from nemo_mm.engine.diagnosis import diagnose
+    from nemo_mm.utils.plugins import load_plugins
 
-    for name, text in diagnose(load_config(overrides)):
+    config = load_config(overrides)
+    load_plugins(config.model.data.plugins)
+    for name, text in diagnose(config):
         print(f"{name:<20}{text}")

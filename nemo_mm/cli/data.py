@@ -53,12 +53,15 @@ def add_commands(parent: Any) -> None:
 
 
 def _load(overrides: list[str]) -> tuple["Config", "Processor"]:
+    from nemo_mm.checkpoint.resolve import resolve_model
     from nemo_mm.config import load_config
-    from nemo_mm.config.describe import describe_model
-    from nemo_mm.data.processor import Processor
+    from nemo_mm.models.processing import build_processor
+    from nemo_mm.objectives.base import make_objective
 
     config = load_config(overrides)
-    return config, Processor.from_config(config.model, describe_model(config.model))
+    spec = resolve_model(config.model)
+    make_objective(config.model).check(config.model, spec)
+    return config, build_processor(config.model, spec)
 
 
 def check(options: argparse.Namespace, overrides: list[str]) -> int:
@@ -67,11 +70,16 @@ def check(options: argparse.Namespace, overrides: list[str]) -> int:
     The exit status is 1 if training would stop because of the data.
     """
     from nemo_mm.cli.data_display import print_report
-    from nemo_mm.config.layout import Layout
     from nemo_mm.data.inspection.check import check_data
+    from nemo_mm.engine.parallel_dims import ParallelDims
+    from nemo_mm.models.flops import FlopsModel, batch_limits
 
     config, processor = _load(overrides)
-    report = check_data(config.model, processor, Layout.as_configured(config))
+    model = config.model
+    flops = FlopsModel.of(processor.spec, model, processor.vocabulary(model).size)
+    report = check_data(
+        model, processor, batch_limits(model, ParallelDims.as_configured(config), flops)
+    )
     if options.json:
         print(json.dumps(report))
     else:
@@ -84,7 +92,7 @@ def show(options: argparse.Namespace, overrides: list[str]) -> None:
     from nemo_mm.cli.data_display import print_sample
     from nemo_mm.data.inspection.page import render_page
     from nemo_mm.data.inspection.show import Shown, read_for_showing
-    from nemo_mm.files import write_output
+    from nemo_mm.utils.files import write_output
 
     config, processor = _load(overrides)
     items = read_for_showing(config.model.data, processor, options.split, options.start)
@@ -115,16 +123,14 @@ def _up_to(items: Iterable[Any], limit: int | None, counted: type) -> Iterator[A
 
 def prepare(options: argparse.Namespace, overrides: list[str]) -> None:
     """Download the models and build the index, so that training needs no network."""
+    from nemo_mm.checkpoint.weights import WeightLoader
     from nemo_mm.data.dataset import open_run_data
-    from nemo_mm.files import cache_folder
-    from nemo_mm.weights.origins import Weights
+    from nemo_mm.utils.files import cache_folder
 
     config, processor = _load(overrides)
     data = open_run_data(config.model, processor)
-    Weights(
-        processor.architecture, config.model, cache_folder(config.model.data.cache_dir)
-    ).identity()
-    for name in dict.fromkeys(origin.source.name for origin in processor.architecture.origins):
+    WeightLoader(processor.spec, config.model, cache_folder(config.model.data.cache_dir)).identity()
+    for name in dict.fromkeys(origin.source.name for origin in processor.spec.origins):
         log.info("The weights of %s are at hand.", name)
     counts = f"{len(data.corpus):,} samples"
     log.info("The index of %s is in %s", counts, cache_folder(config.model.data.cache_dir))
@@ -132,7 +138,7 @@ def prepare(options: argparse.Namespace, overrides: list[str]) -> None:
 
 def pack(options: argparse.Namespace, overrides: list[str]) -> None:
     """Write the training data as NeVA's packed IndexedDataset."""
-    from nemo_mm.data.packs.writing import pack_dataset
+    from nemo_mm.data.write_packs import pack_dataset
 
     length = (
         [f"model.encoder_seq_length={options.max_seq_length}"] if options.max_seq_length else []

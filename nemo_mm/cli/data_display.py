@@ -5,9 +5,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from nemo_mm.cli.output import printable
 from nemo_mm.data.inspection.show import Shown
 from nemo_mm.data.records import Problem
+from nemo_mm.utils.console import printable
 
 _COLOURS = {
     "plain": "",

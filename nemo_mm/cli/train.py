@@ -17,19 +17,12 @@ def train(options: argparse.Namespace, overrides: list[str]) -> int:
     Starts trainer.devices processes, unless torchrun or srun has started this one.
     """
     from nemo_mm.config import load_config
-    from nemo_mm.config.layout import Layout
-    from nemo_mm.engine.ranks import Ranks
-    from nemo_mm.training import launcher
+    from nemo_mm.training.launcher import launch, ranks_to_start
 
     config = load_config(overrides)
-    if (
-        Ranks.from_environment().launcher is None
-        and (count := launcher.process_count(config.trainer)) > 1
-    ):
-        Ranks(size=count, local_size=count).check_counts(config.trainer)
-        Layout.of(config.model, count)
-        return launcher.launch([sys.executable, "-m", "nemo_mm", "train", *overrides], count)
-    from nemo_mm.training import run
+    if count := ranks_to_start(config):
+        return launch([sys.executable, "-m", "nemo_mm", "train", *overrides], count)
+    from nemo_mm.training.run import train_rank
 
-    run.train(config)
+    train_rank(config, owns_process=True)
     return 0

@@ -113,7 +113,7 @@ def _asking(
         list(read_questions(options.prompts)) if options.prompts else [Question("--prompt", given)]
     )
     home = options.media_folder or (options.prompts.parent if options.prompts else ".")
-    with TrainedModel(options.model, overrides, scores) as model:
+    with TrainedModel(options.model, overrides).require(scores) as model:
         yield Answerer(model, home, options.batch_size, options.insert_media_token), questions
 
 
@@ -136,8 +136,8 @@ def score(options: argparse.Namespace, overrides: list[str]) -> None:
 
 def export(options: argparse.Namespace, overrides: list[str]) -> None:
     """Write a model as safetensors, for transformers where it has a class. Needs one CPU."""
-    from nemo_mm.weights.export import export_model
-    from nemo_mm.weights.saved_model import SavedModel
+    from nemo_mm.checkpoint.export import export_model
+    from nemo_mm.checkpoint.saved_model import SavedModel
 
     print(
         export_model(
@@ -155,7 +155,7 @@ def evaluate(options: argparse.Namespace, overrides: list[str]) -> None:
     from nemo_mm.inference.trained_model import TrainedModel
 
     sampling = _sampling(options)
-    with TrainedModel(options.model, overrides) as model:
+    with TrainedModel(options.model, overrides).require(scores=False) as model:
         results = evaluation.evaluate(
             model, options.data, sampling, options.batch_size, options.shuffle_media
         )
@@ -176,7 +176,7 @@ def evaluate(options: argparse.Namespace, overrides: list[str]) -> None:
 
 
 def _write_lines(records: Iterable[dict[str, Any]], path: Path | None) -> None:
-    from nemo_mm.files import write_output
+    from nemo_mm.utils.files import write_output
 
     lines = (
         json.dumps(record, ensure_ascii=False, default=lambda value: "(embedded)") + "\n"

@@ -1,8 +1,8 @@
 """From command-line overrides to a checked `Config`."""
 
+import json
 import logging
 import math
-import re
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
@@ -17,6 +17,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
+from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_mm.config import foreign_keys
@@ -24,7 +25,6 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.schema import Config
 from nemo_mm.config.typed import all_keys, build, flatten, nearest_key, nest
 from nemo_mm.errors import ConfigError, first_line, suggest
-from nemo_mm.files import guess_encoding
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,7 @@ _PACKAGE = Path(__file__).parents[1]
 RECIPES = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 _MAX_FILE_BYTES = 1 << 20
 _USER_FILE = "_user_file_"
-# YAML would read 1:00:00:00 as a number in base 60, which is not one day.
-_CLOCK = re.compile(r"(\w: +)(\d+(?::\d\d){2,3})(?=[\s,}]|$)")
+_OPTIONS = "model.objective_options"
 _KEYS = list(all_keys(Config))
 _SECTIONS = {key[:at] for key in _KEYS for at, letter in enumerate(key) if letter == "."}
 
@@ -56,8 +55,7 @@ def load_config(overrides: Sequence[str], base: Config | None = None) -> Config:
         for key, text in settings.items():
             if text is None:
                 defaults = _defaults_under(key)
-                values |= defaults
-                given = {name: value for name, value in given.items() if name not in defaults}
+                values, given = _without(values, key) | defaults, _without(given, key)
             else:
                 given |= flatten({key: _parse(text)})
                 values |= given
@@ -72,6 +70,11 @@ def load_config(overrides: Sequence[str], base: Config | None = None) -> Config:
     config = build(Config, nest(_own_keys(values)))
     _keep_from_planner(config.model, given)
     return config
+
+
+def _without(flat: dict[str, Any], key: str) -> dict[str, Any]:
+    """Drop a key, or all the keys of a section."""
+    return {name: value for name, value in flat.items() if not f"{name}.".startswith(f"{key}.")}
 
 
 def _keep_from_planner(model: ModelConfig, given: Collection[str]) -> None:
@@ -101,7 +104,7 @@ def _defaults_under(key: str) -> dict[str, Any]:
     found = {
         name: value for name, value in flatten(asdict(Config())) if f"{name}.".startswith(f"{key}.")
     }
-    return found or {key: None}
+    return found if found or key.startswith(_OPTIONS) else {key: None}
 
 
 @lru_cache(maxsize=1024)
@@ -160,7 +163,7 @@ def _read_user_file(path: Path) -> DictConfig:
         raise ConfigError(f"{path} is over 1 MiB, too large for settings. Is it a data file?")
     content = path.read_bytes()
     try:
-        tree = OmegaConf.create(_CLOCK.sub(r'\1"\2"', content.decode(guess_encoding(content))))
+        tree = _parse_yaml(content.decode(json.detect_encoding(content)))
     except UnicodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     except (yaml.YAMLError, RecursionError, OSError, AssertionError) as error:
@@ -169,6 +172,18 @@ def _read_user_file(path: Path) -> DictConfig:
     if not isinstance(tree, DictConfig) or not tree:
         raise ConfigError(f"{path} holds no settings. Expected keys such as `model:`.")
     return OmegaConf.create(_without_empty_sections(tree))
+
+
+def _parse_yaml(text: str) -> Any:
+    """Parse as OmegaConf does, but keep 1:00:00:00 as text: YAML 1.1 reads it in base 60."""
+    loader = get_yaml_loader()
+    loader.add_constructor(
+        "tag:yaml.org,2002:int",
+        lambda self, node: (
+            node.value if node.value.count(":") > 1 else self.construct_yaml_int(node)
+        ),
+    )
+    return OmegaConf.create(yaml.load(text, loader) or {})
 
 
 def _without_empty_sections(tree: DictConfig) -> dict[str, Any]:
@@ -186,10 +201,12 @@ def _own_keys(flat: dict[str, Any]) -> dict[str, Any]:
             raise ConfigError(
                 f"{copy}={value} conflicts with {original}={flat[original]}. Set only the second."
             )
-    foreign = [key for key in flat if key not in _KEYS and key not in _SECTIONS]
+    if flat.get(_OPTIONS) is None:  # it would stand in the way of the keys under it
+        flat.pop(_OPTIONS, None)
+    foreign = [key for key in _without(flat, _OPTIONS) if key not in _KEYS and key not in _SECTIONS]
     for key in foreign:
         if not foreign_keys.is_ignored(key, flat.pop(key)):
-            known = [*_KEYS, *foreign_keys.FIXED, *foreign_keys.IGNORED]
+            known = [*_KEYS, *foreign_keys.FIXED, *foreign_keys.WITHOUT_EFFECT]
             raise ConfigError(f"Unknown key {key}.{nearest_key(key, known)}")
     if idle := [key for key in foreign if key not in foreign_keys.FIXED]:
         log.warning("These keys have no effect here: %s.", ", ".join(idle))

@@ -3,7 +3,15 @@
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from nemo_mm.config.typed import Amount, Count, Fraction, Positive, Rate, Share, Text
+from nemo_mm.config.typed import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Probability,
+    ProbabilityBelowOne,
+    Text,
+)
 from nemo_mm.errors import ConfigError
 
 
@@ -65,7 +73,7 @@ class SourceOptions(Columns):
     """The same for videos. Null is `image_folder`."""
     audio_folder: str | list[str] | None = None
     """The same for sounds. Null is `image_folder`."""
-    max_samples: Positive | None = None
+    max_samples: PositiveInt | None = None
     """Read only the first records of each training dataset."""
     encoding: str | None = None
     """Of text files. Null reads UTF-8, UTF-16 and UTF-32."""
@@ -90,20 +98,20 @@ Datasets = str | DatasetConfig | list[str | DatasetConfig] | None
 class DataConfig(SourceOptions):
     data_path: Datasets = None
     """One or more datasets: paths, or groups with a `path` and settings of their own."""
-    concat_sampling_probabilities: list[Amount] | None = None
+    concat_sampling_probabilities: list[NonNegativeFloat] | None = None
     """A weight per dataset. Null concatenates them."""
     val_dataset: Datasets = None
     """Validation data, in the same form."""
-    val_rate: Fraction | None = None
+    val_rate: ProbabilityBelowOne | None = None
     """Without `val_dataset`: the share of the training samples to hold out."""
-    valid_size: Positive | None = None
+    valid_size: PositiveInt | None = None
     """Most validation samples. Alone, it holds out this many."""
-    val_max_samples: Positive | None = None
+    val_max_samples: PositiveInt | None = None
     """Read only the first records of each validation dataset."""
     packed_sequence: bool = False
     """Whether the paths are prefixes of stored packs."""
     plugins: list[str] | None = None
-    """Modules or `.py` files to import first, which register converters and templates."""
+    """Modules or `.py` files to import first. They register objectives, families and more."""
     pre_tokenization_hook: str | None = None
     """`module:function` or `file.py:function`; maps a record to one, several or none."""
 
@@ -130,44 +138,44 @@ class DataConfig(SourceOptions):
     """The tower's own resizing (the default), padding to a square first, or no crop at all."""
     resize_with: Literal["pillow", "torch"] = "pillow"
     """`torch` is quicker, and equals torchvision; a few values differ from Pillow's by 1 in 255."""
-    image_max_pixels: Positive | None = None
+    image_max_pixels: PositiveInt | None = None
     """Shrink larger pictures to this area first."""
-    image_min_pixels: Positive | None = None
+    image_min_pixels: PositiveInt | None = None
     """Enlarge smaller pictures to this area first."""
-    video_max_pixels: Positive | None = None
+    video_max_pixels: PositiveInt | None = None
     """Shrink larger frames to this area first."""
-    video_min_pixels: Positive | None = None
+    video_min_pixels: PositiveInt | None = None
     """Enlarge smaller frames to this area first."""
-    num_frames: Positive | Literal[-1] | None = None
+    num_frames: PositiveInt | Literal[-1] | None = None
     """Frames per video; -1 takes all. Null samples at `video_fps`."""
-    video_fps: Rate = 2.0
+    video_fps: PositiveFloat = 2.0
     """Frames per second of video, when `num_frames` is null."""
-    video_maxlen: Positive = 128
+    video_maxlen: PositiveInt = 128
     """Most frames when sampling by rate."""
     splice_single_frame: Literal["first", "middle", "last"] | None = None
     """Take only this frame."""
-    num_time_tokens: Positive = 100
+    num_time_tokens: PositiveInt = 100
     """LITA's time tokens, which divide a clip evenly."""
     video_reader: Literal["pyav", "decord"] = "pyav"
     """decord misreads trimmed and cut-off clips, and needs the `decord` extra."""
 
-    skip_bad_records: Count = 0
+    skip_bad_records: NonNegativeInt = 0
     """How many bad records and broken files to pass over before the run stops."""
-    max_dropped_share: Share = 0.05
+    max_dropped_share: Probability = 0.05
     """The share of records that may be left out for having nothing to train, or for cut media."""
     packing: bool | None = True
     """Fill micro-batches by tokens. False takes `micro_batch_size` samples each."""
     share_starts: bool = True
     """Compute once what samples of a micro-batch begin with, such as a system text or a picture."""
-    feature_cache_gib: Amount = 0.0
+    feature_cache_gib: NonNegativeFloat = 0.0
     """Keep a frozen tower's output in `cache_dir`, up to this size. 0 keeps none."""
     dataloader_type: Literal["cyclic", "single"] = "cyclic"
     """Shuffle each epoch, or read in order."""
-    num_workers: Count = 8
+    num_workers: NonNegativeInt = 8
     """Processes per rank that decode media ahead of the step, within the rank's share of CPUs."""
-    preprocessing_num_workers: Positive | None = None
+    preprocessing_num_workers: PositiveInt | None = None
     """Processes that tokenise. Null is one per CPU, up to 16."""
-    preprocessing_batch_size: Positive = 1000
+    preprocessing_batch_size: PositiveInt = 1000
     """Records per piece of work, and per group of the knapsack."""
     cache_dir: str | None = None
     """Null is $NEMO_MM_CACHE, else `~/.cache/nemo_mm`."""

@@ -11,7 +11,7 @@ def _under(prefix: str, names: str) -> list[str]:
 
 
 # They tune NeMo's, Lightning's or Apex's machinery, or ask for what always happens here.
-IGNORED = [
+WITHOUT_EFFECT = [
     *_under("", "name cluster_type"),
     *_under(
         "trainer.",
@@ -117,4 +117,4 @@ def is_ignored(key: str, value: Any) -> bool:
         raise ConfigError(f"{key} is refused: 4- and 8-bit bases are not supported. Use LoRA.")
     if ours := RENAMED.get(key.rpartition(".")[2]):
         raise ConfigError(f"{key} is another tool's name. Here it is {ours}.")
-    return any(fnmatchcase(key, pattern) for pattern in IGNORED)
+    return any(fnmatchcase(key, pattern) for pattern in WITHOUT_EFFECT)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from nemo_mm.config.typed import Amount, Positive, Rate, Rule, Share
+from nemo_mm.config.typed import NonNegativeFloat, PositiveFloat, PositiveInt, Probability, Rule
 from nemo_mm.errors import ConfigError
 
 Smoothing = Annotated[float, Rule("a number from 0 to below 0.5", lambda value: 0 <= value < 0.5)]
@@ -12,8 +12,6 @@ LossType = Literal[
     "nca_pair", "aot", "aot_pair", "apo_zero", "apo_down",
 ]  # fmt: skip
 USES_DIVERGENCE = ("sigmoid", "robust", "exo_pair", "hinge", "ipo", "discopop")
-USES_SMOOTHING = ("sigmoid", "robust", "exo_pair", "aot", "aot_pair")
-COUPLES_PAIRS = ("aot", "aot_pair", "bco_pair")
 DIMENSIONS = ("VQ", "MQ", "TA")
 
 
@@ -21,15 +19,15 @@ DIMENSIONS = ("VQ", "MQ", "TA")
 class DpoLossConfig:
     loss_type: LossType = "sigmoid"
     """The loss of a pair."""
-    beta: Rate = 0.1
+    beta: PositiveFloat = 0.1
     """How strongly the policy is held to the reference."""
     label_smoothing: Smoothing = 0.0
     """The share of pairs thought to be labelled wrongly."""
     f_divergence_type: Literal["reverse_kl", "js_divergence", "alpha_divergence"] = "reverse_kl"
     """The divergence from the reference."""
-    f_alpha_divergence_coef: Rate = 1.0
+    f_alpha_divergence_coef: PositiveFloat = 1.0
     """1 is the forward KL divergence, and values near 0 the reverse one."""
-    discopop_tau: Rate = 0.05
+    discopop_tau: PositiveFloat = 0.05
     """The temperature of `discopop`."""
     reference_free: bool = False
     """Take the reference's log-probabilities for 0."""
@@ -43,10 +41,24 @@ class DpoLossConfig:
 
 
 @dataclass(kw_only=True)
-class DpoConfig(DpoLossConfig):
-    rpo_alpha: Amount | None = None
+class PairLimits:
+    shared_prompts: bool = True
+    """Compute a pair's prompt once. It changes only speed."""
+    max_prompt_length: PositiveInt | None = None
+    """Keep the last tokens of a longer prompt."""
+    max_completion_length: PositiveInt | None = None
+    """Keep the first tokens of a longer answer."""
+    max_length: PositiveInt | None = None
+    """Most tokens of a prompt and one answer."""
+    truncation_mode: Literal["keep_end", "keep_start"] = "keep_end"
+    """What `max_length` keeps."""
+
+
+@dataclass(kw_only=True)
+class DpoConfig(PairLimits, DpoLossConfig):
+    rpo_alpha: NonNegativeFloat | None = None
     """The weight of the chosen answers' mean negative log-probability per token."""
-    ld_alpha: Amount | None = None
+    ld_alpha: NonNegativeFloat | None = None
     """The weight of the tokens by which one answer is longer than the other."""
     use_weighting: bool = False
     """Weight pairs by how likely the policy is to write them (WPO)."""
@@ -60,22 +72,12 @@ class DpoConfig(DpoLossConfig):
     """Score the reference once, into a cache. Null does so unless LoRA or syncing is on."""
     sync_ref_model: bool = False
     """Move the reference towards the policy now and then (TR-DPO)."""
-    ref_model_mixup_alpha: Share = 0.6
+    ref_model_mixup_alpha: Probability = 0.6
     """The policy's share in such a move."""
-    ref_model_sync_steps: Positive = 512
+    ref_model_sync_steps: PositiveInt = 512
     """Steps between two moves."""
     disable_dropout: bool = True
     """Set every dropout to 0."""
-    shared_prompts: bool = True
-    """Compute a pair's prompt once. It changes only speed."""
-    max_prompt_length: Positive | None = None
-    """Keep the last tokens of a longer prompt."""
-    max_completion_length: Positive | None = None
-    """Keep the first tokens of a longer answer."""
-    max_length: Positive | None = None
-    """Most tokens of a prompt and one answer."""
-    truncation_mode: Literal["keep_end", "keep_start"] = "keep_end"
-    """What `max_length` keeps."""
     generate_during_eval: bool = False
     """At each validation, write answers of the policy and the reference to `RUN/game_log.jsonl`."""
 
@@ -105,7 +107,7 @@ class RewardConfig:
     """Where the head is read."""
     use_special_tokens: bool = False
     """Add a token per dimension, and read the head there. It implies `reward_token=special`."""
-    output_dim: Positive = 1
+    output_dim: PositiveInt = 1
     """Outputs of the head."""
     eval_dim: list[Literal["VQ", "MQ", "TA"]] = field(default_factory=lambda: ["VQ"])
     """The label columns of a table of videos: visual quality, motion quality, text alignment."""

@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from nemo_mm.config.model_schema import ModelConfig
-from nemo_mm.config.typed import Amount, Count, Positive, Rate, Rule, Share
+from nemo_mm.config.typed import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Probability,
+    Rule,
+)
 
 _CLOCK = re.compile(r"\d+(:\d+){2,3}|\d+(\.\d+)?")
 Duration = Annotated[
@@ -21,35 +28,35 @@ def seconds(duration: str) -> float:
 
 @dataclass(kw_only=True, slots=True)
 class TrainerConfig:
-    devices: Positive | Literal[-1, "auto"] | None = None
+    devices: PositiveInt | Literal[-1, "auto"] | None = None
     """Processes per node; -1 is one per GPU. Null follows the launcher, or is 1 without one."""
-    num_nodes: Positive | None = None
+    num_nodes: PositiveInt | None = None
     """Null follows the launcher."""
     accelerator: Literal["auto", "gpu", "cpu"] = "auto"
     """`auto` takes GPUs if there are any."""
     precision: Literal["bf16", "bf16-mixed", "16", "16-mixed", "32", "32-true"] | None = None
     """Null is bf16 on GPUs and 32 on CPUs. Master weights are always float32."""
-    max_steps: Positive | Literal[-1] | None = None
+    max_steps: PositiveInt | Literal[-1] | None = None
     """Optimizer steps. With `max_epochs` too, the lower limit counts; with neither, one epoch."""
-    max_epochs: Rate | Literal[-1] | None = None
+    max_epochs: PositiveFloat | Literal[-1] | None = None
     """Passes over the data; may be fractional."""
     max_time: Duration | None = None
     """Save and stop after this long in one job."""
-    gradient_clip_val: Amount | None = 1.0
+    gradient_clip_val: NonNegativeFloat | None = 1.0
     """Largest gradient norm; 0 or null turns clipping off."""
-    log_every_n_steps: Positive = 1
+    log_every_n_steps: PositiveInt = 1
     """The first and the last step are always logged."""
-    val_check_interval: Positive | Share | None = 100
+    val_check_interval: PositiveInt | Probability | None = 100
     """Steps between validations and checkpoints, or a share of an epoch. Null: at the end only."""
-    limit_val_batches: Count | Share | None = 50
+    limit_val_batches: NonNegativeInt | Probability | None = 50
     """Global batches per validation, or a share of the validation data. Null is all."""
-    max_skipped_steps: Positive = 5
+    max_skipped_steps: PositiveInt = 5
     """Stop after this many steps in a row with a non-finite loss or gradient."""
-    timeout_seconds: Rate = 600
+    timeout_seconds: PositiveFloat = 600
     """How long a rank waits for the others before it ends the job."""
-    startup_timeout_seconds: Rate = 3600
+    startup_timeout_seconds: PositiveFloat = 3600
     """The same while the ranks meet and load, when some may still be indexing or downloading."""
-    slurm_margin_seconds: Amount = 300
+    slurm_margin_seconds: NonNegativeFloat = 300
     """Save and stop this long before the end of the Slurm allocation."""
 
 
@@ -59,9 +66,9 @@ class CheckpointConfig:
     """What ranks the checkpoints. Those without the value rank last, the newer first."""
     mode: Literal["min", "max"] = "min"
     """Whether a low or a high value is better."""
-    save_top_k: Count | Literal[-1] = 10
+    save_top_k: NonNegativeInt | Literal[-1] = 10
     """How many of the best to keep beside the latest; -1 keeps all."""
-    every_n_train_steps: Count | None = None
+    every_n_train_steps: NonNegativeInt | None = None
     """Also save at multiples of this step."""
     train_time_interval: Duration | None = None
     """Also save this long after the previous save."""
@@ -99,7 +106,7 @@ class ExpManagerConfig:
     create_wandb_logger: bool = False
     """Log to Weights & Biases; needs the `wandb` extra."""
     wandb_logger_kwargs: WandbConfig = field(default_factory=WandbConfig)
-    profile_steps: list[Positive] | None = None
+    profile_steps: list[PositiveInt] | None = None
     """Steps of which to write a profiler trace to `RUN/profile`."""
 
     @property

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 from functools import cache
@@ -21,6 +22,7 @@ from typing import (
 from nemo_mm.errors import ConfigError
 
 T = TypeVar("T")
+_MISSING = dataclasses.MISSING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +31,14 @@ class Rule:
     holds: Callable[[Any], bool]
 
 
-Positive = Annotated[int, Rule("a whole number from 1", lambda value: value >= 1)]
-Count = Annotated[int, Rule("a whole number from 0", lambda value: value >= 0)]
-Amount = Annotated[float, Rule("a number from 0", lambda value: value >= 0)]
-Rate = Annotated[float, Rule("a number above 0", lambda value: value > 0)]
-Share = Annotated[float, Rule("a number from 0 to 1", lambda value: 0 <= value <= 1)]
-Fraction = Annotated[float, Rule("a number from 0 to below 1", lambda value: 0 <= value < 1)]
+PositiveInt = Annotated[int, Rule("a whole number from 1", lambda value: value >= 1)]
+NonNegativeInt = Annotated[int, Rule("a whole number from 0", lambda value: value >= 0)]
+NonNegativeFloat = Annotated[float, Rule("a number from 0", lambda value: value >= 0)]
+PositiveFloat = Annotated[float, Rule("a number above 0", lambda value: value > 0)]
+Probability = Annotated[float, Rule("a number from 0 to 1", lambda value: 0 <= value <= 1)]
+ProbabilityBelowOne = Annotated[
+    float, Rule("a number from 0 to below 1", lambda value: 0 <= value < 1)
+]
 Text = Annotated[str, Rule("text", lambda value: True)]
 """Empty text is a value here. Elsewhere it means null, as NeVA's files leave paths empty."""
 
@@ -61,7 +65,26 @@ def build(kind: type[T], values: object, key: str = "") -> T:
             arguments[name] = _convert(hints[name], value, path)
         except _MismatchError:
             raise ConfigError(f"{path} must be {describe(hints[name])}, not {value!r}.") from None
+    for option in dataclasses.fields(cast(Any, kind)):
+        has_default = option.default is not _MISSING or option.default_factory is not _MISSING
+        if option.init and not has_default and option.name not in arguments:
+            raise ConfigError(
+                f"{key}.{option.name} is missing: give {describe(hints[option.name])}."
+            )
     return kind(**arguments)
+
+
+def check_attributes(settings: Any, key: str = "") -> None:
+    """Refuse an attribute that a script has set on a group of settings, but that is none of them."""
+    names = _hints(cast(type, type(settings)))
+    for name in getattr(settings, "__dict__", names):
+        path = f"{key}.{name}" if key else name
+        if name not in names:
+            raise ConfigError(
+                f"Unknown key {path}.{nearest_key(path, all_keys(type(settings), key))}"
+            )
+        if dataclasses.is_dataclass(value := getattr(settings, name)):
+            check_attributes(value, path)
 
 
 def all_keys(kind: Any, prefix: str = "") -> Iterator[str]:
@@ -101,6 +124,10 @@ def _hints(kind: type) -> dict[str, Any]:
 
 def _convert(hint: Any, value: Any, key: str) -> Any:
     origin, arguments = get_origin(hint), get_args(hint)
+    if hint is Any:
+        return value
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if origin in (Union, UnionType):
         return _convert_union(arguments, value, key)
     if origin is Annotated and arguments[1].holds(converted := _convert(arguments[0], value, key)):

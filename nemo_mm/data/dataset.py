@@ -12,17 +12,16 @@ from numpy.typing import NDArray
 
 from nemo_mm.config.data_schema import DataConfig, DatasetConfig
 from nemo_mm.config.model_schema import ModelConfig
-from nemo_mm.data import drawings
-from nemo_mm.data.batches.order import permutation
 from nemo_mm.data.index.file_index import FileIndex
 from nemo_mm.data.media.library import MediaLibrary
+from nemo_mm.data.order import permutation
 from nemo_mm.data.packs.stored import StoredPacks
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.records import Problem, RecordReader
 from nemo_mm.data.sample import Ids, Sample
-from nemo_mm.data.sources.source import find_files
+from nemo_mm.data.sources.find import brings_validation, open_shards
 from nemo_mm.errors import ConfigError, DataError
-from nemo_mm.files import cache_folder
+from nemo_mm.utils.files import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +34,9 @@ class Part(Protocol):
     library: MediaLibrary
 
     @property
-    def facts(self) -> Mapping[str, NDArray[Any]]: ...
+    def columns(self) -> Mapping[str, NDArray[Any]]: ...
     @property
-    def notes(self) -> Mapping[str, Any]: ...
+    def metadata(self) -> Mapping[str, Any]: ...
     def __len__(self) -> int: ...
     def samples(self, item: int) -> list[Sample]: ...
     def problem(self, item: int, message: str) -> Problem: ...
@@ -52,17 +51,17 @@ class Corpus:
         self.parts = [part for parts in datasets.values() for part in parts]
         self._part_starts = np.cumsum([0, *map(len, self.parts)])
         self.dataset_starts = np.cumsum([0, *(sum(map(len, parts)) for parts in datasets.values())])
-        self.lengths, self.frames = self.fact("length"), self.fact("frames")
+        self.lengths, self.frames = self.column("length"), self.column("frames")
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def fact(self, name: str) -> Ids:
-        return np.concatenate([np.empty(0, np.int32), *(part.facts[name] for part in self.parts)])
+    def column(self, name: str) -> Ids:
+        return np.concatenate([np.empty(0, np.int32), *(part.columns[name] for part in self.parts)])
 
-    def tally(self, name: str) -> Counter[str]:
+    def counts(self, name: str) -> Counter[str]:
         """The count of `repairs` or of `formats`."""
-        return sum((Counter(part.notes.get(name, {})) for part in self.parts), Counter())
+        return sum((Counter(part.metadata.get(name, {})) for part in self.parts), Counter())
 
     def locate(self, item: int) -> tuple[Part, int]:
         at = int(self._part_starts.searchsorted(item, "right")) - 1
@@ -93,7 +92,7 @@ def validation_entries(data: DataConfig) -> list[DatasetConfig]:
     """A built-in dataset brings its own, unless the settings ask for another."""
     if data.val_dataset or data.val_rate or data.valid_size:
         return data.validation_sets()
-    drawn = [entry for entry in data.training_sets() if entry.path.startswith(drawings.PREFIX)]
+    drawn = [entry for entry in data.training_sets() if brings_validation(entry)]
     return [replace(entry, max_samples=data.val_max_samples, split="validation") for entry in drawn]
 
 
@@ -114,7 +113,7 @@ def open_corpus(data: DataConfig, processor: Processor) -> Corpus:
 def open_readers(
     entry: DatasetConfig, split: str, data: DataConfig, processor: Processor
 ) -> list[RecordReader]:
-    files = find_files(entry, split, cache_folder(data.cache_dir))
+    files = open_shards(entry, split, cache_folder(data.cache_dir))
     return [RecordReader(file, entry, data, processor) for file in files]
 
 
@@ -126,7 +125,7 @@ def _open_parts(
     parts: list[Part] = []
     for reader in open_readers(entry, split, data, processor):
         if entry.max_samples:  # the limit is the dataset's, not each file's
-            remaining = entry.max_samples - sum(part.notes["total"] for part in parts)
+            remaining = entry.max_samples - sum(part.metadata["total"] for part in parts)
             if not remaining:
                 break
             reader.dataset = replace(entry, max_samples=remaining)

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from nemo_mm.config.preference_schema import DIMENSIONS, DpoConfig
-from nemo_mm.data.sample import IGNORED, Ids, Sample
+from nemo_mm.config.preference_schema import DIMENSIONS, PairLimits
+from nemo_mm.data.sample import IGNORE_INDEX, Ids, Sample
 from nemo_mm.errors import DataError
 
 REWARD_TOKENS = [f"<|{name}_reward|>" for name in DIMENSIONS]
 
 
-def truncate_side(prompt: Ids, answer: Ids, limits: DpoConfig) -> tuple[Ids, Ids]:
+def truncate_side(prompt: Ids, answer: Ids, limits: PairLimits) -> tuple[Ids, Ids]:
     prompt = prompt[-(limits.max_prompt_length or len(prompt)) :]
     answer = answer[: limits.max_completion_length]
     if limits.max_length is None:
@@ -27,28 +27,29 @@ def join_sides(sides: list[Sample], shared: int) -> Sample:
     first, second = sides
     start, media = len(first.tokens), len(first.media)
     moved = [
-        slot._replace(medium=slot.medium + media, start=slot.start + start) for slot in second.slots
+        span._replace(media_index=span.media_index + media, start=span.start + start)
+        for span in second.placeholders
     ]
     labels = np.concatenate([first.labels, second.labels[shared:]])
     labels[start] = (
-        labels[start] if shared else IGNORED
+        labels[start] if shared else IGNORE_INDEX
     )  # nothing predicts a sequence's first token
     return Sample(
         np.concatenate([first.tokens, second.tokens[shared:]]),
         labels,
         first.media + ([] if shared else second.media),
-        first.slots + ([] if shared else moved),
+        first.placeholders + ([] if shared else moved),
         answer_starts=(shared, start),
         was_cut=first.was_cut or second.was_cut,
     )
 
 
-def mark_scored_rows(sample: Sample, pooling: str, reward_ids: list[int]) -> Sample:
+def mark_scored_tokens(sample: Sample, pooling: str, reward_ids: list[int]) -> Sample:
     """A reward head reads the rows that have a label after them; a label names the dimension.
 
     One more token is appended, since a sequence's last token is not computed.
     """
-    labels = np.full(len(sample.tokens) + 1, IGNORED)
+    labels = np.full(len(sample.tokens) + 1, IGNORE_INDEX)
     if pooling != "special":
         labels[1 if pooling == "mean" else -1 :] = 0
     for dimension, token in enumerate(reward_ids if pooling == "special" else ()):

@@ -1,29 +1,27 @@
 """Conversation to sample: render, tokenise, expand media, label and cut."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nemo_mm.config.architecture import Architecture
 from nemo_mm.config.data_schema import SourceOptions
 from nemo_mm.config.model_schema import ModelConfig
-from nemo_mm.config.vocabulary import Vocabulary
+from nemo_mm.config.model_spec import ModelSpec, Vocabulary
+from nemo_mm.config.preference_schema import PairLimits
 from nemo_mm.data import pairs
 from nemo_mm.data.conversation import Conversation, LeftOutError
 from nemo_mm.data.media.library import MediaLibrary
-from nemo_mm.data.media_tokens import media_block, media_tokens
-from nemo_mm.data.plugins import import_plugin
-from nemo_mm.data.sample import IGNORED, Ids, Medium, Sample, Slot
+from nemo_mm.data.media.processor import MediaProcessor
+from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, PlaceholderSpan, Sample
 from nemo_mm.data.text import auto_template
 from nemo_mm.data.text.render import Piece, Renderer, Turn, expand_media
-from nemo_mm.data.text.template_choice import choose_template
 from nemo_mm.data.text.templates import CONTENT, Template
 from nemo_mm.data.text.time_tokens import time_tokens
 from nemo_mm.data.text.tokenizer import Tokenizer, add_missing_tokens
-from nemo_mm.data.text.tokenizer_files import load_tokenizer
 from nemo_mm.data.text.truncation import Supervision
+from nemo_mm.utils.code_identity import code_identity
 
 
 class _Tokenised(NamedTuple):
@@ -36,21 +34,25 @@ class Processor:
     """The same object prepares training samples and prompts for generation."""
 
     def __init__(
-        self, model: ModelConfig, architecture: Architecture, pretrained: Any, template: Template
+        self,
+        model: ModelConfig,
+        spec: ModelSpec,
+        media: MediaProcessor,
+        pretrained: Any,
+        template: Template,
     ) -> None:
-        data, lita = model.data, architecture.lita
-        self.settings, self.architecture, self.template = model, architecture, template
-        is_scored_at_tokens = architecture.scores and model.reward.reward_token == "special"
+        data = model.data
+        self.settings, self.spec, self.media, self.template = model, spec, media, template
+        is_scored_at_tokens = spec.scores and model.reward.reward_token == "special"
         extra = [
             *(model.tokenizer.additional_special_tokens or ()),
-            *time_tokens(lita.time_tokens if lita else 0),
+            *time_tokens(media.num_time_tokens),
             *(pairs.REWARD_TOKENS if is_scored_at_tokens else ()),
         ]
-        media = media_tokens(architecture)
-        add_missing_tokens(pretrained, [*media, *template.special_tokens, *extra])
+        add_missing_tokens(pretrained, [*media.special_tokens, *template.special_tokens, *extra])
         markup = [value for value in asdict(template).values() if isinstance(value, str)]
         self.tokenizer = Tokenizer(
-            pretrained, " ".join([*markup, *media, *template.special_tokens]), extra
+            pretrained, " ".join([*markup, *media.special_tokens, *template.special_tokens]), extra
         )
         self.renderer = Renderer(
             template, data.tool_format, data.enable_thinking, data.sep_image_conv_front
@@ -65,41 +67,25 @@ class Processor:
             efficient_eos=template.efficient_eos,
         )
         self._eod_mask_loss, self._extra_tokens = data.eod_mask_loss, extra
-        if tower := architecture.tower:  # refuses blocks that cannot be laid out
-            media_block(architecture, 0, Medium("image", None, 1, *tower.crop_size))
-
-    @classmethod
-    def from_config(cls, model: ModelConfig, architecture: Architecture) -> "Processor":
-        for plugin in model.data.plugins or ():
-            import_plugin(plugin)
-        pretrained = load_tokenizer(model.tokenizer, architecture.tokenizer)
-        return cls(
-            model, architecture, pretrained, choose_template(model, architecture, pretrained)
-        )
+        if spec.tower:  # settings under which no image can be laid out are refused at once
+            media.layout(MediaItem("image", None, 1, *spec.tower.crop_size))
 
     def library(self, folders: SourceOptions, home: Path) -> MediaLibrary:
-        return MediaLibrary(self.settings, self.architecture, folders, home)
+        sampler = self.settings.reward.sample_type if self.spec.scores else None
+        return MediaLibrary(self.settings.data, self.media, folders, home, sampler)
 
     def identity(self) -> dict[str, Any]:
         """All that decides which samples come out."""
-        model, architecture, tower = self.settings, self.architecture, self.architecture.tower
-        limits = ("max_prompt_length", "max_completion_length", "max_length", "truncation_mode")
+        model, spec = self.settings, self.spec
         return {
             "tokenizer": self.tokenizer.fingerprint(),
             "chat_template": self.template.name == "auto"
             and self.tokenizer.pretrained.chat_template,
             "renderer": asdict(self.renderer),
             "supervision": [asdict(self.supervision), self._eod_mask_loss],
-            "media": [architecture.marks, architecture.lita, architecture.audio],
-            "grid": tower
-            and [
-                tower.image_size,
-                tower.patch_dim,
-                tower.class_token_length * tower.keeps_class_token,
-            ],
-            "merged_side": architecture.projector.merged_side,
-            "pairs": [getattr(model.dpo, name) for name in (*limits, "shared_prompts")],
-            "reward": architecture.scores and replace(model.reward, loss_type="btt"),
+            "media": [self.media.layout_key(), code_identity(type(self.media))],
+            "pairs": [getattr(model.pair_limits, option.name) for option in fields(PairLimits)],
+            "reward": spec.scores and replace(model.reward, loss_type="btt"),
         }
 
     def stop_ids(self) -> set[int]:
@@ -110,23 +96,21 @@ class Processor:
     def vocabulary(self, model: ModelConfig) -> Vocabulary:
         turn_tokens = self.template.special_tokens if self.supervision.train_on_prompt else ()
         targets = {
-            *(() if self.architecture.scores else self.stop_ids()),
+            *(() if self.spec.scores else self.stop_ids()),
             *map(self.tokenizer.token_id, [*self._extra_tokens, *turn_tokens]),
         }
         new_targets = sorted(token for token in targets if token >= self.tokenizer.original_size)
         return Vocabulary(
             size=max(
-                self.architecture.decoder.vocab_size,
+                self.spec.decoder.vocab_size,
                 len(self.tokenizer),
                 model.override_vocab_size or 0,
             ),
             multiple=model.make_vocab_size_divisible_by,
-            trained_ids=tuple(new_targets)
-            if "llm" not in self.architecture.trained_parts(model)
-            else (),
+            trained_ids=tuple(new_targets) if "llm" not in self.spec.trained_parts(model) else (),
         )
 
-    def render(self, conversation: Conversation, media: list[Medium]) -> list[Turn]:
+    def render(self, conversation: Conversation, media: list[MediaItem]) -> list[Turn]:
         """The training text. For a pair, the two answers follow as turns without a source."""
         if conversation.compares_videos:
             return self._with_media(self.renderer.render_prompt(conversation), media[:1])
@@ -135,9 +119,9 @@ class Processor:
         prompt, answers = self.renderer.render_pair(conversation)
         return [*self._with_media(prompt, media), *(Turn([], answer) for answer in answers)]
 
-    def sample(self, conversation: Conversation, media: list[Medium]) -> Sample:
+    def sample(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
         if conversation.compares_videos:
-            sides = [self.for_scoring(conversation, [medium]) for medium in media]
+            sides = [self.for_scoring(conversation, [media_item]) for media_item in media]
             return replace(pairs.join_sides(sides, shared=0), ratings=conversation.ratings)
         if self.template.name == "auto" and not conversation.raw:
             single = replace(conversation, response=conversation.response[:1])
@@ -147,22 +131,22 @@ class Processor:
             return replace(self._pair(turns, media), ratings=conversation.ratings)
         whole = self._tokenise(turns)
         tokens, labels, kept = self.supervision.apply(whole.tokens, whole.turns)
-        slots = self._place_media(whole, kept, labels)
+        placeholders = self._place_media(whole, kept, labels)
         if self._eod_mask_loss:
-            labels[1:][tokens[:-1] == self.tokenizer.eos_id] = IGNORED
-        sample = Sample(tokens, labels, media, slots, was_cut=len(kept) < len(whole.tokens))
+            labels[1:][tokens[:-1] == self.tokenizer.eos_id] = IGNORE_INDEX
+        sample = Sample(tokens, labels, media, placeholders, was_cut=len(kept) < len(whole.tokens))
         if not sample.target_count:
             raise LeftOutError(self._too_long("nothing to learn: no answer is left", whole))
         return sample
 
-    def prompt(self, conversation: Conversation, media: list[Medium]) -> Sample:
+    def prompt(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
         """The tokens that generation continues."""
         whole = self._tokenise(self._with_media(self.renderer.render_prompt(conversation), media))
-        labels = np.full_like(whole.tokens, IGNORED)
-        slots = self._place_media(whole, np.arange(len(labels)), labels)
-        return Sample(whole.tokens, labels, media, slots)
+        labels = np.full_like(whole.tokens, IGNORE_INDEX)
+        placeholders = self._place_media(whole, np.arange(len(labels)), labels)
+        return Sample(whole.tokens, labels, media, placeholders)
 
-    def for_scoring(self, conversation: Conversation, media: list[Medium]) -> Sample:
+    def for_scoring(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
         """One input of a reward model: a question with its answer, or with none."""
         if conversation.response:
             twice = replace(conversation, response=conversation.response[:1] * 2)
@@ -177,20 +161,20 @@ class Processor:
 
     def _scored(self, sample: Sample) -> Sample:
         reward_ids = [self.tokenizer.token_id(token) for token in pairs.REWARD_TOKENS]
-        return pairs.mark_scored_rows(sample, self.settings.reward.reward_token, reward_ids)
+        return pairs.mark_scored_tokens(sample, self.settings.reward.reward_token, reward_ids)
 
-    def _pair(self, turns: list[Turn], media: list[Medium]) -> Sample:
+    def _pair(self, turns: list[Turn], media: list[MediaItem]) -> Sample:
         sides, shared = self._sides(turns, media)
-        if self.architecture.scores:
+        if self.spec.scores:
             sides = [self._scored(side) for side in sides]
             shared *= self.settings.reward.reward_token == "last"  # the others read the prompt too
-        return pairs.join_sides(sides, shared=shared * self.settings.dpo.shared_prompts)
+        return pairs.join_sides(sides, shared=shared * self.settings.pair_limits.shared_prompts)
 
-    def _sides(self, turns: list[Turn], media: list[Medium]) -> tuple[list[Sample], int]:
+    def _sides(self, turns: list[Turn], media: list[MediaItem]) -> tuple[list[Sample], int]:
         """Chosen and rejected, each with the prompt; and how many tokens they have in common."""
         whole = self._tokenise(turns[:-2])
         rules = self.supervision
-        limits = self.settings.dpo
+        limits = self.settings.pair_limits
         answers = [
             rules.ended(np.array(self.tokenizer.encode(t.target, continues=True)[0], np.int64))
             for t in turns[-2:]
@@ -206,7 +190,7 @@ class Processor:
         sides = []
         for (kept, answer), original in zip(cut, answers, strict=True):
             tokens = np.append(whole.tokens[kept], answer)
-            labels = np.append(np.full_like(kept, IGNORED), answer)
+            labels = np.append(np.full_like(kept, IGNORE_INDEX), answer)
             was_cut = len(tokens) < len(whole.tokens) + len(original)
             sides.append(
                 Sample(
@@ -217,9 +201,13 @@ class Processor:
                 raise LeftOutError(self._too_long("nothing to learn: no answer is left", whole))
         return sides, len(cut[0][0]) * np.array_equal(cut[0][0], cut[1][0])
 
-    def _with_media(self, turns: list[Turn], media: list[Medium]) -> list[Turn]:
+    def _with_media(self, turns: list[Turn], media: list[MediaItem]) -> list[Turn]:
         blocks = [
-            (m.kind, media_block(self.architecture, number, m)) for number, m in enumerate(media)
+            (
+                item.kind,
+                [piece._replace(media_index=at) for piece in self.media.layout(item).pieces],
+            )
+            for at, item in enumerate(media)
         ]
         return expand_media(turns, blocks) if blocks else turns
 
@@ -229,10 +217,10 @@ class Processor:
         pieces = [piece for side in sides for piece in side]
         ids, bounds = self.tokenizer.encode(pieces)
         compact, repeats = np.array(ids, np.int64), np.ones(len(ids), np.int64)
-        runs = [(p, bounds[at + 1] - 1) for at, p in enumerate(pieces) if p.medium is not None]
+        runs = [(p, bounds[at + 1] - 1) for at, p in enumerate(pieces) if p.media_index is not None]
         for piece, position in runs:
             repeats[position] = piece.repeat
-            if self.template.zero_patch_id and piece.text == self.architecture.marks.patch:
+            if self.template.zero_patch_id and piece.text == self.spec.marks.patch:
                 compact[position] = 0
         moved = [0, *repeats.cumsum().tolist()]
         lengths, first = [], 0
@@ -245,31 +233,30 @@ class Processor:
             [(piece, moved[position]) for piece, position in runs if piece.repeat],
         )
 
-    def _place_media(self, whole: _Tokenised, kept: Ids, labels: Ids) -> list[Slot]:
+    def _place_media(self, whole: _Tokenised, kept: Ids, labels: Ids) -> list[PlaceholderSpan]:
         """Find the media blocks among the kept tokens, and take their labels away."""
-        slots: list[Slot] = []
+        placeholders: list[PlaceholderSpan] = []
         for piece, position in whole.media_runs:
-            assert piece.medium is not None
+            assert piece.media_index is not None
             start, stop = kept.searchsorted([position, position + piece.repeat]).tolist()
             if stop - start < piece.repeat:
                 raise LeftOutError(self._too_long("a media block would be cut", whole))
-            labels[start:stop] = IGNORED
+            labels[start:stop] = IGNORE_INDEX
             if not piece.overwritten:
                 continue
             if (
-                slots
-                and slots[-1].medium == piece.medium
-                and slots[-1].start + slots[-1].length == start
+                placeholders
+                and placeholders[-1].media_index == piece.media_index
+                and placeholders[-1].start + placeholders[-1].length == start
             ):
-                start = slots.pop().start
-            slots.append(Slot(piece.medium, start, stop - start))
-        return slots
+                start = placeholders.pop().start
+            placeholders.append(PlaceholderSpan(piece.media_index, start, stop - start))
+        return placeholders
 
     def _too_long(self, cause: str, whole: _Tokenised) -> str:
         limit = self.supervision.limit - (not self.supervision.proportional)
         if len(whole.tokens) <= limit:
-            dpo = self.settings.dpo
-            return cause + " by the limits in model.dpo" * bool(
-                dpo.max_prompt_length or dpo.max_length
-            )
+            limits = self.settings.pair_limits
+            is_limited = limits.max_prompt_length or limits.max_length
+            return f"{cause} by the limits in model.dpo" if is_limited else cause
         return f"{cause}: {len(whole.tokens)} tokens exceed model.encoder_seq_length={limit}"

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nemo_mm.config.data_schema import DataConfig, DatasetConfig
-from nemo_mm.data import plugins
 from nemo_mm.data.conversation import Conversation, LeftOutError
 from nemo_mm.data.formats import rated_videos
-from nemo_mm.data.formats.converters import BUILT_IN, CONVERTERS
+from nemo_mm.data.formats.converters import CONVERTERS
 from nemo_mm.data.formats.recognise import USUAL_NAMES, column_name, to_conversation
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.sample import Sample
-from nemo_mm.data.sources.source import RecordFile
-from nemo_mm.data.sources.text_files import Row
-from nemo_mm.errors import DataError, look_up
+from nemo_mm.data.sources.base import DataShard, RawRecord
+from nemo_mm.errors import DataError
+from nemo_mm.utils import plugins
+from nemo_mm.utils.code_identity import code_identity
 
 
 class Problem(NamedTuple):
@@ -40,7 +40,7 @@ class Usable(NamedTuple):
 
 
 @dataclass
-class Tally:
+class ReadStats:
     """What was seen on the way through some records."""
 
     repairs: Counter[str] = field(default_factory=Counter)
@@ -52,7 +52,7 @@ class Tally:
 
 class RecordReader:
     def __init__(
-        self, file: RecordFile, dataset: DatasetConfig, data: DataConfig, processor: Processor
+        self, file: DataShard, dataset: DatasetConfig, data: DataConfig, processor: Processor
     ) -> None:
         self.file, self.dataset, self.processor = file, dataset, processor
         self.library = processor.library(dataset, file.home)
@@ -60,8 +60,9 @@ class RecordReader:
             column_name(name): role for role in USUAL_NAMES if (name := getattr(dataset, role))
         }
         self._converter = self._hook = None
-        if dataset.formatting and dataset.formatting not in BUILT_IN:
-            self._converter = look_up(CONVERTERS, dataset.formatting, "model.data.formatting")
+        if dataset.formatting:
+            converter = CONVERTERS.look_up(dataset.formatting, "model.data.formatting")
+            self._converter = converter if dataset.formatting in CONVERTERS.registered else None
         if name := data.pre_tokenization_hook:
             self._hook = plugins.find_function(name, "model.data.pre_tokenization_hook")
 
@@ -76,13 +77,15 @@ class RecordReader:
             "dataset": settings,
             "media": self.library.identity(),
             "processor": self.processor.identity(),
-            "code": plugins.code_identity([self._converter, self._hook]),
+            "code": [
+                code_identity(code) for code in (self.file.source, self._converter, self._hook)
+            ],
         }
 
-    def rows(self) -> Iterator[tuple[int, Row]]:
-        return enumerate(islice(self.file.rows(), self.dataset.max_samples))
+    def records(self) -> Iterator[tuple[int, RawRecord]]:
+        return enumerate(islice(self.file.records(), self.dataset.max_samples))
 
-    def read(self, index: int, row: Row, tally: Tally) -> list[Usable | Problem]:
+    def read(self, index: int, row: RawRecord, stats: ReadStats) -> list[Usable | Problem]:
         """One outcome per record, unless the hook makes several records of it, or none."""
         try:
             if row.error:
@@ -93,7 +96,7 @@ class RecordReader:
         outcomes: list[Usable | Problem] = []
         for record in records:
             try:
-                outcomes += self._convert(record, tally)
+                outcomes += self._convert(record, stats)
             except DataError as error:
                 left_out = isinstance(error, LeftOutError)
                 outcomes.append(Problem(self.file.name, index, row.line, str(error), left_out))
@@ -108,11 +111,11 @@ class RecordReader:
             raise DataError(f"the hook raised {error!r}") from error
         return [] if result is None else result if isinstance(result, list) else [result]
 
-    def _convert(self, record: Any, tally: Tally) -> list[Usable]:
+    def _convert(self, record: Any, stats: ReadStats) -> list[Usable]:
         row = (
             {column_name(str(k)): v for k, v in record.items()} if isinstance(record, dict) else {}
         )
-        tally.columns.update(self.named_columns.keys() & row.keys())
+        stats.columns.update(self.named_columns.keys() & row.keys())
         repairs: Counter[str] = Counter()
         if row.keys() & rated_videos.COLUMNS and not self.dataset.formatting:
             conversation = self._rated_videos(row, repairs)
@@ -125,16 +128,17 @@ class RecordReader:
         usable = []
         if "dropped a tie" not in repairs:
             media = [
-                self.library.describe(*medium, tally.watched) for medium in conversation.media()
+                self.library.describe(*media_item, stats.watched)
+                for media_item in conversation.media()
             ]
             usable = [Usable(conversation, self.processor.sample(conversation, media))]
-        tally.repairs.update(repairs)
-        tally.formats[format_name] += 1
+        stats.repairs.update(repairs)
+        stats.formats[format_name] += 1
         return usable
 
     def _rated_videos(self, row: dict[str, Any], repairs: Counter[str]) -> Conversation:
         model = self.processor.settings
-        if model.objective != "reward":
+        if not self.processor.spec.scores:
             raise DataError("it compares two videos, which needs model.objective=reward")
         conversation = rated_videos.convert(row, model.reward)
         labels = conversation.ratings[0]

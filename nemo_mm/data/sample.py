@@ -7,25 +7,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.integer[Any]]
-IGNORED = -100
+IGNORE_INDEX = -100
 """The label of a token that carries no loss."""
 
 
-class Medium(NamedTuple):
+class MediaItem(NamedTuple):
+    """An image, a video or an audio clip, with the size in which its encoder takes it."""
+
     kind: str
     source: Any
     """A name, bytes, a list of those (a video's frames), or normalised pixels of a stored pack."""
     frames: int
-    """For a sound: the encoder's windows."""
-    height: int
-    """Of the tower's input. For a sound: its samples."""
-    width: int
+    """How many inputs the encoder gets: one image, a video's frames, or windows of audio."""
+    height: int = 0
+    width: int = 0
+    audio_samples: int = 0
 
 
-class Slot(NamedTuple):
+class PlaceholderSpan(NamedTuple):
     """Positions whose embeddings are overwritten by the next features of a medium."""
 
-    medium: int
+    media_index: int
     start: int
     length: int
 
@@ -35,8 +37,8 @@ class Sample:
     tokens: Ids
     labels: Ids
     """In line with `tokens`: label i is predicted from the tokens before i."""
-    media: list[Medium] = field(default_factory=list)
-    slots: list[Slot] = field(default_factory=list)
+    media: list[MediaItem] = field(default_factory=list)
+    placeholders: list[PlaceholderSpan] = field(default_factory=list)
     answer_starts: tuple[int, ...] = ()
     """For a pair, stored as shared prompt, chosen, rejected: where each side's own tokens start."""
     was_cut: bool = False
@@ -58,8 +60,8 @@ class Sample:
 
     @property
     def target_count(self) -> int:
-        return int(np.count_nonzero(self.labels[1:] != IGNORED))
+        return int(np.count_nonzero(self.labels[1:] != IGNORE_INDEX))
 
     @property
     def frames(self) -> int:
-        return sum(medium.frames for medium in self.media)
+        return sum(media_item.frames for media_item in self.media)

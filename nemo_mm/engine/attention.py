@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
@@ -17,6 +18,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from nemo_mm.engine.compiling import compiled_on_gpus
+from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.key_value_cache import KeyValueCache
 
 
@@ -26,12 +28,32 @@ class Segments(PackedSeqParams):
 
     query_lengths: list[int] = field(default_factory=list)
     key_lengths: list[int] = field(default_factory=list)
-    key_rows: Tensor | None = None
+    kv_indices: Tensor | None = None
     rotation: Tensor | None = None
     """Cosines and sines [2, T, 1, half the rotating width]. Megatron makes them in each layer."""
     cache: KeyValueCache | None = None
-    batch: Any = None
-    """The `DeviceBatch`. This way it reaches a layer that is recomputed, too."""
+    batch: DeviceBatch | None = None
+    """Passed on here, it reaches a layer that is recomputed too."""
+
+    @classmethod
+    def of(cls, batch: DeviceBatch, rotation: Tensor | None = None) -> "Segments":
+        host = batch.host
+        queries = np.diff(host.cu_seqlens_q).tolist()
+        keys = np.diff(host.cu_seqlens_kv).tolist()
+        cu_seqlens_q = batch.put(host.cu_seqlens_q)
+        return cls(
+            cu_seqlens_q=cu_seqlens_q,
+            # Equal bounds need only one copy.
+            cu_seqlens_kv=cu_seqlens_q if queries == keys else batch.put(host.cu_seqlens_kv),
+            max_seqlen_q=max(queries),
+            max_seqlen_kv=max(keys),
+            query_lengths=queries,
+            key_lengths=keys,
+            kv_indices=None if host.kv_indices is None else batch.put(host.kv_indices),
+            rotation=rotation,
+            cache=batch.cache,
+            batch=batch,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +96,8 @@ class PackedAttention(torch.nn.Module):
         value = value.contiguous()  # as a view it would keep the unrotated queries and keys alive
         if segments.cache is not None:
             key, value = segments.cache.extend(self.layer_number, key, value)
-        if segments.key_rows is not None:
-            key, value = (x.index_select(0, segments.key_rows) for x in (key, value))  # [K, G, D]
+        if segments.kv_indices is not None:
+            key, value = (x.index_select(0, segments.kv_indices) for x in (key, value))  # [K, G, D]
         return self._attend(query, key, value, segments).reshape(len(query), 1, -1)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
@@ -91,7 +113,7 @@ class PackedAttention(torch.nn.Module):
             return flash_attention(query, key, value, segments, self.settings)
         with (
             tensor_parallel.get_cuda_rng_tracker().fork()
-            if self._forks_generator
+            if self._forks_generator and self.training
             else nullcontext()
         ):
             return plain_attention(

@@ -1,6 +1,5 @@
 """Small functions that a GPU runs as one kernel. On a CPU, compiling costs more than it gains."""
 
-import os
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, TypeVar, cast
@@ -19,8 +18,8 @@ def compiled_on_gpus(function: Function) -> Function:
 
     @wraps(function)
     def run(*arguments: Any) -> Any:
-        is_off = arguments[0].is_cpu or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
-        if is_off or len(arguments[0]) < 2:  # Dynamo makes graphs of their own for 0 and 1 rows
+        # Dynamo would make graphs of their own for 0 and 1 tokens.
+        if arguments[0].is_cpu or len(arguments[0]) < 2:
             return function(*arguments)
         plain = [value.detach() if torch.is_tensor(value) else value for value in arguments]
         for tensor in filter(torch.is_tensor, plain):

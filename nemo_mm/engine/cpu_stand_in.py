@@ -1,7 +1,7 @@
 """Run Megatron without a GPU: its modules get a `torch` in which "cuda" means the CPU.
 
 Other code keeps the real `torch`. Three tensor methods cannot be swapped per module, so they are
-replaced for the process, and act differently only for callers inside Megatron.
+replaced on the class, and act differently only for callers inside Megatron.
 """
 
 import importlib
@@ -13,6 +13,8 @@ from types import ModuleType
 from typing import Any
 
 import torch
+
+from nemo_mm.utils.patching import Patches
 
 DEVICE = torch.device("cpu")
 FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
@@ -63,7 +65,9 @@ def _redirected(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
     return create
 
 
-def _for_callers_in(package: str, name: str, replacement: Callable[..., Any]) -> None:
+def _for_callers_in(
+    patches: Patches, package: str, name: str, replacement: Callable[..., Any]
+) -> None:
     original = getattr(torch.Tensor, name)
 
     def method(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
@@ -71,7 +75,7 @@ def _for_callers_in(package: str, name: str, replacement: Callable[..., Any]) ->
         chosen = replacement if caller.startswith(package) else original
         return chosen(tensor, *arguments, **options)
 
-    setattr(torch.Tensor, name, method)
+    patches.set(torch.Tensor, name, method)
 
 
 def _matmul(left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -113,10 +117,13 @@ def import_megatron() -> None:
         importlib.import_module(f"megatron.core.{package}")
 
 
-@cache
-def install() -> None:
+def install(patches: Patches) -> None:
+    """Put the stand-in in place until `patches` is closed."""
     import_megatron()
+    if isinstance(sys.modules["megatron.core.utils"].torch, _Patched):
+        return  # an enclosing run has installed it
     cuda: dict[str, Any] = {
+        "is_available": lambda: False,
         "current_device": lambda: DEVICE,
         "get_rng_state": lambda *_, **__: torch.get_rng_state(),
         "set_rng_state": lambda state, *_, **__: torch.set_rng_state(state),
@@ -130,28 +137,44 @@ def install() -> None:
     stand_in = _Patched(torch, names | {"matmul": _matmul})
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
-            vars(module)["torch"] = stand_in
-    vars(sys.modules["megatron.core.tensor_parallel.mappings"])["torch"] = _Patched(
-        stand_in, {"distributed": _Patched(torch.distributed, {"all_gather": _gather_unequal})}
+            patches.set(module, "torch", stand_in)
+    _replace_special_cases(patches, stand_in)
+
+
+def _replace_special_cases(patches: Patches, stand_in: Any) -> None:
+    def module(name: str) -> ModuleType:
+        return sys.modules[f"megatron.core.{name}"]
+
+    distributed = _Patched(torch.distributed, {"all_gather": _gather_unequal})
+    patches.set(
+        module("tensor_parallel.mappings"),
+        "torch",
+        _Patched(stand_in, {"distributed": distributed}),
     )
-    buffers = vars(sys.modules["megatron.core.distributed.param_and_grad_buffer"])
+    buffers = module("distributed.param_and_grad_buffer")
     for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
-        buffers[name] = _unless_alone(buffers[name])
+        patches.set(buffers, name, _unless_alone(getattr(buffers, name)))
     # These two reach past `torch.cuda`, to the device's generator.
-    vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
-        _get_cuda_rng_state=cuda["get_rng_state"], _set_cuda_rng_state=cuda["set_rng_state"]
+    patches.set(
+        module("tensor_parallel.random"), "_get_cuda_rng_state", stand_in.cuda.get_rng_state
+    )
+    patches.set(
+        module("tensor_parallel.random"), "_set_cuda_rng_state", stand_in.cuda.set_rng_state
     )
     # It converts CUDA tensors only, and all-to-all refuses a tensor for its split sizes.
-    vars(sys.modules["megatron.core.transformer.moe.token_dispatcher"]).update(
-        maybe_move_tensor_to_cpu=lambda value, as_numpy=False, **_: (
+    patches.set(
+        module("transformer.moe.token_dispatcher"),
+        "maybe_move_tensor_to_cpu",
+        lambda value, as_numpy=False, **_: (
             value.numpy() if as_numpy and torch.is_tensor(value) else value
-        )
+        ),
     )
-    _for_callers_in("megatron.core", "cuda", lambda tensor, *_, **__: tensor)
-    _for_callers_in("megatron.core.tensor_parallel.layers", "matmul", _matmul)
+    _for_callers_in(patches, "megatron.core", "cuda", lambda tensor, *_, **__: tensor)
+    _for_callers_in(patches, "megatron.core.tensor_parallel.layers", "matmul", _matmul)
     # The optimizer sorts parameters by names such as `torch.cuda.FloatTensor`.
     _for_callers_in(
-        "megatron.core.optimizer", "type", lambda t: t.type().replace("torch.", "torch.cuda.")
+        patches,
+        "megatron.core.optimizer",
+        "type",
+        lambda t: t.type().replace("torch.", "torch.cuda."),
     )
-    # Megatron compiles small functions, which takes a CPU a minute and gains it nothing.
-    torch.compiler.set_stance("force_eager")

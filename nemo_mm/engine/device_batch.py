@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_mm.data.batches.micro_batch import MicroBatch
-from nemo_mm.engine.attention import Segments
 from nemo_mm.engine.key_value_cache import KeyValueCache
 
 
@@ -18,40 +17,24 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class DeviceBatch:
-    """Each stage moves only the arrays that it asks for."""
+    """Each pipeline stage moves only the arrays that it asks for."""
 
     host: MicroBatch
     device: torch.device
     cache: KeyValueCache | None = None
-    wants: str = "log_probs"
-    """Of the output layer: `log_probs`, `statistics` beside them, or whole rows of `logits`."""
-    weight: int = 0
-    """Its share of the step's divisor, in trained tokens or pairs."""
+    outputs: frozenset[str] = frozenset({"log_probs"})
+    """The fields of `HeadOutput` to compute."""
+    num_loss_items: int = 0
+    """Its share of the step's divisor, such as its trained tokens or its pairs."""
+    reference_log_probs: Tensor | None = None
+    """[sequences], on the last stage, for an objective that has a reference model."""
     tower_output: dict[int, Tensor] | None = None
-    """If given, a frozen tower's output for each medium is kept here, and used from here."""
-    balance_losses: dict[int, Tensor] = field(default_factory=dict)
-    """Of each layer with experts."""
+    """If given, a frozen tower's output for each media item is kept here, and used from here."""
+    aux_losses: dict[int, Tensor] = field(default_factory=dict)
+    """The load-balancing loss of each layer with experts."""
 
     def put(self, array: NDArray[Any]) -> Tensor:
+        """Copy an array to the device."""
         return to_device(torch.from_numpy(np.require(array, requirements=["C", "W"])), self.device)
-
-    def segments(self, rotation: Tensor | None = None) -> Segments:
-        host = self.host
-        queries = np.diff(host.query_bounds).tolist()
-        keys = np.diff(host.key_bounds).tolist()
-        query_bounds = self.put(host.query_bounds)
-        return Segments(
-            cu_seqlens_q=query_bounds,
-            # Equal bounds need only one copy.
-            cu_seqlens_kv=query_bounds if queries == keys else self.put(host.key_bounds),
-            max_seqlen_q=max(queries),
-            max_seqlen_kv=max(keys),
-            query_lengths=queries,
-            key_lengths=keys,
-            key_rows=None if host.key_rows is None else self.put(host.key_rows),
-            rotation=rotation,
-            cache=self.cache,
-            batch=self,
-        )

@@ -9,10 +9,10 @@ import torch
 
 from nemo_mm import __version__
 from nemo_mm.config.schema import Config
-from nemo_mm.data.workers import usable_cpus
 from nemo_mm.engine.machine import inspect_machine, is_installed
 from nemo_mm.engine.ranks import Ranks
-from nemo_mm.files import cache_folder
+from nemo_mm.utils.files import cache_folder
+from nemo_mm.utils.workers import usable_cpus
 
 _PACKAGES = (
     "torch",

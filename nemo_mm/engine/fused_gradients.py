@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
+from nemo_mm.utils.patching import Patches
+
 
 def add_weight_gradient(inputs: Tensor, upstream: Tensor, total: Tensor) -> None:
     """`inputs` [..., in] and `upstream` [..., out] are added to `total` [out, in]."""
@@ -71,10 +73,9 @@ class _LookUp(torch.autograd.Function):
         return gradient.for_autograd(), None
 
 
-def install() -> None:
+def install(patches: Patches) -> None:
     """Megatron's linear layers know Apex's kernel only, so ours takes its name."""
     if not layers._grad_accum_fusion_available:
-        layers._grad_accum_fusion_available = True
-        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
-            wgrad_gemm_accum_fp32=add_weight_gradient
-        )
+        kernels = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
+        patches.set(layers, "_grad_accum_fusion_available", True)
+        patches.set(layers, "fused_weight_gradient_mlp_cuda", kernels)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.sample import Sample
-from nemo_mm.engine.attention import AttentionSettings, PackedAttention, rotate
+from nemo_mm.engine.attention import AttentionSettings, PackedAttention, Segments, rotate
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.fused_gradients import add_weight_gradient
 from nemo_mm.engine.grouped_experts import grouped_linear
@@ -150,5 +150,5 @@ def attention_error(settings: AttentionSettings, config: Any, device: torch.devi
 
 def _run(attention: PackedAttention, inputs: list[Tensor], batch: DeviceBatch) -> list[Tensor]:
     leaves = [tensor.clone().requires_grad_() for tensor in inputs[:3]]
-    output = attention(*leaves, None, packed_seq_params=batch.segments())
+    output = attention(*leaves, None, packed_seq_params=Segments.of(batch))
     return [output.detach(), *torch.autograd.grad(output, leaves, inputs[3].flatten(2))]

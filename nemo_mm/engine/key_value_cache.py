@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 class KeyValueCache:
-    """The keys and values of all rows so far, per layer. A batch's `key_rows` point into them."""
+    """The keys and values of all rows so far, per layer. A batch's `kv_indices` point into them."""
 
     def __init__(self) -> None:
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}

@@ -14,14 +14,13 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
-from nemo_mm.config.architecture import Architecture
-from nemo_mm.config.decoder_shape import DecoderShape
-from nemo_mm.config.layout import Layout
 from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import DecoderSpec, ModelSpec
 from nemo_mm.engine import workarounds
 from nemo_mm.engine.attention import AttentionSettings, PackedAttention
 from nemo_mm.engine.grouped_experts import GroupedExperts
 from nemo_mm.engine.machine import Machine
+from nemo_mm.engine.parallel_dims import ParallelDims
 
 log = logging.getLogger(__name__)
 
@@ -48,17 +47,17 @@ class Norm(torch.nn.Module):
 
 
 def block_spec(
-    architecture: Architecture,
+    spec: ModelSpec,
     layers: int,
     attention: AttentionSettings,
     config: TransformerConfig,
     machine: Machine,
 ) -> TransformerBlockSubmodules:
-    shape, norm = architecture.decoder, Norm
+    shape, norm = spec.decoder, Norm
     if machine.transformer_engine:
         from megatron.core.extensions.transformer_engine import TENorm as norm  # type: ignore[no-redef]
     # An adapter needs the output of the norm, which TE's spec fuses into the next linear layer.
-    if machine.transformer_engine and not architecture.lora:
+    if machine.transformer_engine and not spec.lora:
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
             num_experts=shape.num_moe_experts,
             moe_grouped_gemm=config.moe_grouped_gemm,
@@ -79,14 +78,18 @@ def block_spec(
 
 
 def megatron_config(
-    shape: DecoderShape, model: ModelConfig, layout: Layout, layers: Sequence[int], machine: Machine
+    shape: DecoderSpec,
+    model: ModelConfig,
+    dims: ParallelDims,
+    layers: Sequence[int],
+    machine: Machine,
 ) -> TransformerConfig:
     """`layers` holds the number of layers in each pipeline chunk."""
     return TransformerConfig(
         **_shape_options(shape),
-        **_layout_options(layout, layers),
+        **_layout_options(dims, layers),
         **_recompute_options(model, machine),
-        **_speed_options(shape, model, layout, machine),
+        **_speed_options(shape, model, dims, machine),
         **model.fp8_options(),
         hidden_dropout=model.hidden_dropout,
         attention_dropout=model.attention_dropout,
@@ -105,7 +108,7 @@ def _reduce_gradients(models: list[Any], num_tokens: Tensor, **options: Any) -> 
     finalize_model_grads(models, None, **options)
 
 
-def _shape_options(shape: DecoderShape) -> dict[str, Any]:
+def _shape_options(shape: DecoderSpec) -> dict[str, Any]:
     same = (
         "num_layers",
         "hidden_size",
@@ -129,19 +132,19 @@ def _shape_options(shape: DecoderShape) -> dict[str, Any]:
     }
 
 
-def _layout_options(layout: Layout, layers: Sequence[int]) -> dict[str, Any]:
+def _layout_options(dims: ParallelDims, layers: Sequence[int]) -> dict[str, Any]:
     stages = [["decoder"] * count for count in layers]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
     return {
-        "tensor_model_parallel_size": layout.tensor,
-        "expert_model_parallel_size": layout.expert,
-        "sequence_parallel": layout.sequence_parallel,
-        "pipeline_model_parallel_size": layout.pipeline,
-        "virtual_pipeline_model_parallel_size": layout.chunks if layout.chunks > 1 else None,
-        "pipeline_model_parallel_layout": stages if layout.pipeline > 1 else None,
+        "tensor_model_parallel_size": dims.tp,
+        "expert_model_parallel_size": dims.ep,
+        "sequence_parallel": dims.sequence_parallel,
+        "pipeline_model_parallel_size": dims.pp,
+        "virtual_pipeline_model_parallel_size": dims.vpp if dims.vpp > 1 else None,
+        "pipeline_model_parallel_layout": stages if dims.pp > 1 else None,
         # Groups of this size always work, as the plan gives a multiple of it.
-        "microbatch_group_size_per_vp_stage": layout.pipeline,
+        "microbatch_group_size_per_vp_stage": dims.pp,
         "variable_seq_lengths": True,
         "moe_token_dispatcher_type": "alltoall",  # variable lengths demand it of dense models too
         "batch_p2p_comm": False,
@@ -166,7 +169,7 @@ def _recompute_options(model: ModelConfig, machine: Machine) -> dict[str, Any]:
 
 
 def _speed_options(
-    shape: DecoderShape, model: ModelConfig, layout: Layout, machine: Machine
+    shape: DecoderSpec, model: ModelConfig, dims: ParallelDims, machine: Machine
 ) -> dict[str, Any]:
     fusion = model.gradient_accumulation_fusion
     can_fuse = shape.gated and (model.compile_kernels or not machine.on_gpu)  # Triton needs gcc
@@ -176,5 +179,5 @@ def _speed_options(
         "bias_activation_fusion": can_fuse and not (shape.num_moe_experts and shape.bias),
         "bias_dropout_fusion": machine.on_gpu and bool(shape.bias or model.hidden_dropout),
         "gradient_accumulation_fusion": machine.on_gpu if fusion == "auto" else fusion,
-        "moe_grouped_gemm": model.moe_grouped_gemm and layout.can_group_experts(shape),
+        "moe_grouped_gemm": model.moe_grouped_gemm and dims.can_group_experts(shape),
     }

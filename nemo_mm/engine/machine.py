@@ -14,6 +14,7 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.schema import TrainerConfig
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import ConfigError, first_line
+from nemo_mm.utils.patching import hide_package
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ class Machine:
     transformer_engine: bool = False
     attention: str = "sdpa"
     """`te`, `flash` or `sdpa`."""
+    compiles: bool = True
+    """Whether a GPU runs the small functions that `torch.compile` fuses."""
     grouped_mm: bool = True
     """Whether torch's grouped product serves this device and precision without waiting for it."""
 
@@ -58,7 +61,6 @@ def is_installed(module: str) -> bool:
 
 def gpu_count(trainer: TrainerConfig) -> int:
     if trainer.accelerator == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
         return 0
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if trainer.accelerator == "gpu" and not count:
@@ -76,15 +78,16 @@ def inspect_machine(
     device = _device(gpu_count(trainer), ranks)
     capability = _capability(device)
     on_gpu = capability != _NO_GPU
-    if not (on_gpu and model.compile_kernels):
-        # Unlike `set_stance`, this also spares Megatron's decorators the import of the compiler.
+    if not (on_gpu or torch.cuda.device_count()):
+        # This spares Megatron's decorators the import of the compiler. They stay uncompiled for
+        # good, so it is done only where no later run in this process can have a GPU.
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
     uses_te = on_gpu and model.transformer_engine is not False and _import_te(model)
     # Megatron imports these wherever they are installed, and survives only an ImportError.
     if not uses_te:
-        _hide("transformer_engine")
+        hide_package("transformer_engine")
     if not on_gpu:
-        _hide("apex")
+        hide_package("apex")
     dtype = _DTYPES[(trainer.precision or ("bf16" if on_gpu else "32")).partition("-")[0]]
     _check_requests(model, on_gpu, capability, dtype, uses_te)
     attention = "sdpa"
@@ -96,6 +99,7 @@ def inspect_machine(
         dtype=dtype,
         transformer_engine=uses_te,
         attention=attention,
+        compiles=model.compile_kernels,
         grouped_mm=not on_gpu or (dtype == torch.bfloat16 and capability[0] in (9, 10)),
     )
 
@@ -119,7 +123,14 @@ def _import_te(model: ModelConfig) -> bool:
         return False
     try:
         importlib.import_module("transformer_engine.pytorch")
+        extension = sys.modules.get("megatron.core.extensions.transformer_engine")
+        if extension and not extension.HAVE_TE:
+            raise ImportError(
+                "an earlier call has loaded Megatron without it; import transformer_engine.pytorch "
+                "at the top of your script"
+            )
     except Exception as error:  # an incomplete build raises almost anything
+        sys.modules.pop("transformer_engine", None)  # so that it can be hidden from Megatron
         problem = f"Transformer Engine is installed, but cannot be imported ({first_line(error)})."
         if model.transformer_engine is True or model.fp8:
             raise ConfigError(
@@ -128,13 +139,6 @@ def _import_te(model: ModelConfig) -> bool:
         log.warning("%s Using torch's layers instead.", problem)
         return False
     return True
-
-
-def _hide(package: str) -> None:
-    """Make every later import of the package, or of a part of it, raise ImportError."""
-    for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
-        del sys.modules[name]
-    sys.modules[package] = None  # type: ignore[assignment]
 
 
 def _device(gpus: int, ranks: Ranks) -> torch.device:

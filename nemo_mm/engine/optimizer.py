@@ -73,7 +73,7 @@ class Optimizer:
         self._megatron.prepare_grads()
         gradients: list[Any] = [
             states["param"].grad
-            for parameter, _, states in self._stretches()
+            for parameter, _, states in self._flat_ranges()
             if not self._placements[parameter].is_copy
         ]
         if not gradients:
@@ -109,7 +109,7 @@ class Optimizer:
         """This rank's own stretch of the master weights and of Adam's moments, as views."""
         return [
             shard
-            for parameter, start, states in self._stretches()
+            for parameter, start, states in self._flat_ranges()
             if with_copies or not self._placements[parameter].is_copy
             for name, prefix in _PREFIXES.items()
             for shard in self._placements[parameter].shards(states[name], start, prefix)
@@ -128,7 +128,7 @@ class Optimizer:
         if self._scaler and counters["loss_scaler"]:
             self._scaler.load_state_dict(counters["loss_scaler"])
 
-    def _stretches(self) -> Iterator[tuple[Tensor, int, dict[str, Tensor]]]:
+    def _flat_ranges(self) -> Iterator[tuple[Tensor, int, dict[str, Tensor]]]:
         for part in self._parts:
             for parameter in part.model_param_group_index_map:
                 start = part._get_model_param_range_map(parameter)["param"].start

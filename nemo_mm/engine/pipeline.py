@@ -13,9 +13,10 @@ from nemo_mm.config.model_schema import OptimizerConfig
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
 from nemo_mm.engine import fp8
 from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.head_output import HeadOutput
 
 Report = TypeVar("Report")
-LossFunction = Callable[[Any, DeviceBatch], tuple[Tensor, Report]]
+LossFunction = Callable[[HeadOutput, DeviceBatch], tuple[Tensor, Report]]
 """From the head's output: the summed loss, and a report."""
 
 
@@ -61,7 +62,7 @@ def run_schedule(
     if not fp8.has_delayed_scales(config):
         return _run_schedule(models, micro_batches, loss_function, train)
     if not getattr(config, "has_seen_values", False):  # in a new run, and after each resume
-        _run_schedule(models, micro_batches, lambda output, _: (output.sum(), None), train=False)
+        _run_schedule(models, micro_batches, _without_loss(lambda *_: None), train=False)
         fp8.update_delayed_scales()
         config.has_seen_values = True
     reports = _run_schedule(models, micro_batches, loss_function, train)
@@ -83,7 +84,7 @@ def _run_schedule(
 
         def finish(output: Any) -> tuple[Tensor, Tensor, Report]:
             loss, report = loss_function(output, batch)
-            return loss, torch.tensor(batch.weight, dtype=torch.int), report
+            return loss, torch.tensor(batch.num_loss_items, dtype=torch.int), report
 
         return model(batch), finish
 
@@ -126,12 +127,11 @@ def _incoming_shapes(
 def run_forward(
     models: Sequence[Any],
     micro_batches: Sequence[DeviceBatch],
-    read: Callable[[Tensor, DeviceBatch], Report],
+    read: Callable[[HeadOutput, DeviceBatch], Report],
 ) -> list[Report]:
-    """Without gradients or dropout."""
-    return run_schedule(
-        models,
-        micro_batches,
-        lambda output, batch: (output.new_zeros(()), read(output, batch)),
-        train=False,
-    )
+    """Run without gradients or dropout. The last stage returns what `read` makes of each output."""
+    return run_schedule(models, micro_batches, _without_loss(read), train=False)
+
+
+def _without_loss(read: Callable[[HeadOutput, DeviceBatch], Report]) -> LossFunction[Report]:
+    return lambda output, batch: (torch.zeros((), device=batch.device), read(output, batch))

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from nemo_mm.config.schema import TrainerConfig
-from nemo_mm.data.workers import usable_cpus
 from nemo_mm.errors import ConfigError
+from nemo_mm.utils.workers import usable_cpus
 
 
 @dataclass(frozen=True, kw_only=True)

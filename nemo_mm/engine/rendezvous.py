@@ -1,5 +1,6 @@
 """The ranks meet at one address, before any process group exists, and say who is missing."""
 
+import itertools
 import json
 import os
 import resource
@@ -18,6 +19,11 @@ import torch.distributed as dist
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import JobError, first_line
 
+_MEETINGS = itertools.count()
+# The connection serves all runs of a launched job. If rank 0 closed its server between two of
+# them, a quicker rank could reach the old one just before it went.
+_STORES: dict[tuple[str, int], dist.TCPStore] = {}
+
 
 class Rendezvous:
     """It connects at its first use, so that mistakes found before then need no other rank."""
@@ -32,19 +38,26 @@ class Rendezvous:
             return dist.HashStore()
         _raise_open_file_limit()
         serves = ranks.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        patience = timedelta(seconds=self._seconds)
+        # torchrun's store outlives a run and a restart of the workers, and with it their old keys.
+        meeting = f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/run{next(_MEETINGS)}"
         try:
-            server = dist.TCPStore(
-                ranks.address, ranks.port, None, serves, patience, wait_for_workers=False
-            )
+            return self._connect(meeting, serves)
         except dist.DistError as error:
             raise JobError(
                 f"Rank {ranks.rank} of {ranks.size} cannot {'listen on' if serves else 'reach'} "
                 f"{ranks.address}:{ranks.port} ({first_line(error)}). Set MASTER_ADDR and "
                 "MASTER_PORT alike on all nodes."
             ) from error
-        # torchrun's store outlives a restart of the workers, and with it their old keys.
-        return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
+
+    def _connect(self, meeting: str, serves: bool) -> dist.Store:
+        ranks, patience = self._ranks, timedelta(seconds=self._seconds)
+        if (address := (ranks.address, ranks.port)) not in _STORES:
+            # As a multi-tenant store, it shares the port with one that the user's script has opened.
+            _STORES[address] = dist.TCPStore(
+                *address, None, serves, patience, wait_for_workers=False, multi_tenant=True
+            )
+        _STORES[address].set_timeout(patience)
+        return dist.PrefixStore(meeting, _STORES[address])
 
     def all_gather(self, topic: str, value: Any) -> list[Any]:
         """Return every rank's value, which must be JSON, once all have given theirs."""

@@ -12,46 +12,66 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from nemo_mm.config.layout import Layout
 from nemo_mm.config.schema import TrainerConfig
-from nemo_mm.engine import cpu_stand_in, fused_gradients, workarounds
+from nemo_mm.engine.default_group import start_default_group
+from nemo_mm.engine.device_setup import set_up_device
 from nemo_mm.engine.machine import Machine, too_few_gpus
+from nemo_mm.engine.mesh import MeshPosition
+from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.engine.rendezvous import Rendezvous
-from nemo_mm.errors import UserError
+from nemo_mm.errors import JobError, UserError
+from nemo_mm.utils.patching import Patches
 
 T = TypeVar("T")
 _GRACE_SECONDS = 30
 
 
-class Runtime:
+class Runtime(MeshPosition):
+    """A context in which this process is one rank of a job."""
+
     def __init__(
         self,
         ranks: Ranks,
-        layout: Layout,
+        dims: ParallelDims,
         machine: Machine,
         trainer: TrainerConfig,
         rendezvous: Rendezvous | None = None,
     ) -> None:
         """`rendezvous` is the one through which the ranks have met already, if they have."""
-        self.ranks, self.layout, self.machine = ranks, layout, machine
+        if parallel_state.is_initialized():
+            raise JobError("A run is under way in this process. Start the next one after its end.")
+        super().__init__(machine, dims)
+        self.ranks = ranks
+        rendezvous = rendezvous or Rendezvous(ranks, trainer.startup_timeout_seconds)
+        with Patches() as patches:
+            set_up_device(machine, patches)
+            if not machine.on_gpu and "OMP_NUM_THREADS" not in os.environ:
+                patches.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(ranks.own_cpus())
+            rendezvous.choose_gloo_interface()
+            _check_own_gpu(machine, ranks, rendezvous)
+            self.store = rendezvous.store
+            self._start_groups(trainer, patches)
+            self._patches = patches.pop_all()
+        self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
+        self.pp_rank = parallel_state.get_pipeline_model_parallel_rank()
+        self.dp_rank = parallel_state.get_data_parallel_rank()
+        self.expert_dp_rank = parallel_state.get_expert_data_parallel_rank()
+        self.seed(0, 0)
+
+    def _start_groups(self, trainer: TrainerConfig, patches: Patches) -> None:
+        dims = self.dims
         # The watchdog ends a stuck job first, with a better message than a backend's.
         timeout = timedelta(seconds=trainer.timeout_seconds + _GRACE_SECONDS)
-        _set_up_device(machine, ranks)
-        workarounds.install()
-        rendezvous = rendezvous or Rendezvous(ranks, trainer.startup_timeout_seconds)
-        rendezvous.choose_gloo_interface()
-        _check_own_gpu(machine, ranks, rendezvous)
-        self.store = rendezvous.store
-        backend = "nccl" if machine.on_gpu else "gloo"
-        dist.init_process_group(
-            backend, store=self.store, rank=ranks.rank, world_size=ranks.size, timeout=timeout
-        )
+        backend = "nccl" if self.machine.on_gpu else "gloo"
+        start_default_group(backend, self.store, self.ranks, timeout, patches)
+        patches.callback(parallel_state.destroy_model_parallel)
         parallel_state.initialize_model_parallel(
-            layout.tensor,
-            layout.pipeline,
-            layout.chunks if layout.chunks > 1 else None,
-            expert_model_parallel_size=layout.expert,
+            dims.tp,
+            dims.pp,
+            dims.vpp if dims.vpp > 1 else None,
+            expert_model_parallel_size=dims.ep,
             distributed_timeout_minutes=timeout.total_seconds() / 60,
             create_gloo_process_groups=False,  # they serve Megatron's own save, which we do not use
         )
@@ -60,30 +80,23 @@ class Runtime:
         patience = max(timeout, timedelta(seconds=trainer.startup_timeout_seconds + _GRACE_SECONDS))
         self._control: Any = dist.new_group(backend="gloo", timeout=patience)
         self.checkpoint_group = dist.new_group(backend="gloo", timeout=patience)
-        self.tensor_rank: int = parallel_state.get_tensor_model_parallel_rank()
-        self.pipeline_rank: int = parallel_state.get_pipeline_model_parallel_rank()
-        self.data_rank: int = parallel_state.get_data_parallel_rank()
-        self.expert_data_rank: int = parallel_state.get_expert_data_parallel_rank()
-        self.seed(0, 0)
 
     def __enter__(self) -> "Runtime":
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        # After an error the ranks may be out of step, and taking NCCL's groups down could hang.
-        if error is None or (isinstance(error, UserError) and not self.machine.on_gpu):
-            self.close()
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        self._patches.__exit__(kind, error, trace)
 
     @property
-    def is_leader(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.ranks.rank == 0
 
     def seed(self, seed: int, step: int) -> None:
         """Dropout follows from the seed and the step, so a checkpoint needs no generator state."""
-        entropy = np.random.SeedSequence([seed, step, self.pipeline_rank, self.data_rank])
+        entropy = np.random.SeedSequence([seed, step, self.pp_rank, self.dp_rank])
         tensor_parallel.model_parallel_cuda_manual_seed(int(entropy.generate_state(1)[0]))
 
-    def largest(self, values: Sequence[float]) -> list[float]:
+    def all_reduce_max(self, values: Sequence[float]) -> list[float]:
         """All-reduce the maximum of each value, between the hosts."""
         peaks = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(peaks, dist.ReduceOp.MAX, group=self._control)
@@ -99,18 +112,18 @@ class Runtime:
         dist.broadcast_object_list(values, source, group=self._control)
         return values[0]
 
-    def add_up(self, values: Tensor) -> Tensor:
+    def all_reduce_sum(self, values: Tensor) -> Tensor:
         """All-reduce the sum over all ranks, in place. The host does not wait for a GPU."""
         dist.all_reduce(values)
         return values
 
-    def add_up_side_by_side(self, values: Tensor) -> Tensor:
+    def dp_all_reduce(self, values: Tensor) -> Tensor:
         """On the device, over the data-parallel ranks of this stage."""
         dist.all_reduce(values, group=parallel_state.get_data_parallel_group())
         return values
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def raise_on_all_ranks(self) -> Iterator[None]:
         """A mistake that one rank finds is raised on all. The block must hold no collective."""
         mistake = None
         try:
@@ -120,23 +133,6 @@ class Runtime:
         for found in self.gather(mistake):
             if found is not None:
                 raise found
-
-    def close(self) -> None:
-        parallel_state.destroy_model_parallel()
-        dist.destroy_process_group()
-
-
-def _set_up_device(machine: Machine, ranks: Ranks) -> None:
-    if machine.on_gpu:
-        torch.cuda.set_device(machine.device)
-        torch.backends.cudnn.allow_tf32 = False  # float32 means the same as on a CPU
-        # cuDNN's attention takes about a second to plan for each new shape, and ours vary.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        fused_gradients.install()
-        return
-    cpu_stand_in.install()
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(ranks.own_cpus())
 
 
 def _check_own_gpu(machine: Machine, ranks: Ranks, rendezvous: Rendezvous) -> None:

@@ -27,7 +27,7 @@ class Shard(NamedTuple):
         return tuple(slice(offset, offset + size) for offset, size in pairs)
 
 
-class Band(NamedTuple):
+class RowRange(NamedTuple):
     """Neighbouring rows of a parameter that are neighbours in the whole tensor too."""
 
     key: str
@@ -42,7 +42,7 @@ class Placement:
     """Of a parameter that stacks several experts' weights, the first one's."""
     whole_shape: Shape
     local_shape: Shape
-    bands: list[Band]
+    row_ranges: list[RowRange]
     """Rows in no band are padding."""
     is_copy: bool
     """Another tensor or pipeline rank holds the same values, and saves them."""
@@ -51,20 +51,20 @@ class Placement:
         """`values` are the parameter's elements from `start` on, as the optimizer splits them."""
         flat, row = values.detach().view(-1), self.local_shape[1:]
         shards = []
-        for band in self.bands:
-            first = band.first_row * math.prod(row)
+        for row_range in self.row_ranges:
+            first = row_range.first_row * math.prod(row)
             begin = max(start - first, 0)
-            end = min(start + len(flat) - first, band.rows * math.prod(row))
+            end = min(start + len(flat) - first, row_range.rows * math.prod(row))
             at = first + begin - start
-            for corner, sizes in _boxes((band.rows, *row), begin, end):
-                offsets = tuple(map(sum, zip(band.offsets, corner, strict=True)))
+            for corner, sizes in _slices_of_flat_range((row_range.rows, *row), begin, end):
+                offsets = tuple(map(sum, zip(row_range.offsets, corner, strict=True)))
                 data = flat[at : at + math.prod(sizes)].view(sizes)
-                shards.append(Shard(prefix + band.key, self.whole_shape, offsets, data))
+                shards.append(Shard(prefix + row_range.key, self.whole_shape, offsets, data))
                 at += data.numel()
         return shards
 
 
-def _boxes(shape: Shape, begin: int, end: int) -> Iterator[tuple[Shape, Shape]]:
+def _slices_of_flat_range(shape: Shape, begin: int, end: int) -> Iterator[tuple[Shape, Shape]]:
     """Corner and sizes of the boxes that cover a flat range of an array, in order."""
     width = math.prod(shape[1:])
     while begin < end:
@@ -74,7 +74,7 @@ def _boxes(shape: Shape, begin: int, end: int) -> Iterator[tuple[Shape, Shape]]:
             begin += rows * width
         else:
             stop = min(end - row * width, width)
-            for corner, sizes in _boxes(shape[1:], column, stop):
+            for corner, sizes in _slices_of_flat_range(shape[1:], column, stop):
                 yield (row, *corner), (1, *sizes)
             begin += stop - column
 
@@ -96,24 +96,24 @@ def place(
     whole, offsets = list(shape), [0] * len(shape)
     if axis is not None:
         whole[axis], offsets[axis] = shape[axis] * ranks, shape[axis] // stacked * rank
-    rows, bands = shape[0] // stacked, []
+    rows, row_ranges = shape[0] // stacked, []
     whole[0] = min(whole[0], limit or whole[0])
     for part in range(stacked):
         first = offsets[0] + part * rows * ranks
         real_rows = max(min(rows, whole[0] - first), 0)
-        bands.append(Band(key, part * rows, real_rows, (first, *offsets[1:])))
+        row_ranges.append(RowRange(key, part * rows, real_rows, (first, *offsets[1:])))
     is_copy = axis is None and rank > 0
     return Placement(
-        key=key, whole_shape=tuple(whole), local_shape=shape, bands=bands, is_copy=is_copy
+        key=key, whole_shape=tuple(whole), local_shape=shape, row_ranges=row_ranges, is_copy=is_copy
     )
 
 
 def stack(placement: Placement, keys: Sequence[str]) -> Placement:
     """Place a parameter that holds a weight for each key, one below the other, all split alike."""
     rows, *others = placement.local_shape
-    bands = [
-        band._replace(key=key, first_row=band.first_row + at * rows)
+    row_ranges = [
+        row_range._replace(key=key, first_row=row_range.first_row + at * rows)
         for at, key in enumerate(keys)
-        for band in placement.bands
+        for row_range in placement.row_ranges
     ]
-    return replace(placement, local_shape=(rows * len(keys), *others), bands=bands)
+    return replace(placement, local_shape=(rows * len(keys), *others), row_ranges=row_ranges)

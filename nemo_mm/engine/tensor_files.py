@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from nemo_mm.engine.shards import Shape, Shard
 from nemo_mm.errors import WeightsError, first_line
-from nemo_mm.files import write_json
+from nemo_mm.utils.files import write_json
 
 _MEGATRON_HEADER = {
     "sharded_backend": "torch_dist",

@@ -1,22 +1,26 @@
 """Faults of Megatron that we step around, each with the versions that have it."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.transformer.moe import moe_utils
 
+from nemo_mm.utils.patching import Patches
 
-@cache
-def install() -> None:
-    _exchange_one_direction_at_a_time()
-    P2PCommunicator._communicate_shapes = _known_shapes
+
+def install(patches: Patches) -> None:
+    _exchange_one_direction_at_a_time(patches)
+    patches.set(P2PCommunicator, "_communicate_shapes", _known_shapes)
     # 0.16.1: the router names this function, which is only defined with Transformer Engine.
-    vars(moe_utils).setdefault("te_general_gemm", None)
+    if not hasattr(moe_utils, "te_general_gemm"):
+        patches.set(moe_utils, "te_general_gemm", None)
+    # 0.16.1 and 0.21: this tensor outlives a run, and would stay on that run's device.
+    patches.set(moe_utils.MoEAuxLossAutoScaler, "main_loss_backward_scale", None)
 
 
-def _exchange_one_direction_at_a_time() -> None:
+def _exchange_one_direction_at_a_time(patches: Patches) -> None:
     """0.16.1 and 0.21: the interleaved schedule sends activations and gradients at once.
 
     On gloo, that hangs when a step has exactly as many micro-batches as there are stages.
@@ -30,7 +34,7 @@ def _exchange_one_direction_at_a_time() -> None:
         backward = both_ways(self, **call | {"tensor_send_next": None, "recv_prev": False})
         return forward[0], backward[1], None
 
-    P2PCommunicator._communicate = communicate
+    patches.set(P2PCommunicator, "_communicate", communicate)
 
 
 def _known_shapes(

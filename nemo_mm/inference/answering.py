@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from nemo_mm.config.data_schema import SourceOptions
 from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.conversation import Message
@@ -19,7 +17,6 @@ from nemo_mm.errors import DataError
 from nemo_mm.inference.generation import Sampling, generate
 from nemo_mm.inference.prompts import Question, describe_media, prompt_sample
 from nemo_mm.inference.trained_model import TrainedModel
-from nemo_mm.objectives.reward import pool_rewards
 
 
 class Answerer:
@@ -53,20 +50,17 @@ class Answerer:
 
     def score(self, questions: Sequence[Question]) -> Iterator[dict[str, Any]]:
         """Each record with its `reward`, and for a video the reward in each dimension."""
-        options = self._model.config.model.reward
         samples = list(map(self._to_score, questions))
         for batch in self._batches(len(questions)):
-            row = collate(list(enumerate(samples[batch])), alignment=1)
-            row = replace(row, pixels=[self._library.load(medium) for medium in row.media])
-            answers = torch.from_numpy(row.target_answers)
-            marks = torch.from_numpy(row.targets)
-            rewards = pool_rewards(
-                self._model.output(row).cpu(), answers, marks, len(row.answer_items), options
-            )
-            for question, values in zip(questions[batch], rewards.tolist(), strict=True):
-                is_named = len(values) > 1 or not question.get("response")
-                named = dict(zip(options.eval_dim, values, strict=True)) if is_named else {}
-                yield question.record | named | {"reward": sum(values)}
+            packed = collate(list(enumerate(samples[batch])), alignment=1)
+            packed = replace(packed, pixels=[self._library.load(item) for item in packed.media])
+            scores = {name: values.tolist() for name, values in self._model.scores(packed).items()}
+            for at, question in enumerate(questions[batch]):
+                named = {name: values[at] for name, values in scores.items()}
+                is_named = len(named) > 1 or not question.get("response")
+                yield (
+                    question.record | (named if is_named else {}) | {"reward": sum(named.values())}
+                )
 
     def _batches(self, count: int) -> list[slice]:
         return [
@@ -82,8 +76,8 @@ class Answerer:
             return prompt_sample(conversation, self._model.processor, self._library), clock
 
     def _clock(self, question: Question) -> Clock | None:
-        lita = self._model.processor.architecture.lita
-        if not lita or not (videos := question.conversation(question.text).videos):
+        tokens = self._model.processor.media.num_time_tokens
+        if not tokens or not (videos := question.conversation(question.text).videos):
             return None
         try:
             seconds = float(
@@ -94,7 +88,7 @@ class Answerer:
             seconds = math.nan
         if not 0 < seconds < math.inf:
             raise DataError("`duration` must be the clip's length in seconds")
-        return Clock(seconds, lita.time_tokens)
+        return Clock(seconds, tokens)
 
     def _to_score(self, question: Question) -> Sample:
         with _naming(question):

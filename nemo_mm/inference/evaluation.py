@@ -9,16 +9,16 @@ import numpy as np
 
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.batches.micro_batch import collate
-from nemo_mm.data.batches.order import permutation
 from nemo_mm.data.conversation import Conversation
 from nemo_mm.data.dataset import enforce_limits, open_readers, open_run_data, validation_entries
 from nemo_mm.data.media.library import MediaLibrary
-from nemo_mm.data.progress import counting
-from nemo_mm.data.records import Problem, RecordReader, Tally
+from nemo_mm.data.order import permutation
+from nemo_mm.data.records import Problem, ReadStats, RecordReader
 from nemo_mm.errors import ConfigError, DataError
 from nemo_mm.inference.generation import Sampling, generate
 from nemo_mm.inference.prompts import prompt_sample
 from nemo_mm.inference.trained_model import TrainedModel
+from nemo_mm.utils.progress import counting
 
 
 class _Case(NamedTuple):
@@ -102,8 +102,10 @@ def _held_out_cases(model: TrainedModel) -> Iterator[list[_Case]]:
 
 def _read(reader: RecordReader, only: set[int] | None = None) -> tuple[list[_Case], list[Problem]]:
     cases, problems = [], []
-    for index, row in reader.rows():
-        for outcome in reader.read(index, row, Tally()) if only is None or index in only else ():
+    for index, row in reader.records():
+        for outcome in (
+            reader.read(index, row, ReadStats()) if only is None or index in only else ()
+        ):
             if isinstance(outcome, Problem):
                 problems.append(outcome)
             else:  # of a pair, the chosen answer is the expected one
@@ -161,11 +163,11 @@ def _run_batch(model: TrainedModel, cases: list[_Case], sampling: Sampling) -> l
 
 def _loss(model: TrainedModel, case: _Case, library: MediaLibrary) -> tuple[float, int]:
     try:
-        media = [library.describe(*medium, set()) for medium in case.conversation.media()]
+        media = [library.describe(*media_item, set()) for media_item in case.conversation.media()]
         batch = collate([(0, model.processor.sample(case.conversation, media))], alignment=1)
-        batch = replace(batch, pixels=[library.load(medium) for medium in batch.media])
+        batch = replace(batch, pixels=[library.load(media_item) for media_item in batch.media])
     except DataError as error:
         raise DataError(
             str(Problem(case.reader.file.name, case.record, None, str(error)))
         ) from error
-    return -model.output(batch).mean().item(), len(batch.targets)
+    return -model.log_probs(batch).mean().item(), len(batch.targets)

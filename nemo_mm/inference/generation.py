@@ -40,29 +40,35 @@ class Sampling:
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise ConfigError(f"For generation, {broken[0]}.")
 
-    def choose(self, logits: Tensor, earlier: list[int], generator: torch.Generator) -> int:
-        if self.repetition_penalty != 1 and earlier:
-            seen, logits = logits[earlier], logits.clone()
-            logits[earlier] = torch.where(
-                seen > 0, seen / self.repetition_penalty, seen * self.repetition_penalty
+    def adjust(self, logits: Tensor, earlier: list[list[int]]) -> Tensor:
+        """Apply the penalty, the temperature and the cuts to logits [answers, vocabulary]."""
+        from transformers import generation
+
+        steps = generation.LogitsProcessorList()
+        if self.repetition_penalty != 1:
+            steps.append(
+                generation.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))
             )
+        if self.temperature:
+            steps.append(generation.TemperatureLogitsWarper(float(self.temperature)))
+            if self.top_k:
+                steps.append(generation.TopKLogitsWarper(self.top_k))
+            if self.top_p < 1:
+                steps.append(generation.TopPLogitsWarper(self.top_p))
+        return steps(torch.tensor(earlier, dtype=torch.long, device=logits.device), logits)
+
+    def choose(self, logits: Tensor, generator: torch.Generator) -> int:
+        """Draw a token from one answer's adjusted logits."""
         if not self.temperature:
             return int(logits.argmax())
-        if not self.top_k and self.top_p == 1:  # without sorting, rounding hardly changes the draw
-            return int(
-                torch.multinomial((logits / self.temperature).softmax(0), 1, generator=generator)
-            )
-        values, ids = (logits / self.temperature).topk(min(self.top_k or len(logits), len(logits)))
-        chances = values.softmax(0)
-        chances[chances.cumsum(0) - chances >= self.top_p] = 0
-        return int(ids[torch.multinomial(chances, 1, generator=generator)])
+        return int(torch.multinomial(logits.softmax(0), 1, generator=generator))
 
 
 class _Answer:
     """One prompt's continuation, as ids and as the text that is certain so far."""
 
-    def __init__(self, rows: Ids, processor: Processor, sampling: Sampling) -> None:
-        self.rows, self.ids, self.text, self.done = rows, list[int](), "", False
+    def __init__(self, kv_indices: Ids, processor: Processor, sampling: Sampling) -> None:
+        self.kv_indices, self.ids, self.text, self.done = kv_indices, list[int](), "", False
         self._tokenizer = processor.tokenizer
         self._sampling = sampling
         self._stop_ids = processor.stop_ids()
@@ -72,7 +78,7 @@ class _Answer:
 
     def extend(self, logits: Tensor) -> str:
         """Takes one token. Returns the text that it adds."""
-        token = self._sampling.choose(logits, self.ids, self._generator)
+        token = self._sampling.choose(logits, self._generator)
         self.done = token in self._stop_ids or len(self.ids) + 1 == self._sampling.max_new_tokens
         self.ids += [token] if token not in self._stop_ids else []
         text = self._tokenizer.decode(self.ids).lstrip()
@@ -96,18 +102,19 @@ def generate(
 ) -> list[str]:
     """Each answer is the same whatever else is in the batch. `on_text` gets text as it comes."""
     cache, batch = KeyValueCache(), _prefill(prompts, library, alignment)
-    bounds = batch.query_bounds.tolist()
+    bounds = batch.cu_seqlens_q.tolist()
     answers = [
         _Answer(np.arange(*bounds[at : at + 2]), processor, sampling) for at in range(len(prompts))
     ]
     active, cached = answers, len(batch.tokens)
     while active:
-        rows = logits(batch, cache)[:, : len(processor.tokenizer)].cpu()
-        for answer, row in zip(active, rows, strict=True):
-            on_text(answer.extend(row))
+        known = logits(batch, cache)[:, : len(processor.tokenizer)]
+        adjusted = sampling.adjust(known, [answer.ids for answer in active]).cpu()
+        for answer, own_logits in zip(active, adjusted, strict=True):
+            on_text(answer.extend(own_logits))
         active = [answer for answer in active if not answer.done]
         for at, answer in enumerate(active):
-            answer.rows = np.append(answer.rows, cached + at)
+            answer.kv_indices = np.append(answer.kv_indices, cached + at)
         batch = _next_step(active, cached, alignment)
         cached += len(batch.tokens)
     return [answer.text for answer in answers]
@@ -119,21 +126,21 @@ def _prefill(prompts: Sequence[Sample], library: MediaLibrary, alignment: int) -
         replace(p, tokens=np.append(p.tokens, 0), labels=np.append(p.labels, 0)) for p in prompts
     ]
     batch = collate(list(enumerate(padded)), alignment)
-    return replace(batch, pixels=[library.load(medium) for medium in batch.media])
+    return replace(batch, pixels=[library.load(media_item) for media_item in batch.media])
 
 
 def _next_step(answers: list[_Answer], cached: int, alignment: int) -> MicroBatch:
     """A row for each answer's last token. Rows of padding attend to themselves."""
     padding = [np.array([cached + len(answers) + at]) for at in range(-len(answers) % alignment)]
-    keys = [*(answer.rows for answer in answers), *padding]
-    lengths = np.array([len(rows) for rows in keys], np.int64)
+    keys = [*(answer.kv_indices for answer in answers), *padding]
+    lengths = np.array([len(kv_indices) for kv_indices in keys], np.int64)
     return replace(
         collate([]),
         tokens=np.array([*(answer.ids[-1] for answer in answers), *[0] * len(padding)]),
         positions=lengths - 1,
-        query_bounds=np.arange(len(keys) + 1, dtype=np.int32),
-        key_bounds=np.append(0, lengths.cumsum()).astype(np.int32),
-        key_rows=np.concatenate([np.arange(0), *keys]),
-        target_rows=np.arange(len(answers)),
+        cu_seqlens_q=np.arange(len(keys) + 1, dtype=np.int32),
+        cu_seqlens_kv=np.append(0, lengths.cumsum()).astype(np.int32),
+        kv_indices=np.concatenate([np.arange(0), *keys]),
+        target_indices=np.arange(len(answers)),
         padding=len(padding),
     )

@@ -10,10 +10,10 @@ from nemo_mm.data.conversation import PLACEHOLDERS, Conversation, Message
 from nemo_mm.data.formats.recognise import column_name, match_placeholders
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.processor import Processor
-from nemo_mm.data.sample import Medium, Sample
-from nemo_mm.data.sources.source import find_files
+from nemo_mm.data.sample import MediaItem, Sample
+from nemo_mm.data.sources.find import open_shards
 from nemo_mm.errors import DataError
-from nemo_mm.files import cache_folder
+from nemo_mm.utils.files import cache_folder
 
 _TEXT_KEYS = ("prompt", "text", "question")
 
@@ -52,8 +52,8 @@ class Question(NamedTuple):
         return conversation
 
 
-def describe_media(conversation: Conversation, library: MediaLibrary) -> list[Medium]:
-    return [library.describe(*medium, set()) for medium in conversation.media()]
+def describe_media(conversation: Conversation, library: MediaLibrary) -> list[MediaItem]:
+    return [library.describe(*media_item, set()) for media_item in conversation.media()]
 
 
 def prompt_sample(
@@ -69,8 +69,8 @@ def read_questions(path: Path) -> Iterator[Question]:
     """From any kind of data file."""
     if not path.exists():
         raise DataError(f"{path} does not exist.")
-    for file in find_files(DatasetConfig(path=str(path)), "validation", cache_folder()):
-        for index, row in enumerate(file.rows()):
+    for file in open_shards(DatasetConfig(path=str(path)), "validation", cache_folder()):
+        for index, row in enumerate(file.records()):
             place = f"{file.name}, " + (f"line {row.line}" if row.line else f"record {index}")
             if row.error or not isinstance(row.value, dict):
                 raise DataError(f"{place}: {row.error or 'a record must be an object'}")

@@ -6,70 +6,74 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nemo_mm.config.layout import Layout
+from nemo_mm.checkpoint.load import load_weights
+from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.data.batches.micro_batch import MicroBatch
+from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.key_value_cache import KeyValueCache
 from nemo_mm.engine.machine import inspect_machine
+from nemo_mm.engine.mesh import MeshPosition
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import ConfigError
-from nemo_mm.weights.loading import load_weights
-from nemo_mm.weights.saved_model import SavedModel
+from nemo_mm.objectives.base import make_objective
+from nemo_mm.utils.patching import Patches
 
 
 class TrainedModel:
-    def __init__(
-        self, location: str | Path, overrides: Sequence[str] = (), scores: bool = False
-    ) -> None:
-        """`scores` says whether a reward model is expected."""
-        saved = SavedModel.open(location, overrides)
-        self.config, self.processor = config, processor = saved.config, saved.processor
-        architecture = processor.architecture
-        if bool(architecture.scores) != scores:
-            command = "generate" if scores else "score"
-            raise ConfigError(
-                f"{location} is {'no' if scores else 'a'} reward model. Use `nemo-mm {command}`."
-            )
-        machine = inspect_machine(
-            config.trainer, config.model, Ranks(), architecture.decoder.kv_channels
-        )
-        self.device = machine.device
-        # Megatron loads only now: the machine decides what it may import.
-        from nemo_mm.engine.runtime import Runtime
-        from nemo_mm.models.assembly import build_model
+    """It computes only inside `with model:`. In between, it holds its weights and nothing else."""
 
-        self._runtime = Runtime(
-            Ranks(), Layout.of(config.model, processes=1), machine, config.trainer
+    def __init__(self, location: str | Path, overrides: Sequence[str] = ()) -> None:
+        saved = SavedModel.open(location, overrides)
+        self._location, self.config, self.processor = location, saved.config, saved.processor
+        spec, settings = saved.processor.spec, saved.config.model
+        self._machine = inspect_machine(
+            saved.config.trainer, settings, Ranks(), spec.decoder.kv_channels
         )
-        try:
-            layers = [architecture.decoder.num_layers]
-            model = build_model(architecture, saved.vocabulary, config.model, layers, self._runtime)
+        self._patches: list[Patches] = []
+        with self:
+            # Megatron loads only now, since the machine decides what it may import.
+            from nemo_mm.models.build import build_model
+
+            layers, position = [spec.decoder.num_layers], MeshPosition(self._machine)
+            model = build_model(spec, saved.vocabulary, settings, layers, position)
             for parameter in model.placements:
                 parameter.requires_grad = False
             load_weights(model.placements, saved.weights)
-        except BaseException:
-            self.close()
-            raise
         self._stage = model.chunks[0].eval()
 
     def __enter__(self) -> "TrainedModel":
+        from nemo_mm.engine.single_process import run_alone
+
+        with Patches() as patches:
+            run_alone(self._machine, patches)
+            self._patches.append(patches.pop_all())
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._patches.pop().close()
 
-    def close(self) -> None:
-        self._runtime.close()
-
-    def output(self, batch: MicroBatch) -> Tensor:
-        """Log-probabilities [targets], or a reward head's outputs [targets, output_dim]."""
-        return self._run(batch, None, "log_probs")
-
-    def logits(self, batch: MicroBatch, cache: KeyValueCache | None = None) -> Tensor:
-        """[target rows, vocabulary]"""
-        return self._run(batch, cache, "logits")
+    def require(self, scores: bool) -> "TrainedModel":
+        """Refuse to generate with a reward model, or to score with any other."""
+        if bool(self.processor.spec.scores) != scores:
+            command = "generate" if scores else "score"
+            raise ConfigError(
+                f"{self._location} is {'no' if scores else 'a'} reward model. Use `nemo-mm {command}`."
+            )
+        return self
 
     @torch.no_grad()
-    def _run(self, batch: MicroBatch, cache: KeyValueCache | None, wants: str) -> Tensor:
-        from nemo_mm.engine.device_batch import DeviceBatch
+    def log_probs(self, batch: MicroBatch) -> Tensor:
+        """Return each target's log-probability [targets]."""
+        return self._stage(DeviceBatch(batch, self._machine.device)).log_probs
 
-        return self._stage(DeviceBatch(batch, self.device, cache, wants))
+    @torch.no_grad()
+    def logits(self, batch: MicroBatch, cache: KeyValueCache | None = None) -> Tensor:
+        """Return the logits [targets, vocabulary]."""
+        on_device = DeviceBatch(batch, self._machine.device, cache, frozenset({"logits"}))
+        return self._stage(on_device).logits
+
+    @torch.no_grad()
+    def scores(self, batch: MicroBatch) -> dict[str, Tensor]:
+        """Return each sequence's scores by name, as the objective reads them off the head."""
+        on_device = DeviceBatch(batch, self._machine.device)
+        return make_objective(self.config.model).named_scores(self._stage(on_device), on_device)

@@ -5,31 +5,32 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from nemo_mm.config.weight_list import EMBEDDING, OUTPUT, split_axis
 from nemo_mm.engine.shards import Placement, place, stack
-from nemo_mm.models.stage import Stage
+from nemo_mm.models.vlm import VlmStage
+from nemo_mm.models.weight_list import EMBEDDING, OUTPUT, split_axis
 
 # Transformer Engine fuses each norm into the next linear layer. Megatron saves under its names.
 _RENAMED = {
     "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
     "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-    "media.": "",
+    "media.vision.": "",
+    "media.audio.": "",
 }
 _TIED = {OUTPUT: EMBEDDING, "output_layer.row_changes": "embedding.row_changes"}
 
 
 def place_parameters(
-    stage: Stage, vocabulary_size: int, tensor_rank: int
+    stage: VlmStage, vocabulary_size: int, tp_rank: int
 ) -> dict[Tensor, Placement]:
     config, placements = stage.config, {}
     for name, parameter in stage.named_parameters():
-        key, *more = _lasting_names(name, stage)
+        key, *more = _stored_names(name, stage)
         is_tied_copy = stage.share_embeddings_and_output_weights and key in _TIED
         key = _TIED[key] if is_tied_copy else key
         axis, shape = split_axis(key), (len(parameter) // (1 + len(more)), *parameter.shape[1:])
         is_gated = axis == 0 and ".linear_fc1." in key and config.gated_linear_unit
         placement = place(
-            *(key, shape, axis, tensor_rank, config.tensor_model_parallel_size),
+            *(key, shape, axis, tp_rank, config.tensor_model_parallel_size),
             stacked=2 if is_gated else 1,
             limit=vocabulary_size if key in (EMBEDDING, OUTPUT) else None,
         )
@@ -38,7 +39,7 @@ def place_parameters(
     return placements
 
 
-def _lasting_names(name: str, stage: Stage) -> list[str]:
+def _stored_names(name: str, stage: VlmStage) -> list[str]:
     """Return the names of the weights in a parameter. Only stacked experts have several."""
     for ours, lasting in _RENAMED.items():
         name = name.replace(ours, lasting)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from nemo_mm.engine import kernel_check
 from nemo_mm.engine.grouped_experts import GroupedExperts
 from nemo_mm.engine.machine import Machine
-from nemo_mm.models.assembly import Model
+from nemo_mm.models.build import LocalModel
 
 
-def check_kernels(model: Model, machine: Machine) -> None:
+def check_kernels(model: LocalModel, machine: Machine) -> None:
     stage, device, config = model.chunks[0], machine.device, model.chunks[0].config
     if machine.on_gpu:
         kernel_check.check_compiled(compiled_calls(model, machine))
@@ -20,7 +20,7 @@ def check_kernels(model: Model, machine: Machine) -> None:
         kernel_check.check_attention(stage.attention, config, device)
 
 
-def compiled_calls(model: Model, machine: Machine) -> Iterator[kernel_check.Call]:
+def compiled_calls(model: LocalModel, machine: Machine) -> Iterator[kernel_check.Call]:
     """Yield calls with the model's own widths, so that the graphs checked are those that train."""
     first, head = model.chunks[0], model.chunks[-1].output_layer
     yield from kernel_check.rotation_calls(first.config, first.rotary.rotation, machine.device)

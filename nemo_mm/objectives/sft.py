@@ -1,13 +1,13 @@
 """Supervised fine-tuning: minus the log-probability of every trained token."""
 
-from torch import Tensor
+from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.head_output import HeadOutput
+from nemo_mm.objectives.base import Losses, Objective
 
 
-def sum_by_answer(values: Tensor, target_answers: Tensor, answers: int) -> Tensor:
-    """[targets, ...] to [answers, ...]."""
-    return values.new_zeros(answers, *values.shape[1:]).index_add(0, target_answers, values)
+class Sft(Objective):
+    name = "sft"
+    description = "supervised fine-tuning"
 
-
-def answer_losses(log_probs: Tensor, target_answers: Tensor, answers: int) -> Tensor:
-    """[answers]: the summed loss of each. The step divides by its count of trained tokens."""
-    return sum_by_answer(-log_probs, target_answers, answers)
+    def loss(self, output: HeadOutput, batch: DeviceBatch) -> Losses:
+        return output.sum_per_sequence(-output.log_probs), {}

@@ -1,1 +1,1 @@
-"""Memory and work of a job under each layout, from shapes alone. It imports no torch."""
+"""Memory and work of a job under each layout, from shapes alone."""

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from nemo_mm.config.architecture import Architecture
-from nemo_mm.config.describe import describe_model
+from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import ModelSpec
 from nemo_mm.data.text.tokenizer_files import load_tokenizer
 
 _LLM_KEYS = (
@@ -36,7 +36,7 @@ _TOWER_KEYS = (
 _TOWERS = {"openai/clip-vit-large-patch14-336": ("clip", 24, 1024, 16, 14, [336, 336])}
 
 
-def describe_for_planning(model: ModelConfig) -> Architecture:
+def resolve_for_planning(model: ModelConfig) -> ModelSpec:
     """With the size of the vocabulary in the decoder's shape."""
     llm, tower = model.mm_cfg.llm, model.mm_cfg.vision_encoder
     if not model.restore_from_path and (shape := _LLMS.get(llm.from_pretrained or "")):
@@ -44,7 +44,7 @@ def describe_for_planning(model: ModelConfig) -> Architecture:
         llm = replace(llm, from_pretrained=None)
     if not model.restore_from_path and (sizes := _TOWERS.get(tower.from_pretrained or "")):
         tower = replace(tower, from_pretrained=None, **dict(zip(_TOWER_KEYS, sizes, strict=True)))  # type: ignore[arg-type]
-    found = describe_model(
+    found = resolve_model(
         replace(model, mm_cfg=replace(model.mm_cfg, llm=llm, vision_encoder=tower))
     )
     size = max(found.decoder.vocab_size, model.override_vocab_size or 0)

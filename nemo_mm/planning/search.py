@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, get_args
 
-from nemo_mm.config.architecture import Architecture
-from nemo_mm.config.costs import Costs, Work
-from nemo_mm.config.layout import Layout
 from nemo_mm.config.model_schema import ModelConfig, PlannedKey
+from nemo_mm.config.model_spec import ModelSpec, Vocabulary
 from nemo_mm.config.schema import Config
-from nemo_mm.config.vocabulary import Vocabulary
-from nemo_mm.data.media_tokens import feature_count
-from nemo_mm.data.sample import Medium
+from nemo_mm.data.batches.stats import BatchStats
+from nemo_mm.data.sample import MediaItem
+from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.errors import ConfigError
-from nemo_mm.planning.memory import Memory, Sizer
+from nemo_mm.models.family import family_of
+from nemo_mm.models.flops import FlopsModel
+from nemo_mm.planning.memory import Memory, MemoryEstimator
 from nemo_mm.planning.timing import StepTimer
 
 USABLE_SHARE = 0.9  # CUDA, NCCL and fragmentation take the rest
@@ -36,7 +36,7 @@ class Cluster:
 class Plan:
     model: ModelConfig
     """The settings, with the planner's choices in them."""
-    layout: Layout
+    dims: ParallelDims
     layers: list[int]
     memory: list[Memory]
     """Of each pipeline stage."""
@@ -50,7 +50,7 @@ class Plan:
         return max(stage.total for stage in self.memory) / 2**30
 
     def __str__(self) -> str:
-        model, parts = self.model, [str(self.layout)]
+        model, parts = self.model, [str(self.dims)]
         if model.data.packing is not False:
             parts.append(f"{model.micro_batch_tokens or model.encoder_seq_length:,} tokens a pass")
         if model.activations_checkpoint_granularity == "full":
@@ -64,47 +64,48 @@ class Plan:
         return [f"model.{key}={'null' if v is None else str(v).lower()}" for key, v in values]
 
 
-def typical_sample(config: Config, architecture: Architecture, tokens: int | None) -> Work:
+def typical_sample(config: Config, spec: ModelSpec, tokens: int | None) -> BatchStats:
     """One picture, or one clip if `num_frames` is set, and some text of which half is trained."""
     frames, features, count = 0, 0, config.model.data.num_frames
-    if tower := architecture.tower:
+    if tower := spec.tower:
         frames = _FRAMES if count == -1 else count or 1
-        features = feature_count(
-            architecture, Medium("video" if count else "image", None, frames, *tower.crop_size)
+        item = MediaItem("video" if count else "image", None, frames, *tower.crop_size)
+        features = (
+            family_of(spec).media_processor(spec, config.model.data).layout(item).num_features
         )
     length = min(tokens or features + _TEXT_TOKENS, config.model.encoder_seq_length)
-    return Work(length, length**2, frames, max(length - features, 2) / 2)
+    return BatchStats(length, length**2, frames, max(length - features, 2) / 2)
 
 
 class Planner:
     def __init__(
         self,
         model: ModelConfig,
-        architecture: Architecture,
+        spec: ModelSpec,
         vocabulary: Vocabulary,
         cluster: Cluster,
         *,
-        typical: Work,
-        largest: Work,
+        typical: BatchStats,
+        largest: BatchStats,
         value_bytes: int,
         on_gpu: bool = True,
     ) -> None:
         """Time is estimated for the `typical` sample, and memory for the `largest`."""
-        self._model, self._decoder, self._cluster = model, architecture.decoder, cluster
+        self._model, self._decoder, self._cluster = model, spec.decoder, cluster
         self._typical, self._largest = typical, largest
-        self._costs = Costs.of(architecture, model, vocabulary.size)
-        self._sizer = Sizer(architecture, vocabulary, model, value_bytes, on_gpu)
+        self._flops = FlopsModel.of(spec, model, vocabulary.size)
+        self._estimator = MemoryEstimator(spec, vocabulary, model, value_bytes, on_gpu)
 
     @classmethod
     def without_data(
-        cls, config: Config, architecture: Architecture, cluster: Cluster, sample: Work
+        cls, config: Config, spec: ModelSpec, cluster: Cluster, sample: BatchStats
     ) -> "Planner":
         """Assume samples like this one, and that some of them reach the limit of length."""
         model = config.model
-        size = max(architecture.decoder.vocab_size, model.override_vocab_size or 0)
+        size = max(spec.decoder.vocab_size, model.override_vocab_size or 0)
         return cls(
             model,
-            architecture,
+            spec,
             Vocabulary(size=size, multiple=model.make_vocab_size_divisible_by),
             cluster,
             typical=sample,
@@ -132,9 +133,9 @@ class Planner:
                 virtual_pipeline_model_parallel_size=None,
                 pipeline_layers=None,
             )
-        best: dict[Layout, Plan] = {}
+        best: dict[ParallelDims, Plan] = {}
         for plan in self._fastest_first(list(self._plans(model))):
-            best.setdefault(plan.layout, plan)
+            best.setdefault(plan.dims, plan)
         return list(best.values())
 
     def _fastest_first(self, plans: list[Plan]) -> list[Plan]:
@@ -163,30 +164,31 @@ class Planner:
                     yield self._plan(replace(model, parallel_layout="manual", **chosen))
 
     def _plan(self, model: ModelConfig) -> Plan:
-        layout = Layout.of(model, self._cluster.gpus).fitted_to(
+        dims = ParallelDims.of(model, self._cluster.gpus).fitted_to(
             self._decoder, model.pipeline_layers
         )
-        layers = model.pipeline_layers or self._costs.balance(layout, self._typical)
-        samples = -(-model.global_batch_size // layout.data)
-        count, fullest = self._micro_batches(model, layout, samples)
+        layers = model.pipeline_layers or self._flops.balance(dims, self._typical)
+        samples = -(-model.global_batch_size // dims.dp)
+        count, fullest = self._micro_batches(model, dims, samples)
         recomputes = model.activations_checkpoint_granularity == "full"
-        stages = range(layout.pipeline)
+        stages = range(dims.pp)
         memory = [
-            self._sizer.stage(layout, layers, stage, fullest, count, recomputes) for stage in stages
+            self._estimator.stage(dims, layers, stage, fullest, count, recomputes)
+            for stage in stages
         ]
         timer = StepTimer(
             model=model,
-            layout=layout,
+            dims=dims,
             layers=layers,
             decoder=self._decoder,
-            costs=self._costs,
+            flops=self._flops,
             sample=self._typical,
-            value_bytes=self._sizer.value_bytes,
+            value_bytes=self._estimator.value_bytes,
             gpus_per_node=self._cluster.gpus_per_node,
         )
         return Plan(
-            model=replace(model, pipeline_model_parallel_size=layout.pipeline),
-            layout=layout,
+            model=replace(model, pipeline_model_parallel_size=dims.pp),
+            dims=dims,
             layers=layers,
             memory=memory,
             work=[timer.operations(stage) for stage in stages],
@@ -194,7 +196,9 @@ class Planner:
             has_experts=bool(self._decoder.num_moe_experts),
         )
 
-    def _micro_batches(self, model: ModelConfig, layout: Layout, samples: int) -> tuple[int, Work]:
+    def _micro_batches(
+        self, model: ModelConfig, dims: ParallelDims, samples: int
+    ) -> tuple[int, BatchStats]:
         """Return how many micro-batches a rank makes of its samples, and the fullest possible."""
         longest = self._largest.tokens
         if model.data.packing is False:
@@ -202,16 +206,16 @@ class Planner:
         else:  # a sample over the limit goes alone
             limit = model.micro_batch_tokens or model.encoder_seq_length
             at_once, tokens = max(int(limit // self._typical.tokens), 1), max(limit, longest)
-        multiple = layout.pipeline if layout.chunks > 1 else 1
+        multiple = dims.pp if dims.vpp > 1 else 1
         count = math.ceil(math.ceil(samples / at_once) / multiple) * multiple
         fullest = _stretched(self._largest, min(tokens, samples * longest))
         most_frames = max(model.micro_batch_frames, self._largest.frames)
         return count, fullest._replace(frames=min(fullest.frames, most_frames))
 
 
-def _stretched(sample: Work, tokens: float) -> Work:
+def _stretched(sample: BatchStats, tokens: float) -> BatchStats:
     """Return the work of as many such samples as make up these tokens."""
-    return Work(*(value * tokens / sample.tokens for value in sample))
+    return BatchStats(*(value * tokens / sample.tokens for value in sample))
 
 
 def _divisors(number: int) -> list[int]:

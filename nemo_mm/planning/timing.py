@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nemo_mm.config.costs import Costs, Work
-from nemo_mm.config.decoder_shape import DecoderShape
-from nemo_mm.config.layout import Layout
 from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import DecoderSpec
+from nemo_mm.data.batches.stats import BatchStats
+from nemo_mm.engine.parallel_dims import ParallelDims
+from nemo_mm.models.flops import FlopsModel
 from nemo_mm.planning.memory import Memory
 
 _FLOPS = 500e12
@@ -18,44 +19,44 @@ _HOST_SECONDS_PER_LAYER = 2e-3  # for Python to launch a layer's forward and bac
 @dataclass(frozen=True, kw_only=True)
 class StepTimer:
     model: ModelConfig
-    layout: Layout
+    dims: ParallelDims
     layers: Sequence[int]
     """In each pipeline chunk."""
-    decoder: DecoderShape
-    costs: Costs
-    sample: Work
+    decoder: DecoderSpec
+    flops: FlopsModel
+    sample: BatchStats
     value_bytes: int
     gpus_per_node: int
 
-    def operations(self, stage: int, tensor_ranks: int = 1) -> float:
-        """Count a stage's operations for one sample, with what `tensor_ranks` would repeat."""
-        costs, sample = self.costs, self.sample
-        total = self._layers_of(stage) * costs.of_one_layer(sample)
+    def operations(self, stage: int, tp_size: int = 1) -> float:
+        """Count a stage's operations for one sample, with what `tp_size` would repeat."""
+        flops, sample = self.flops, self.sample
+        total = self._layers_of(stage) * flops.of_one_layer(sample)
         if stage == 0:
-            total += costs.of_encoders(sample, tensor_ranks)
-        if stage == self.layout.pipeline - 1:
-            total += costs.per_target * sample.targets
+            total += flops.of_encoders(sample, tp_size)
+        if stage == self.dims.pp - 1:
+            total += flops.per_target * sample.targets
         return total
 
     def step_seconds(self, memory: Sequence[Memory], samples: int, micro_batches: int) -> float:
         """`memory` is that of each stage. The counts are those of one data-parallel rank."""
-        layout = self.layout
+        dims = self.dims
         slowest = max(
             self._micro_batch_seconds(stage, held, samples / micro_batches)
             for stage, held in enumerate(memory)
         )
-        bubble = (layout.pipeline - 1) / layout.chunks
+        bubble = (dims.pp - 1) / dims.vpp
         # Overlapped reduction hides behind the last backward pass.
-        hidden = 2 / 3 * slowest if self.model.optim.overlaps_reduction(layout.data) else 0
+        hidden = 2 / 3 * slowest if self.model.optim.overlaps_reduction(dims.dp) else 0
         reducing = max(map(self._reducing_seconds, memory))
         gathering = reducing * self.value_bytes / 4
         return slowest * (micro_batches + bubble) + max(reducing - hidden, 0) + gathering
 
     def _layers_of(self, stage: int) -> int:
-        return sum(self.layers[stage :: self.layout.pipeline])
+        return sum(self.layers[stage :: self.dims.pp])
 
     def _micro_batch_seconds(self, stage: int, memory: Memory, samples: float) -> float:
-        tensor = self.layout.tensor
+        tensor = self.dims.tp
         computing = self.operations(stage, tensor) / (tensor * _FLOPS)
         # However few tokens a micro-batch has, it goes through all the weights and gradients.
         fixed = (memory.weights + memory.gradients) / _MEMORY
@@ -66,19 +67,19 @@ class StepTimer:
 
     def _exchanging_seconds(self, stage: int) -> float:
         """Estimate the traffic of tensor and expert parallelism for one sample."""
-        layout, decoder = self.layout, self.decoder
+        dims, decoder = self.dims, self.decoder
         moved = self.sample.tokens * decoder.hidden_size * self.value_bytes * self._layers_of(stage)
-        routed = 4 * decoder.moe_router_topk * (1 - 1 / layout.expert) / layout.tensor
-        is_local = layout.tensor * layout.expert <= self.gpus_per_node
-        splitting = 8 * (1 - 1 / layout.tensor) / _IN_NODE
+        routed = 4 * decoder.moe_router_topk * (1 - 1 / dims.ep) / dims.tp
+        is_local = dims.tp * dims.ep <= self.gpus_per_node
+        splitting = 8 * (1 - 1 / dims.tp) / _IN_NODE
         return moved * (splitting + routed / (_IN_NODE if is_local else _NETWORK_CARD))
 
     def _reducing_seconds(self, memory: Memory) -> float:
-        layout = self.layout
+        dims = self.dims
         # A rank sends the gradients of all parameters but those that it updates itself.
         sent = max(memory.gradients - memory.saving / 3, 0)
-        if layout.tensor * layout.data <= self.gpus_per_node:
+        if dims.tp * dims.dp <= self.gpus_per_node:
             return sent / _IN_NODE
         # A ring leaves a node through the cards of all the ranks that it has there.
-        cards = max(self.gpus_per_node // layout.tensor, 1)
+        cards = max(self.gpus_per_node // dims.tp, 1)
         return sent / min(cards * _NETWORK_CARD, _IN_NODE)

@@ -1,1 +1,1 @@
-"""The one loop, and all that surrounds it: the run's folder, checkpoints, signals, reports."""
+"""The trainer, and all that surrounds it: the run's folder, callbacks, signals and the ranks."""

@@ -4,18 +4,18 @@ import hashlib
 
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.errors import JobError
-from nemo_mm.files import fingerprint
-from nemo_mm.training.job import Job
+from nemo_mm.training.setup import TrainSetup
+from nemo_mm.utils.files import fingerprint
 
 
-def check_ranks_agree(job: Job, runtime: Runtime) -> None:
-    corpus, model = job.data.corpus, job.config.model
+def check_ranks_agree(setup: TrainSetup, runtime: Runtime) -> None:
+    corpus, model = setup.data.corpus, setup.config.model
     own = {
         "data": [part.digest for part in corpus.parts],
         "samples, as when media are missing": hashlib.sha256(corpus.lengths.tobytes()).hexdigest(),
-        "tokenizer": job.processor.tokenizer.fingerprint(),
-        "model": [job.layout, job.layers, job.architecture.decoder, job.architecture.tower],
-        "settings": [job.schedule, model.seed, model.global_batch_size],
+        "tokenizer": setup.processor.tokenizer.fingerprint(),
+        "model": [setup.dims, setup.layers, setup.spec.decoder, setup.spec.tower],
+        "settings": [setup.schedule, model.seed, model.global_batch_size],
     }
     views = runtime.gather({name: fingerprint(value) for name, value in own.items()})
     for name in own:

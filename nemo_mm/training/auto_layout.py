@@ -5,48 +5,50 @@ from dataclasses import replace
 
 import numpy as np
 
-from nemo_mm.config.costs import Work
+from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.data.dataset import Corpus
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.rendezvous import Rendezvous
 from nemo_mm.errors import ConfigError
 from nemo_mm.planning.search import USABLE_SHARE, Cluster, Plan, Planner
-from nemo_mm.training.job import Job, typical_sample
+from nemo_mm.training.setup import TrainSetup, typical_sample
 
 log = logging.getLogger(__name__)
 _WAYS_OUT = "Take more GPUs, use LoRA, or lower model.encoder_seq_length; see `nemo-mm plan`."
 
 
-def with_planned_layout(job: Job, machine: Machine, rendezvous: Rendezvous) -> Job:
+def with_planned_layout(setup: TrainSetup, machine: Machine, rendezvous: Rendezvous) -> TrainSetup:
     """Return the job under the fastest layout that fits. All ranks call this, and choose alike."""
-    ranks, corpus = job.ranks, job.data.corpus
+    ranks, corpus = setup.ranks, setup.data.corpus
     own = [machine.memory_gib(ranks), typical_sample(corpus), largest_sample(corpus)]
     views = rendezvous.all_gather("planning", own)
     # Ranks whose data differ are refused later, which needs the same process groups on all.
     _, typical, largest = views[0]
     cluster = Cluster(ranks.size, ranks.size // ranks.nodes, min(view[0] for view in views))
     planner = Planner(
-        job.config.model,
-        job.architecture,
-        job.vocabulary,
+        setup.config.model,
+        setup.spec,
+        setup.vocabulary,
         cluster,
-        typical=Work(*typical),
-        largest=Work(*largest),
+        typical=BatchStats(*typical),
+        largest=BatchStats(*largest),
         value_bytes=machine.dtype.itemsize,
         on_gpu=machine.on_gpu,
     )
     plan = planner.as_configured()
     _announce(plan, cluster)
-    config = replace(job.config, model=plan.model)
-    return replace(job, config=config, layout=plan.layout, layers=plan.layers)
+    config = replace(setup.config, model=plan.model)
+    return replace(setup, config=config, dims=plan.dims, layers=plan.layers)
 
 
-def largest_sample(corpus: Corpus) -> Work:
+def largest_sample(corpus: Corpus) -> BatchStats:
     """Describe the worst case: the longest sample, as dense in frames and targets as any."""
     lengths = np.maximum(corpus.lengths, 1)
     tokens = float(lengths.max())
-    frames, targets = (float((corpus.fact(name) / lengths).max()) for name in ("frames", "targets"))
-    return Work(tokens, tokens**2, tokens * frames, tokens * targets)
+    frames, targets = (
+        float((corpus.column(name) / lengths).max()) for name in ("frames", "targets")
+    )
+    return BatchStats(tokens, tokens**2, tokens * frames, tokens * targets)
 
 
 def _announce(plan: Plan, cluster: Cluster) -> None:

@@ -10,19 +10,31 @@ from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
 
-from nemo_mm.config.schema import TrainerConfig
+from nemo_mm.config.schema import Config
+from nemo_mm.engine.parallel_dims import ParallelDims
+from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import JobError
+from nemo_mm.utils.patching import Patches
 
 _FORWARDED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _GRACE_SECONDS = 15.0  # for the other ranks to finish a save, and to say what went wrong
 
 
-def process_count(trainer: TrainerConfig) -> int:
-    if trainer.devices not in (-1, "auto"):
-        return int(trainer.devices or 1)
-    from nemo_mm.engine.machine import gpu_count
+def ranks_to_start(config: Config) -> int:
+    """Return how many ranks this process has to start. With 0 it trains in place."""
+    if Ranks.from_environment().launcher is not None:
+        return 0
+    if config.trainer.devices in (-1, "auto"):
+        from nemo_mm.engine.machine import gpu_count
 
-    return max(gpu_count(trainer), 1)
+        count = gpu_count(config.trainer)
+    else:
+        count = int(config.trainer.devices or 1)
+    if count <= 1:
+        return 0
+    Ranks(size=count, local_size=count).check_counts(config.trainer)
+    ParallelDims.of(config.model, count)  # a layout that does not fit is refused at once
+    return count
 
 
 def launch(command: Sequence[str], processes: int) -> int:
@@ -48,10 +60,10 @@ def launch(command: Sequence[str], processes: int) -> int:
         for process in ranks:
             process.send_signal(number)
 
-    for number in _FORWARDED:
-        signal.signal(number, forward)
     try:
-        return _wait(ranks)
+        with Patches() as patches:
+            patches.handle_signals(_FORWARDED, forward)
+            return _wait(ranks)
     finally:
         for process in ranks:
             process.kill()

@@ -2,17 +2,17 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
-from nemo_mm.config.architecture import Architecture
-from nemo_mm.config.checkpoint import Checkpoint, find_checkpoint, newest_checkpoint
+from nemo_mm.checkpoint.manifest import Checkpoint, find_checkpoint, newest_checkpoint
+from nemo_mm.checkpoint.saved_model import processor_of
+from nemo_mm.config.model_spec import ModelSpec, Vocabulary
 from nemo_mm.config.schema import Config
-from nemo_mm.config.vocabulary import Vocabulary
 from nemo_mm.errors import ConfigError
-from nemo_mm.files import fingerprint
-from nemo_mm.training.job import Job
-from nemo_mm.weights.saved_model import processor_of
+from nemo_mm.objectives.base import Objective
+from nemo_mm.training.setup import TrainSetup
+from nemo_mm.utils.files import fingerprint
 
 log = logging.getLogger(__name__)
 _FRESH_START = "To start afresh, choose another folder with exp_manager.explicit_log_dir."
@@ -20,7 +20,7 @@ _FRESH_START = "To start afresh, choose another folder with exp_manager.explicit
 _NOTED = (
     "model.seed model.global_batch_size model.encoder_seq_length model.optim.lr model.optim.sched "
     "model.data.concat_sampling_probabilities model.data.dataloader_type trainer.max_steps "
-    "trainer.max_epochs model.data.image_aspect_ratio model.dpo model.reward"
+    "trainer.max_epochs model.data.image_aspect_ratio"
 )
 
 
@@ -48,57 +48,60 @@ def choose_checkpoint(config: Config) -> Checkpoint | None:
     return own
 
 
-def data_identity(job: Job) -> dict[str, Any]:
-    corpus = job.data.corpus
+def data_identity(setup: TrainSetup) -> dict[str, Any]:
+    corpus = setup.data.corpus
     return {
         "files": [[part.name, part.digest, len(part)] for part in corpus.parts],
-        "training_samples": job.order.epoch_size,
+        "training_samples": setup.order.epoch_size,
         "tokens": int(corpus.lengths.sum(dtype="int64")),
     }
 
 
-def compare_with(saved: Checkpoint, job: Job) -> None:
+def compare_with(saved: Checkpoint, setup: TrainSetup) -> None:
     """Refuse another model or objective. Other changes are allowed, and named."""
-    before = _model_facts(saved.config, saved.architecture, saved.vocabulary)
-    now = _model_facts(job.config, job.architecture, job.vocabulary)
+    before = _model_facts(saved.config, saved.spec, saved.vocabulary)
+    now = _model_facts(setup.config, setup.spec, setup.vocabulary)
     before["tokenizer"], now["tokenizer"] = (
         fingerprint(processor.tokenizer.pretrained.get_vocab())[:8]
-        for processor in (processor_of(saved, saved.config), job.processor)
+        for processor in (processor_of(saved, saved.config), setup.processor)
     )
     if refused := list(_differences(before, now)):
         raise ConfigError(
             f"{saved.folder} belongs to another model or objective: {'; '.join(refused)}. "
             f"{_FRESH_START}"
         )
-    changes = [*_differences(_noted(saved.config), _noted(job.config)), *_data_changes(saved, job)]
+    was, is_now = (_noted(config, setup.objective) for config in (saved.config, setup.config))
+    changes = [
+        *_differences(was, is_now),
+        *_data_changes(saved, setup),
+    ]
     if changes:
         log.warning("Changed since step %d: %s.", saved.step, "; ".join(changes))
 
 
-def _model_facts(
-    config: Config, architecture: Architecture, vocabulary: Vocabulary
-) -> dict[str, Any]:
+def _model_facts(config: Config, spec: ModelSpec, vocabulary: Vocabulary) -> dict[str, Any]:
     # An origin may move; the hash of its weights is checked when they are read.
-    shapes = asdict(replace(architecture, origins=[], tokenizer=None, template=None))
+    shapes = asdict(spec.without_sources())
     shapes["decoder"] |= {"max_positions": None}
     shapes["tower"] = shapes["tower"] and shapes["tower"] | {"aspect": None}
     return shapes | {
         "vocabulary": asdict(vocabulary) | {"multiple": None},
         "model.objective": config.model.objective,
-        "what trains": ", ".join(sorted(architecture.trained_parts(config.model))),
+        "what trains": ", ".join(sorted(spec.trained_parts(config.model))),
     }
 
 
-def _noted(config: Config) -> dict[str, Any]:
-    values: dict[str, Any] = dict.fromkeys(_NOTED.split(), asdict(config))
+def _noted(config: Config, objective: Objective) -> dict[str, Any]:
+    options = f"model.{objective.options_key}"
+    values: dict[str, Any] = dict.fromkeys([*_NOTED.split(), options], asdict(config))
     for key in values:
         for name in key.split("."):
             values[key] = values[key][name]
     return values
 
 
-def _data_changes(saved: Checkpoint, job: Job) -> Iterator[str]:
-    before, now = dict(saved.manifest["data"]), data_identity(job)
+def _data_changes(saved: Checkpoint, setup: TrainSetup) -> Iterator[str]:
+    before, now = dict(saved.manifest["data"]), data_identity(setup)
     files_before, files_now = before.pop("files"), now.pop("files")
     for verb, these, others in (
         ("is new or changed", files_now, files_before),
@@ -110,7 +113,8 @@ def _data_changes(saved: Checkpoint, job: Job) -> Iterator[str]:
                 yield f"the data in {name} {verb}"
     yield from _differences({"data": before}, {"data": now})
     yield from _differences(
-        {"template": saved.manifest["template"]["name"]}, {"template": job.processor.template.name}
+        {"template": saved.manifest["template"]["name"]},
+        {"template": setup.processor.template.name},
     )
 
 

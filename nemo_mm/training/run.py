@@ -1,27 +1,38 @@
 """Train on this rank."""
 
+import os
+from collections.abc import Sequence
+
 from nemo_mm.config.schema import Config
+from nemo_mm.engine.machine import inspect_machine
 from nemo_mm.engine.ranks import Ranks
-from nemo_mm.training.job import check_layout, prepare_job
+from nemo_mm.engine.rendezvous import Rendezvous
+from nemo_mm.training.auto_layout import with_planned_layout
+from nemo_mm.training.callback import Callback
+from nemo_mm.training.setup import check_layout, prepare_setup
+from nemo_mm.training.state import Ending
 
 
-def train(config: Config) -> None:
-    """The cheapest checks come first, and Megatron is imported only once all have passed."""
+def train_rank(
+    config: Config, callbacks: Sequence[Callback] = (), owns_process: bool = False
+) -> Ending:
+    """The cheapest checks come first, and Megatron is imported only once all have passed.
+
+    In a process that it owns, a run may hide the GPUs, and may end the process if a rank hangs.
+    """
+    if owns_process and config.trainer.accelerator == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     ranks = Ranks.from_environment()
-    layout, architecture = check_layout(config, ranks)
-
-    from nemo_mm.engine.machine import inspect_machine
-    from nemo_mm.engine.rendezvous import Rendezvous
-    from nemo_mm.training.auto_layout import with_planned_layout
-
+    dims, spec = check_layout(config, ranks)
     rendezvous = Rendezvous(ranks, config.trainer.startup_timeout_seconds)
-    ranks = rendezvous.placed_ranks()
-    ranks.check_counts(config.trainer)
-    machine = inspect_machine(config.trainer, config.model, ranks, architecture.decoder.kv_channels)
-    job = prepare_job(config, ranks, layout, architecture)
+    if not ranks.knows_nodes:  # the launcher has not said which ranks share a node
+        ranks = rendezvous.placed_ranks()
+        ranks.check_counts(config.trainer)
+    machine = inspect_machine(config.trainer, config.model, ranks, spec.decoder.kv_channels)
+    setup = prepare_setup(config, ranks, dims, spec)
     if config.model.planned_keys():
-        job = with_planned_layout(job, machine, rendezvous)
+        setup = with_planned_layout(setup, machine, rendezvous)
 
-    from nemo_mm.training.session import run_job
+    from nemo_mm.training.session import run_session
 
-    run_job(job, machine, rendezvous)
+    return run_session(setup, machine, rendezvous, callbacks, owns_process)

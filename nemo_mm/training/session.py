@@ -1,141 +1,170 @@
-"""Set up one rank for a prepared job, run the loop, and take all down again."""
+"""Build one rank's model, trainer and callbacks, train, and take all down again."""
 
 import logging
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
+import torch
 import yaml
 
-from nemo_mm.config.checkpoint import Checkpoint
+from nemo_mm.checkpoint.load import OmittedWeights, load_weights
+from nemo_mm.checkpoint.manifest import Checkpoint
+from nemo_mm.checkpoint.weights import WeightLoader
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.rendezvous import Rendezvous
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.errors import JobError
-from nemo_mm.files import fingerprint, locked, write_json, write_text
-from nemo_mm.models.assembly import Model, build_model
+from nemo_mm.models.build import LocalModel, build_model
+from nemo_mm.models.family import family_of
 from nemo_mm.models.self_check import check_kernels
 from nemo_mm.training import resume
 from nemo_mm.training.agreement import check_ranks_agree
-from nemo_mm.training.batches import Batches
-from nemo_mm.training.job import Job
-from nemo_mm.training.loop import Loop
-from nemo_mm.training.objectives.base import Objective
-from nemo_mm.training.objectives.dpo import Dpo
-from nemo_mm.training.objectives.reward import Reward
-from nemo_mm.training.progress import Progress
-from nemo_mm.training.reports.reporter import Reporter
-from nemo_mm.training.reports.summary import announce
-from nemo_mm.training.saver import Saver
-from nemo_mm.training.stepper import Stepper
-from nemo_mm.training.stopping import REASONS, StopRequests
+from nemo_mm.training.callback import Callback, registered_callbacks
+from nemo_mm.training.callbacks.checkpointer import CheckpointManager
+from nemo_mm.training.callbacks.console import ConsoleDisplay
+from nemo_mm.training.callbacks.jsonl import MetricsFile
+from nemo_mm.training.callbacks.plot import LossPlot
+from nemo_mm.training.callbacks.profiler import Profiler
+from nemo_mm.training.callbacks.sample_generations import SampleGenerations
+from nemo_mm.training.callbacks.tensorboard import TensorBoard
+from nemo_mm.training.callbacks.wandb import Wandb
+from nemo_mm.training.dataloader import StepLoader
+from nemo_mm.training.reference_scorer import ReferenceScorer
+from nemo_mm.training.setup import TrainSetup
+from nemo_mm.training.state import Ending, TrainState
+from nemo_mm.training.stopping import STOP_REASONS, StopRequests
+from nemo_mm.training.summary import announce
+from nemo_mm.training.trainer import Trainer
 from nemo_mm.training.watchdog import Watchdog
-from nemo_mm.weights.loading import Referred, load_weights
-from nemo_mm.weights.origins import Weights
+from nemo_mm.utils.code_identity import code_identity
+from nemo_mm.utils.files import fingerprint, locked, write_json, write_text
 
 log = logging.getLogger(__name__)
 
 
-def run_job(job: Job, machine: Machine, rendezvous: Rendezvous) -> None:
-    config, run = job.config, job.config.exp_manager.run_folder
+def run_session(
+    setup: TrainSetup,
+    machine: Machine,
+    rendezvous: Rendezvous,
+    callbacks: Sequence[Callback],
+    owns_process: bool,
+) -> Ending:
+    config, run = setup.config, setup.config.exp_manager.run_folder
     with ExitStack() as stack:
         runtime = stack.enter_context(
-            Runtime(job.ranks, job.layout, machine, config.trainer, rendezvous)
+            Runtime(setup.ranks, setup.dims, machine, config.trainer, rendezvous)
         )
-        watchdog = stack.enter_context(Watchdog(runtime.store.clone(), job.ranks, config.trainer))
-        check_ranks_agree(job, runtime)
-        with runtime.together():
-            if runtime.is_leader:
+        watchdog = stack.enter_context(
+            Watchdog(runtime.store.clone(), setup.ranks, config.trainer, owns_process)
+        )
+        check_ranks_agree(setup, runtime)
+        with runtime.raise_on_all_ranks():
+            if runtime.is_rank_zero:
                 _claim(run, stack)
-        with runtime.together():
+        with runtime.raise_on_all_ranks():
             if saved := resume.choose_checkpoint(config):
-                resume.compare_with(saved, job)
-        progress = Progress(**saved.manifest["progress"]) if saved else Progress()
-        if saved and progress.step >= job.schedule.steps:
-            log.info(
-                "%s has reached step %d already. Raise trainer.max_steps to go on.",
-                saved.folder,
-                saved.step,
+                resume.compare_with(saved, setup)
+        state = TrainState(**saved.manifest["progress"]) if saved else TrainState()
+        if saved and state.step >= setup.schedule.steps:
+            reason, outcome = (
+                None,
+                f"{saved.folder} has reached step {saved.step} already. Raise trainer.max_steps to go on.",
             )
-            _note_state(job, "finished", progress)
-            return
-        reason = _train(job, runtime, watchdog, saved, progress, stack)
-        _note_state(job, "stopped" if reason else "finished", progress, reason)
-    if reason:
-        log.info(
-            "Stopped after step %d for %s. The same command goes on from there.",
-            progress.step,
-            reason,
-        )
-    else:
-        log.info(
-            "Finished %d step%s. The run is in %s", progress.step, "s" * (progress.step > 1), run
-        )
+        elif reason := _train(setup, runtime, watchdog, saved, state, callbacks, stack):
+            outcome = f"Stopped after step {state.step} for {reason}. The same command goes on from there."
+        else:
+            steps = "1 step" if state.step == 1 else f"{state.step} steps"
+            outcome = f"Finished {steps}. The run is in {run}"
+        with runtime.raise_on_all_ranks():  # so no rank returns before the folder is up to date
+            _write_status(setup, "stopped" if reason else "finished", state, reason)
+    log.info("%s", outcome)
+    return Ending(state.step, reason)
 
 
 def _train(
-    job: Job,
+    setup: TrainSetup,
     runtime: Runtime,
     watchdog: Watchdog,
     saved: Checkpoint | None,
-    progress: Progress,
+    state: TrainState,
+    callbacks: Sequence[Callback],
     stack: ExitStack,
 ) -> str | None:
-    """Returns the reason for stopping early, if there is one."""
-    config = job.config
+    """Return the reason for stopping early, if there is one."""
+    config = setup.config
     stops = stack.enter_context(
-        StopRequests(config.trainer, config.exp_manager.run_folder, runtime.is_leader)
+        StopRequests(config.trainer, config.exp_manager.run_folder, runtime.is_rank_zero)
     )
-    with runtime.together():
-        tower = _cached_tower(job, saved)
-    batches = Batches(job, runtime, progress, tower and fingerprint([tower, runtime.machine.dtype]))
-    stream = stack.enter_context(batches.training())  # workers fork while memory is small
-    model, referred = _filled_model(job, runtime, saved)
+    with runtime.raise_on_all_ranks():
+        tower = _cached_tower(setup, saved)
+    encoder = [
+        tower,
+        runtime.machine.dtype,
+        setup.spec.extra,
+        code_identity(type(family_of(setup.spec))),
+    ]
+    loader = StepLoader(setup, runtime, state, tower and fingerprint(encoder))
+    batches = stack.enter_context(loader.training())  # workers fork while memory is small
+    model, omitted = _filled_model(setup, runtime, saved)
     for chunk in model.chunks:
         chunk.register_forward_pre_hook(lambda *_: watchdog.tick())
-    announce(job, runtime, model, saved)
-    _note_state(job, "running", progress)
+    announce(setup, runtime, model, saved)
+    _write_status(setup, "running", state)
 
-    def reason_to_stop() -> str | None:
+    def stop_reason() -> str | None:
         watchdog.tick()
-        return REASONS[int(runtime.largest([stops.reason(0)])[0])]
+        return STOP_REASONS[int(runtime.all_reduce_max([stops.reason(0)])[0])]
 
-    objective = _objective(job, runtime, model, saved)
-    if not (reason := objective.set_up(batches, reason_to_stop)):
-        stepper = Stepper(job, runtime, model, batches, objective)
-        with runtime.together():
+    options = setup.objective.reference
+    reference = ReferenceScorer(setup, options, runtime, model, saved) if options else None
+    reason = reference.start(loader, stop_reason) if reference else None
+    if not reason:
+        trainer = Trainer(setup, runtime, model, loader, stops, watchdog, reference)
+        with runtime.raise_on_all_ranks():
             if saved:
-                stepper.restore(saved)
-            saver = stack.enter_context(
-                closing(Saver(job, runtime, model, stepper, referred, tower))
-            )
-            reporter = stack.enter_context(closing(Reporter(job, progress.step, runtime.is_leader)))
-        loop = Loop(job, runtime, progress, batches, stepper, saver, reporter, stops, watchdog)
-        reason = loop.run(stream)
+                trainer.restore(saved)
+            built_in = [
+                stack.enter_context(closing(one)) for one in _built_in(trainer, omitted, tower)
+            ]
+            users = [
+                stack.enter_context(closing(one))
+                for one in (*registered_callbacks(config), *callbacks)
+            ]
+        reason = trainer.train(batches, built_in, users)
     stops.honoured()
     return reason
 
 
-def _objective(job: Job, runtime: Runtime, model: Model, saved: Checkpoint | None) -> Objective:
-    settings = job.config.model
-    if settings.objective == "dpo":
-        return Dpo(job, runtime, model, saved)
-    if settings.objective == "reward":
-        return Reward(
-            settings.reward, has_ratings="rated videos" in job.data.corpus.tally("formats")
-        )
-    return Objective()
+def _built_in(trainer: Trainer, omitted: OmittedWeights, tower: str | None) -> Iterator[Callback]:
+    setup, step = trainer.setup, trainer.state.step
+    manager = setup.config.exp_manager
+    if manager.profile_steps:
+        yield Profiler(manager.profile_steps)
+    if trainer.runtime.is_rank_zero:
+        yield MetricsFile(manager.run_folder, step)
+        yield LossPlot(manager.run_folder)
+        if manager.create_wandb_logger:
+            yield Wandb(setup.config)
+        if manager.create_tensorboard_logger:
+            yield TensorBoard(manager.run_folder, step)
+        yield ConsoleDisplay(step, setup.schedule.steps, setup.objective.is_headline)
+    if setup.objective.logs_generations:
+        yield SampleGenerations(trainer)
+    if manager.create_checkpoint_callback:
+        yield CheckpointManager(trainer, omitted, tower)
 
 
-def _cached_tower(job: Job, saved: Checkpoint | None) -> str | None:
+def _cached_tower(setup: TrainSetup, saved: Checkpoint | None) -> str | None:
     """What identifies the frozen tower, if its output is to be cached."""
-    if not (job.config.model.data.feature_cache_gib and job.architecture.tower):
+    if not (setup.config.model.data.feature_cache_gib and setup.spec.tower):
         return None
     if saved and saved.manifest["tower"]:
         return saved.manifest["tower"]
-    weights = Weights(job.architecture, (saved or job).config.model, job.cache)
-    return fingerprint([weights.identity({"tower"}), replace(job.architecture.tower, aspect="")])
+    weights = WeightLoader(setup.spec, (saved or setup).config.model, setup.cache)
+    return fingerprint([weights.identity({"tower"}), replace(setup.spec.tower, aspect="")])
 
 
 def _claim(run: Path, stack: ExitStack) -> None:
@@ -154,22 +183,28 @@ def _claim(run: Path, stack: ExitStack) -> None:
         ) from error
 
 
-def _filled_model(job: Job, runtime: Runtime, saved: Checkpoint | None) -> tuple[Model, Referred]:
-    settings, machine = job.config.model, runtime.machine
-    model = build_model(job.architecture, job.vocabulary, settings, job.layers, runtime)
-    with runtime.together():
+def _filled_model(
+    setup: TrainSetup, runtime: Runtime, saved: Checkpoint | None
+) -> tuple[LocalModel, OmittedWeights]:
+    settings, machine = setup.config.model, runtime.machine
+    if machine.on_gpu:  # an earlier run in this process may have left a higher peak
+        torch.cuda.reset_peak_memory_stats(machine.device)
+    model = build_model(setup.spec, setup.vocabulary, settings, setup.layers, runtime)
+    with runtime.raise_on_all_ranks():
         check_kernels(model, machine)
-        referred = load_weights(
-            model.placements, Weights(job.architecture, settings, job.cache, saved)
+        omitted = load_weights(
+            model.placements, WeightLoader(setup.spec, settings, setup.cache, saved)
         )
-    for digests in runtime.gather(referred.digests):
-        referred.digests |= digests
-    return model, referred
+    for digests in runtime.gather(omitted.digests):
+        omitted.digests |= digests
+    return model, omitted
 
 
-def _note_state(job: Job, state: str, progress: Progress, reason: str | None = None) -> None:
+def _write_status(
+    setup: TrainSetup, status: str, state: TrainState, reason: str | None = None
+) -> None:
     """Batch scripts read `status.json` to decide on a requeue."""
-    if job.ranks.rank == 0:
-        run = job.config.exp_manager.run_folder
-        write_text(run / "config.yaml", yaml.safe_dump(asdict(job.config), sort_keys=False))
-        write_json(run / "status.json", {"state": state, "step": progress.step, "reason": reason})
+    if setup.ranks.rank == 0:
+        run = setup.config.exp_manager.run_folder
+        write_text(run / "config.yaml", yaml.safe_dump(asdict(setup.config), sort_keys=False))
+        write_json(run / "status.json", {"state": status, "step": state.step, "reason": reason})

@@ -5,31 +5,32 @@ import signal
 import time
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import psutil
 
 from nemo_mm.config.schema import TrainerConfig, seconds
+from nemo_mm.utils.patching import Patches
 
 STOP_FILE = "STOP"
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-REASONS = (
+STOP_REASONS = (
     None,
     *(number.name for number in _SIGNALS),
     "the stop file",
     "trainer.max_time",
     "the end of the Slurm allocation",
     "the end of the launcher",
+    "a callback's request",
 )
 """Ranks agree on a reason by its position here."""
 _REPEAT_SECONDS = 1.0  # a launcher passes on the Ctrl-C that the terminal has sent already
 
 
 class StopRequests:
-    """A context that catches the signals. A second Ctrl-C ends the process at once."""
+    """A context that catches the signals. A second Ctrl-C raises KeyboardInterrupt at once."""
 
-    def __init__(self, trainer: TrainerConfig, run: Path, is_leader: bool) -> None:
-        self._file = run / STOP_FILE if is_leader else None
+    def __init__(self, trainer: TrainerConfig, run: Path, is_rank_zero: bool) -> None:
+        self._file = run / STOP_FILE if is_rank_zero else None
         self._signalled: tuple[str, float] | None = None
         self._started = psutil.Process().create_time()
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
@@ -43,19 +44,17 @@ class StopRequests:
             self._deadlines["the end of the Slurm allocation"] = int(end) - margin
 
     def __enter__(self) -> "StopRequests":
-        self._earlier: dict[int, Any] = {
-            number: signal.signal(number, self._note) for number in _SIGNALS
-        }
+        self._patches = Patches()
+        self._patches.handle_signals(_SIGNALS, self._note)
         if self._file and self._file.exists() and self._file.stat().st_mtime < self._started:
             self._file.unlink()  # it was meant for an earlier job
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._earlier.items():
-            signal.signal(number, handler)
+        self._patches.close()
 
-    def reason(self, step_seconds: float) -> int:
-        """This rank's view, as a position in `REASONS`. A step that would overrun is not begun."""
+    def reason(self, step_seconds: float, is_requested: bool = False) -> int:
+        """This rank's view, as a position in `STOP_REASONS`. A step that would overrun is not begun."""
         found = [name for name, end in self._deadlines.items() if time.time() + step_seconds >= end]
         if self._signalled:
             found.append(self._signalled[0])
@@ -63,7 +62,9 @@ class StopRequests:
             found.append("the stop file")
         if self._launcher and os.getppid() != self._launcher:  # SIGUSR1 kills torchrun alone
             found.append("the end of the launcher")
-        return REASONS.index(found[0]) if found else 0
+        if is_requested:
+            found.append("a callback's request")
+        return STOP_REASONS.index(found[0]) if found else 0
 
     def honoured(self) -> None:
         if self._file:

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from nemo_mm.errors import JobError
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
+_ROLL_CALL_SECONDS = 8 * _POLL_SECONDS
 _ROLL_CALL = "roll call"
 _RESUME = "The same command resumes the run from its last checkpoint."
 
@@ -32,28 +33,35 @@ class _Place(NamedTuple):
 class Watchdog:
     """A context. A rank that stands still, or loses a peer, calls the roll through the store.
 
-    The main thread may be inside a collective for good, so the process is ended from another.
+    The main thread may be inside a collective for good, so the process is ended from another. A
+    user's own process is never ended: there the finding is logged, and the backend's timeout raises.
     """
 
-    def __init__(self, store: Any, ranks: Ranks, trainer: TrainerConfig) -> None:
-        self._store, self._ranks, self._trainer = store, ranks, trainer
+    def __init__(
+        self, store: Any, ranks: Ranks, trainer: TrainerConfig, may_exit: bool = False
+    ) -> None:
+        self._store, self._ranks, self._trainer, self._may_exit = store, ranks, trainer, may_exit
         self._place = _Place(0, "starting", trainer.startup_timeout_seconds)
         self._idle_seconds = 0.0  # counted, not measured: a suspended job is not stuck
         self._alarm, self._closed = threading.Event(), threading.Event()
         self._answers: dict[int, _Place] = {}
         # All use of the store is in one thread, since a frozen host blocks it.
         self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self) -> "Watchdog":
         self._listener.start()
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._watcher.start()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if _is_lost_peer(error):
             self._alarm.set()
-            threading.Event().wait()  # `_watch` ends the process
+            self._watcher.join()
+            raise JobError(f"{self._diagnosis()} {_RESUME}") from error
         self._closed.set()
+        for thread in (self._watcher, self._listener):
+            thread.join(_ROLL_CALL_SECONDS)
         if isinstance(error, torch.OutOfMemoryError):
             raise JobError(
                 f"Rank {self._ranks.rank} ran out of memory while {self._place.doing}. Lower "
@@ -76,7 +84,8 @@ class Watchdog:
         while not self._closed.wait(_POLL_SECONDS):
             self._idle_seconds += _POLL_SECONDS
             if self._idle_seconds > self._place.patience or self._alarm.is_set():
-                self._end()
+                self._sound_alarm()
+                return
 
     def _listen(self) -> None:
         with suppress(RuntimeError):  # the store's host is gone, perhaps because it has finished
@@ -90,9 +99,12 @@ class Watchdog:
             self._answers = {rank: _Place(*place) for rank, *place in answers}
             time.sleep(2 * _POLL_SECONDS)  # this process may host the store that others still read
 
-    def _end(self) -> NoReturn:
+    def _sound_alarm(self) -> None:
         self._alarm.set()
-        self._listener.join(8 * _POLL_SECONDS)
+        self._listener.join(_ROLL_CALL_SECONDS)
+        if not self._may_exit:
+            log.warning("%s", self._diagnosis(), extra={"every_rank": True})
+            return
         log.error("%s %s", self._diagnosis(), _RESUME)
         os._exit(1)
 
@@ -105,9 +117,10 @@ class Watchdog:
         last = min(answers.values())
         behind = sorted(rank for rank, place in answers.items() if place == last)
         is_slow = last.patience != self._trainer.timeout_seconds
+        key = "startup_timeout_seconds" if is_slow else "timeout_seconds"
         return (
             f"{_named(behind)} got stuck while {last.doing}, or lost the network. If that takes "
-            f"over {last.patience:g} s, raise trainer.{'startup_' * is_slow}timeout_seconds."
+            f"over {last.patience:g} s, raise trainer.{key}."
         )
 
 

@@ -163,7 +163,7 @@ def test_every_key_of_neva_is_known():
     ours = {*all_keys(Config), *foreign_keys.COPIES}
     keys = {key for name in NEVA for key in neva_values(name)}
     assert [key for key in keys - ours if not foreign_keys.is_ignored(key, None)] == []
-    assert not ours & {*foreign_keys.FIXED, *foreign_keys.IGNORED}
+    assert not ours & {*foreign_keys.FIXED, *foreign_keys.WITHOUT_EFFECT}
 
 
 @pytest.mark.parametrize("name", NEVA)

@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
+from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.config import load_config
-from nemo_mm.config.describe import describe_model
-from nemo_mm.config.layout import Layout
+from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import UserError
-from nemo_mm.training.job import check_layout
-from nemo_mm.training.schedule import Schedule
+from nemo_mm.training.lr_scheduler import Schedule
+from nemo_mm.training.setup import check_layout
 from tests.support import models
 
 
@@ -21,7 +21,7 @@ def folders():
 
 
 def test_shapes_follow_from_the_pretrained_models(folders):
-    found = describe_model(load_config([*folders, "model.hidden_size=32"]).model)
+    found = resolve_model(load_config([*folders, "model.hidden_size=32"]).model)
     assert (
         found.decoder.num_layers,
         found.decoder.num_query_groups,
@@ -56,7 +56,7 @@ def test_shapes_follow_from_the_pretrained_models(folders):
 )
 def test_a_conflict_with_the_pretrained_model_is_named(folders, override, words):
     with pytest.raises(UserError, match=words):
-        describe_model(load_config([*folders, override]).model)
+        resolve_model(load_config([*folders, override]).model)
 
 
 def test_an_unsupported_rope_scaling_is_refused(folders):
@@ -64,7 +64,7 @@ def test_an_unsupported_rope_scaling_is_refused(folders):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"rope_parameters": rope}))
     with pytest.raises(UserError, match="RoPE scaling 'dynamic'"):
-        describe_model(load_config(folders).model)
+        resolve_model(load_config(folders).model)
 
 
 @pytest.mark.parametrize(
@@ -92,10 +92,10 @@ def test_a_layout_that_does_not_fit_is_named(processes, override, words):
 @pytest.mark.parametrize(
     ("layout", "layers", "extras", "expected"),
     [
-        (Layout(pipeline=4), 30, (0, 0), [7, 7, 8, 8]),
-        (Layout(pipeline=2), 30, (8, 2), [12, 18]),
-        (Layout(pipeline=2), 4, (100, 0), [1, 3]),
-        (Layout(pipeline=2, chunks=2), 12, (4, 0), [1, 4, 3, 4]),
+        (ParallelDims(pp=4), 30, (0, 0), [7, 7, 8, 8]),
+        (ParallelDims(pp=2), 30, (8, 2), [12, 18]),
+        (ParallelDims(pp=2), 4, (100, 0), [1, 3]),
+        (ParallelDims(pp=2, vpp=2), 12, (4, 0), [1, 4, 3, 4]),
     ],
 )
 def test_stages_are_balanced_and_lose_no_layer(layout, layers, extras, expected):

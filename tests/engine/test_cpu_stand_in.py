@@ -5,13 +5,15 @@ import sys
 import pytest
 import torch
 
+from nemo_mm.engine.machine import Machine
+from nemo_mm.utils.patching import Patches
 from tests.support.ranks import INTERLEAVED, PP2, SP, TP2, run_ranks, settings, train_rank
 
 
 def _modules_with_the_real_torch(overrides):
     from nemo_mm.engine import cpu_stand_in
 
-    cpu_stand_in.install()
+    cpu_stand_in.install(Patches())
     train_rank(overrides)
     return [
         n
@@ -29,9 +31,9 @@ def _look_around():
     from megatron.core import tensor_parallel
     from megatron.core.tensor_parallel import layers
 
-    from nemo_mm.engine import cpu_stand_in
+    from nemo_mm.engine.device_setup import set_up_device
 
-    cpu_stand_in.install()
+    set_up_device(Machine(device=torch.device("cpu"), dtype=torch.float32), patches := Patches())
     theirs = layers.torch
     assert theirs.zeros(1, device="cuda").device.type == theirs.device("cuda", 0).type == "cpu"
     assert isinstance(theirs.cuda.current_device(), theirs.device)
@@ -52,7 +54,10 @@ def _look_around():
     def refuse(graph, inputs):
         raise AssertionError("a CPU must compile nothing")
 
-    return torch.compile(lambda x: x + 1, backend=refuse)(torch.ones(1)).item()
+    compiled = torch.compile(lambda x: x + 1, backend=refuse)(torch.ones(1)).item()
+    patches.close()
+    assert layers.torch is torch
+    return compiled
 
 
 def test_only_megatron_sees_the_stand_in():
@@ -60,10 +65,10 @@ def test_only_megatron_sees_the_stand_in():
 
 
 def _optimizer_groups(overrides):
-    from tests.support.models import built, stepper
+    from tests.support.models import built, trainer
 
     with built(overrides) as (job, runtime, model):
-        (part,) = stepper(job, runtime, model)[0].optimizer._parts
+        (part,) = trainer(job, runtime, model)[0].optimizer._parts
         return type(part).__name__, [group["fused"] for group in part.optimizer.param_groups]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from nemo_mm.training.reports.metrics_file import read_metrics
+from nemo_mm.training.callbacks.jsonl import read_metrics
 from tests.support import models, samples
 from tests.support.commands import nemo_mm
 from tests.support.ranks import (
@@ -94,9 +94,9 @@ def test_transformer_engine_follows_the_cpu(variant, layout, tolerance, gpu, mix
 
 def test_a_sliding_window_and_all_media_at_once(gpu):
     models.save_decoder("llm", "mistral", sliding_window=24)
-    rng, frames = random.Random(0), [samples.noise_picture(seed, 32, 32) for seed in range(4)]
+    rng, frames = random.Random(0), [samples.noise_image(seed, 32, 32) for seed in range(4)]
     frames[0].save("a.png"), samples.write_video("a.mp4", frames)
-    samples.write_sound("a.wav", torch.arange(9000.0).div(9).sin()[:, None].numpy(), 16000)
+    samples.write_audio("a.wav", torch.arange(9000.0).div(9).sin()[:, None].numpy(), 16000)
     media = {"image": "a.png", "video": "a.mp4", "audio": "a.wav"}
     records = [
         samples.record(
@@ -131,17 +131,16 @@ def _micro_batch_in_debug_mode(overrides):
     from nemo_mm.data.batches.micro_batch import collate
     from nemo_mm.engine.device_batch import DeviceBatch
     from nemo_mm.engine.pipeline import wrap_for_training
-    from nemo_mm.training.objectives.base import Objective
 
     with models.built(overrides) as (job, runtime, model):
         part = job.data.corpus.parts[0]
         batch = collate([(at, part.samples(at)[0]) for at in range(3)])
-        batch = replace(batch, pixels=[part.library.load(medium) for medium in batch.media])
+        batch = replace(batch, pixels=[part.library.load(media_item) for media_item in batch.media])
         (wrapped,) = wrap_for_training(model.chunks, job.config.model.optim)
         for mode in ("default", "error"):  # compiling may wait
             torch.cuda.set_sync_debug_mode(mode)
             moved = DeviceBatch(batch, runtime.machine.device)
-            loss, _ = Objective().loss(wrapped(moved), moved)
+            loss = job.objective.loss(wrapped(moved), moved)[0].sum()
             loss.backward()
         torch.cuda.set_sync_debug_mode("default")
         return loss.item()

@@ -1,6 +1,7 @@
 """The GPU's kernels. Without a GPU, their calls and their self-checks are tested."""
 
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 
+from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.config import load_config
-from nemo_mm.config.describe import describe_model
-from nemo_mm.config.layout import Layout
 from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.sample import Sample
-from nemo_mm.engine.ranks import Ranks
+from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.errors import ConfigError
-from nemo_mm.training.reports.metrics_file import read_metrics
+from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.patching import Patches
 from tests.support import models
 from tests.support.ranks import (
     EXPERTS,
@@ -95,16 +96,16 @@ def test_the_self_check_of_the_grouped_product():
 
 def _as_a_gpu_would(overrides):
     """Set up for a GPU, as far as that needs none."""
-    from nemo_mm.engine import layers, runtime
+    from nemo_mm.engine import device_setup, layers
     from nemo_mm.engine.machine import Machine
 
     gpu = Machine(device=torch.device("cuda"), dtype=torch.bfloat16, attention="flash")
-    torch.cuda.set_device = lambda device: None
-    runtime._set_up_device(gpu, Ranks())
+    torch.cuda.set_device = torch.cuda.device = lambda device: nullcontext()
+    device_setup.set_up_device(gpu, Patches())
     config = load_config(overrides)
-    shape = describe_model(config.model).decoder
+    shape = resolve_model(config.model).decoder
     built = [
-        layers.megatron_config(shape, config.model, Layout(), [4], machine)
+        layers.megatron_config(shape, config.model, ParallelDims(), [4], machine)
         for machine in (gpu, replace(gpu, transformer_engine=True, attention="te"))
     ]
     return (
@@ -121,7 +122,7 @@ def test_a_gpu_fuses_gradient_sums_and_avoids_cudnn_plans_and_idle_recomputation
 
 @pytest.mark.parametrize("tensor", [1, 3, 8, 16])
 def test_fp8_gets_its_rows_in_eights_on_every_tensor_rank(tensor):
-    multiple = Layout(tensor=tensor, sequence_parallel=tensor > 1).row_multiple(fp8=True)
+    multiple = ParallelDims(tp=tensor, sequence_parallel=tensor > 1).token_multiple(fp8=True)
     ids = np.arange(70)
     assert len(collate([(0, Sample(ids, ids))], multiple).tokens) % (8 * tensor) == 0
 
@@ -146,7 +147,7 @@ def _train_with_fused_sums(overrides):
 
     calls, add, options = [], fused_gradients.add_weight_gradient, layers._speed_options
     fused_gradients.add_weight_gradient = lambda *tensors: calls.append(add(*tensors))
-    fused_gradients.install()
+    fused_gradients.install(Patches())
     layers._speed_options = lambda *given: options(*given) | {"gradient_accumulation_fusion": True}
     train_rank(overrides)
     return len(calls)

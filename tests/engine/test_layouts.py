@@ -125,7 +125,7 @@ def test_losses_and_gradient_norms_equal_one_process(variant, layout, one_proces
 
 def test_overlapped_reduction_with_a_text_only_last_micro_batch(tmp_path):
     """Read in order, one a micro-batch: one rank ends on a picture, and the other on text."""
-    samples.noise_picture(0).save("0.png")
+    samples.noise_image(0).save("0.png")
     texts = [samples.record("Why?" + "?" * n, "So." * (1 + n % 2)) for n in (40, 30, 1)]
     data = samples.write_records(
         tmp_path / "data.json", [*texts, samples.record("<image>", "a", image="0.png")]
@@ -170,11 +170,11 @@ def test_bf16_follows_float32(layout, one_process, mixed_data):
 
 def _train_and_count_frames(overrides):
     from nemo_mm.data.media.library import MediaLibrary
-    from nemo_mm.models.towers import Tower
+    from nemo_mm.models.encoders.clip import ClipTower
 
-    counts, load, forward = Counter(), MediaLibrary.load, Tower.forward
+    counts, load, forward = Counter(), MediaLibrary.load, ClipTower.forward
     MediaLibrary.load = lambda *given: counts.update(decoded=1) or load(*given)
-    Tower.forward = lambda tower, pixels: (
+    ClipTower.forward = lambda tower, pixels: (
         counts.update(encoded=len(pixels)) or forward(tower, pixels)
     )
     train_rank(overrides)
@@ -184,7 +184,7 @@ def _train_and_count_frames(overrides):
 @pytest.mark.parametrize("tower", [(), (FROZEN_TOWER,)], ids=["trained", "frozen"])
 def test_tensor_ranks_decode_and_encode_half_of_the_images_each(tower):
     for number in range(8):
-        samples.noise_picture(number).save(f"{number}.png")
+        samples.noise_image(number).save(f"{number}.png")
     records = [samples.record("<image>", "a", image=f"{number}.png") for number in range(8)]
     options = ("trainer.max_steps=1", "model.micro_batch_tokens=4096", TP2, *tower)
     overrides = settings("run", samples.write_records("a.json", records), *options)
@@ -193,9 +193,9 @@ def test_tensor_ranks_decode_and_encode_half_of_the_images_each(tower):
 
 def test_tensor_ranks_share_clips_and_images_of_several_sizes_and_a_broken_one():
     """The clip straddles the ranks, and only one of them sees the broken file."""
-    samples.write_video("a.mp4", [samples.noise_picture(seed, 32, 32) for seed in range(4)])
+    samples.write_video("a.mp4", [samples.noise_image(seed, 32, 32) for seed in range(4)])
     for number, size in enumerate([(40, 40), (60, 30), (40, 40), (30, 90)]):
-        samples.noise_picture(number, *size).save(f"{number}.png")
+        samples.noise_image(number, *size).save(f"{number}.png")
     Path("3.png").write_bytes(Path("3.png").read_bytes()[:200])
     records = [samples.record("<image>", "a", image=f"{number}.png") for number in range(4)]
     data = samples.write_records(
@@ -211,7 +211,7 @@ def test_tensor_ranks_share_clips_and_images_of_several_sizes_and_a_broken_one()
 
 
 def _count_draws(overrides):
-    from nemo_mm.weights import initial
+    from nemo_mm.checkpoint import initial
 
     draws, normal = Counter(), initial.normal
     initial.normal = lambda key, *rest: draws.update([key]) or normal(key, *rest)

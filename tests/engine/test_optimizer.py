@@ -6,8 +6,9 @@ import random
 import pytest
 import torch
 
+from nemo_mm.checkpoint.manifest import find_checkpoint
 from nemo_mm.config import load_config
-from nemo_mm.config.checkpoint import find_checkpoint
+from nemo_mm.utils.patching import Patches
 from tests.support import models
 from tests.support.ranks import TIED, curve, run_ranks, settings, train
 
@@ -37,7 +38,7 @@ def _scales_of_both(seed):
     from nemo_mm.engine import cpu_stand_in
     from nemo_mm.engine.loss_scaler import LossScaler
 
-    cpu_stand_in.install()
+    cpu_stand_in.install(Patches())
     keys = ("native_amp_init_scale=8", "native_amp_growth_interval=3", "encoder_seq_length=1000")
     ours = LossScaler(load_config([f"model.{key}" for key in keys]).model, torch.device("cpu"))
     theirs, rng, scales = DynamicGradScaler(8, 1, 2, 0.5, 3, 2), random.Random(seed), []
@@ -75,9 +76,9 @@ def _sizes_allocated_in_a_step(overrides):
 
     made = []
     with models.built(overrides) as built:
-        stepper, batch = models.stepper(*built)
+        trainer, batch = models.trainer(*built)
         with Sizes():
-            stepper.train(batch, 1, 0.0)
+            trainer.train_step(batch, 1)
     return made
 
 

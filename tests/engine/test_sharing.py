@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from nemo_mm.data.batches.micro_batch import collate
-from nemo_mm.data.sample import IGNORED, Medium, Sample, Slot
+from nemo_mm.data.sample import IGNORE_INDEX, MediaItem, PlaceholderSpan, Sample
 from tests.support import models
 from tests.support.ranks import FROZEN_TOWER, TP2, curve, run_ranks, settings, train
-from tests.support.samples import noise_picture, record, write_records
+from tests.support.samples import noise_image, record, write_records
 
 CACHED = (
     FROZEN_TOWER,
@@ -25,13 +25,13 @@ def relatives(seed):
     stem = rng.integers(0, 300, 70)
     for _ in range(6):
         tokens = np.append(stem[: rng.integers(38, 70)], rng.integers(0, 300, rng.integers(0, 9)))
-        labels = np.where(rng.random(len(tokens)) < 0.5, tokens, IGNORED)
+        labels = np.where(rng.random(len(tokens)) < 0.5, tokens, IGNORE_INDEX)
         samples.append(
             Sample(
                 tokens,
                 labels,
-                [Medium("image", str(rng.integers(2)), 1, 32, 32)],
-                [Slot(0, 20, 16)],
+                [MediaItem("image", str(rng.integers(2)), 1, 32, 32)],
+                [PlaceholderSpan(0, 20, 16)],
             )
         )
     return list(enumerate(samples))
@@ -39,16 +39,17 @@ def relatives(seed):
 
 def _shared_and_not(overrides):
     batches = [
-        collate(relatives(seed), share_starts=shares)
+        collate(relatives(seed), share_prefixes=shares)
         for seed in range(10)
         for shares in (True, False)
     ]
     for batch in batches:
         batch.pixels.extend(
-            np.array(noise_picture(int(medium.source), 32, 32))[None] for medium in batch.media
+            np.array(noise_image(int(media_item.source), 32, 32))[None]
+            for media_item in batch.media
         )
     with models.built(overrides) as (_, _, model):
-        return models.forward(model, batches), [batch.work().tokens for batch in batches]
+        return models.forward(model, batches), [batch.stats().tokens for batch in batches]
 
 
 def test_common_starts_are_computed_once(mixed_data):
@@ -103,11 +104,11 @@ def test_the_key_is_complete_and_the_size_is_limited():
         "model.data.image_aspect_ratio=pad",
         "model.mm_cfg.vision_encoder.vision_select_layer=-1",
     )
-    noise_picture(0).save("0.png")
+    noise_image(0).save("0.png")
     for count, change in enumerate(changes, 1):
         train(f"run{count}", data, *CACHED, "trainer.max_steps=1", change)
         assert len(features()) == count
-    noise_picture(1).save("0.png")
+    noise_image(1).save("0.png")
     train("edited", data, *CACHED, "trainer.max_steps=1", changes[0])
     size = sum(path.stat().st_size for path in features())
     train(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nemo_mm.training.reports.metrics_file import read_metrics
+from nemo_mm.training.callbacks.jsonl import read_metrics
 from tests.support import models, te, te_extension
 from tests.support.commands import run
 from tests.support.ranks import (

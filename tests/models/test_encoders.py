@@ -8,35 +8,33 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from nemo_mm.checkpoint.open_clip import open_clip_tower
+from nemo_mm.checkpoint.resolve import resolve_model
+from nemo_mm.checkpoint.weights import WeightLoader
 from nemo_mm.config import load_config
-from nemo_mm.config.describe import describe_model
-from nemo_mm.config.tower_shape import open_clip_tower
-from nemo_mm.data.media.pixels import Resizer
 from nemo_mm.errors import ConfigError
-from nemo_mm.models.audio_tower import AudioTower
-from nemo_mm.models.towers import Tower
-from nemo_mm.weights.origins import Weights
+from nemo_mm.models.encoders.clip import ClipTower
+from nemo_mm.models.encoders.resizing import Resizer
+from nemo_mm.models.encoders.whisper import AudioTower
 from tests.support import models
-from tests.support.samples import noise_picture
+from tests.support.samples import noise_image
 
 VISION = "model.mm_cfg.vision_encoder"
-PICTURE = noise_picture(0, 50, 31)
+PICTURE = noise_image(0, 50, 31)
 
 
 def loaded(part, *overrides):
     settings = load_config(["+conf=demo", "~vision_encoder", *overrides]).model
-    architecture, cpu = describe_model(settings), torch.device("cpu")
-    module = (
-        Tower(architecture.tower, cpu) if part == "tower" else AudioTower(architecture.audio, cpu)
-    )
-    weights = Weights(architecture, settings, Path("cache"))
+    spec = resolve_model(settings)
+    module = ClipTower(spec.tower) if part == "tower" else AudioTower(spec.audio)
+    weights = WeightLoader(spec, settings, Path("cache"))
     for name, parameter in module.named_parameters():
         parameter.data = weights.read(f"{part}.{name}", tuple(parameter.shape)).float()
     return module.eval()
 
 
 def features(tower):
-    resize = Resizer(tower.shape)
+    resize = Resizer(tower.spec)
     return tower(torch.tensor(resize(PICTURE, *resize.input_size(*PICTURE.size)))[None])
 
 
@@ -108,7 +106,7 @@ def test_open_clip(quick):
     open_clip.add_model_config(Path("Tiny.json").resolve())
     for name in ("tower", "open_clip:Tiny/epoch_1.pt"):
         tower = loaded("tower", f"{VISION}.from_pretrained={name}")
-        found = tower(torch.tensor(Resizer(tower.shape)(PICTURE.resize((40, 24)), 24, 24))[None])
+        found = tower(torch.tensor(Resizer(tower.spec)(PICTURE.resize((40, 24)), 24, 24))[None])
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 

@@ -23,8 +23,8 @@ ROUTER = "decoder.layers.1.mlp.router.weight"
 
 def _step(overrides):
     with models.built(overrides) as (job, runtime, model):
-        stepper, batch = models.stepper(job, runtime, model)
-        metrics = models.train_step(stepper, batch)
+        trainer, batch = models.trainer(job, runtime, model)
+        metrics = models.train_step(trainer, batch)
         gradients = [
             p.main_grad.numpy().copy()
             for p, place in model.placements.items()

@@ -1,21 +1,24 @@
 """The data commands' results, in this process."""
 
+from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.config import load_config
-from nemo_mm.config.describe import describe_model
-from nemo_mm.config.layout import Layout
 from nemo_mm.data.dataset import open_run_data
 from nemo_mm.data.inspection.check import check_data
 from nemo_mm.data.inspection.show import Shown, read_for_showing
-from nemo_mm.data.processor import Processor
+from nemo_mm.engine.parallel_dims import ParallelDims
+from nemo_mm.models.flops import FlopsModel, batch_limits
+from nemo_mm.models.processing import build_processor
 
 
 def prepared(path, *overrides):
     model = load_config(["+conf=demo", f"model.data.data_path={path}", *overrides]).model
-    return model, Processor.from_config(model, describe_model(model))
+    return model, build_processor(model, resolve_model(model))
 
 
 def check(path, *overrides):
-    return check_data(*prepared(path, *overrides), Layout())
+    model, processor = prepared(path, *overrides)
+    flops = FlopsModel.of(processor.spec, model, processor.vocabulary(model).size)
+    return check_data(model, processor, batch_limits(model, ParallelDims(), flops))
 
 
 def show(path, *overrides):
@@ -42,6 +45,6 @@ def only_problem(path, *overrides):
     return problem
 
 
-def features_per_picture():
-    architecture = prepared("unused")[1].architecture
-    return (architecture.tower.image_size // architecture.tower.patch_dim) ** 2
+def features_per_image():
+    spec = prepared("unused")[1].spec
+    return (spec.tower.image_size // spec.tower.patch_dim) ** 2

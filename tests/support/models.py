@@ -8,15 +8,17 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+from nemo_mm.checkpoint.manifest import find_checkpoint
+from nemo_mm.checkpoint.weights import WeightLoader
 from nemo_mm.config import load_config
-from nemo_mm.config.checkpoint import find_checkpoint
 from nemo_mm.data.text.tokenizer_files import built_in
+from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.machine import inspect_machine
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import WeightsError
-from nemo_mm.hub import locate
-from nemo_mm.training.job import check_layout, prepare_job
-from nemo_mm.weights.origins import Weights
+from nemo_mm.training.setup import check_layout, prepare_setup
+from nemo_mm.training.state import TrainState
+from nemo_mm.utils.hub import locate
 from tests.support.ranks import run_ranks
 
 VOCABULARY = 400  # more than the built-in tokenizer has, as with Qwen
@@ -87,17 +89,17 @@ def pretrained(llm, tower=None):
 def built(overrides):
     """This rank's job, runtime and filled model."""
     config, ranks = load_config(overrides), Ranks.from_environment()
-    layout, architecture = check_layout(config, ranks)
-    machine = inspect_machine(config.trainer, config.model, ranks, architecture.decoder.kv_channels)
-    job = prepare_job(config, ranks, layout, architecture)
+    layout, spec = check_layout(config, ranks)
+    machine = inspect_machine(config.trainer, config.model, ranks, spec.decoder.kv_channels)
+    job = prepare_setup(config, ranks, layout, spec)
 
+    from nemo_mm.checkpoint.load import load_weights
     from nemo_mm.engine.runtime import Runtime
-    from nemo_mm.models.assembly import build_model
-    from nemo_mm.weights.loading import load_weights
+    from nemo_mm.models.build import build_model
 
     with Runtime(ranks, layout, machine, config.trainer) as runtime:
-        model = build_model(architecture, job.vocabulary, config.model, job.layers, runtime)
-        load_weights(model.placements, Weights(architecture, config.model, job.cache))
+        model = build_model(spec, job.vocabulary, config.model, job.layers, runtime)
+        load_weights(model.placements, WeightLoader(spec, config.model, job.cache))
         yield job, runtime, model
 
 
@@ -137,30 +139,27 @@ def assert_same_bits(found, expected):
     assert [key for key in found if not torch.equal(found[key], expected[key])] == []
 
 
-def forward(model, batches, wants="log_probs"):
-    """On the last stage, each micro-batch's output."""
-    from nemo_mm.engine.device_batch import DeviceBatch
+def forward(model, batches):
+    """On the last stage, each micro-batch's log-probabilities."""
     from nemo_mm.engine.pipeline import run_forward
 
-    on_cpu = [DeviceBatch(batch, torch.device("cpu"), wants=wants) for batch in batches]
-    return run_forward(model.chunks, on_cpu, lambda output, _: output.numpy())
+    on_cpu = [DeviceBatch(batch, torch.device("cpu")) for batch in batches]
+    return run_forward(model.chunks, on_cpu, lambda output, _: output.log_probs.numpy())
 
 
-def stepper(job, runtime, model):
-    """For supervised training, with the first step's batch."""
-    from nemo_mm.training.batches import Batches
-    from nemo_mm.training.objectives.base import Objective
-    from nemo_mm.training.progress import Progress
-    from nemo_mm.training.stepper import Stepper
+def trainer(setup, runtime, model):
+    """With the first step's batch."""
+    from nemo_mm.training.dataloader import StepLoader
+    from nemo_mm.training.trainer import Trainer
 
-    batches = Batches(job, runtime, Progress())
-    return Stepper(job, runtime, model, batches, Objective()), next(batches.training())
+    loader = StepLoader(setup, runtime, TrainState())
+    return Trainer(setup, runtime, model, loader, None, None), next(loader.training())
 
 
-def train_step(stepper, batch, step=1, lr=0.0):
+def train_step(trainer, batch):
     """The step's metrics."""
-    (outcome,) = stepper.read([stepper.train(batch, step, lr)])
-    return stepper.metrics(outcome.totals)
+    trainer.meter.add(1, batch.items, trainer.train_step(batch, 1))
+    return trainer.meter.read(0, 0)
 
 
 def _logits(location, records, overrides):
@@ -179,7 +178,9 @@ def _logits(location, records, overrides):
         for question in (Question("test", record) for record in records):
             prompt = prompt_sample(question.conversation(question.text), model.processor, library)
             tokens = np.append(prompt.tokens, 0)
-            batch = collate([(0, Sample(tokens, tokens, prompt.media, prompt.slots))], alignment=1)
+            batch = collate(
+                [(0, Sample(tokens, tokens, prompt.media, prompt.placeholders))], alignment=1
+            )
             found.append(
                 model.logits(replace(batch, pixels=list(map(library.load, batch.media)))).numpy()
             )

@@ -15,8 +15,8 @@ import torch
 
 from nemo_mm.config import load_config
 from nemo_mm.errors import UserError
+from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.launcher import free_port
-from nemo_mm.training.reports.metrics_file import read_metrics
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
@@ -97,9 +97,9 @@ def run_ranks(size, function, *arguments):
 
 
 def train_rank(overrides):
-    from nemo_mm.training.run import train
+    from nemo_mm.training import run
 
-    train(load_config(overrides))
+    run.train_rank(load_config(overrides), owns_process=True)
     return "done"
 
 

@@ -16,7 +16,7 @@ def golden(name):
     return json.loads((GOLDEN / name).read_text(encoding="utf-8"))
 
 
-def noise_picture(seed, width=40, height=30):
+def noise_image(seed, width=40, height=30):
     coarse = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
 
@@ -36,9 +36,7 @@ def write_records(path, records):
 def write_mixed(folder, count=30):
     rng, records = random.Random(0), []
     for number in range(12):
-        noise_picture(number, rng.randint(20, 60), rng.randint(20, 60)).save(
-            folder / f"{number}.png"
-        )
+        noise_image(number, rng.randint(20, 60), rng.randint(20, 60)).save(folder / f"{number}.png")
     for number in range(count):
         pictures = [f"{rng.randrange(12)}.png" for _ in range((1, 0, 2, 1, 0)[number % 5])]
         texts = [
@@ -61,7 +59,7 @@ def write_video(path, frames, rate=8, codec="libx264", **options):
     return Path(path)
 
 
-def write_sound(path, channels, rate):
+def write_audio(path, channels, rate):
     """`channels` is [samples, channels], from -1 to 1."""
     with wave.open(str(path), "wb") as file:
         file.setparams((channels.shape[1], 2, rate, 0, "NONE", ""))

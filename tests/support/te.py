@@ -19,6 +19,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from nemo_mm.utils.patching import Patches
 from tests.support import ranks, te_extension
 
 WHEEL = Path(sys.prefix, "transformer-engine")
@@ -79,7 +80,7 @@ def _import_python_layer():
 def _show_it_a_gpu():
     from nemo_mm.engine import cpu_stand_in, machine
 
-    cpu_stand_in.install()
+    cpu_stand_in.install(Patches())
     machine._capability = lambda device: (_HOPPER.major, _HOPPER.minor)
     megatrons = sys.modules["megatron.core.utils"].torch
     cuda = {
@@ -98,7 +99,7 @@ def _show_it_a_gpu():
     distributed._get_cuda_rng_state = megatrons.cuda.get_rng_state
     distributed._set_cuda_rng_state = megatrons.cuda.set_rng_state
     callers = ("megatron.core", "transformer_engine")
-    cpu_stand_in._for_callers_in(callers, "cuda", lambda tensor, *_, **__: tensor)
+    cpu_stand_in._for_callers_in(Patches(), callers, "cuda", lambda tensor, *_, **__: tensor)
     to = torch.Tensor.to
     torch.Tensor.to = lambda tensor, *given, **options: to(
         tensor, *given, **options | ({"device": "cpu"} if options.get("device") == "cuda" else {})

@@ -184,11 +184,11 @@ def get_fused_attn_backend(request):
     return (-1, "dropout") if request.dropout and request.bottom_right_diagonal else (1, "")
 
 
-def _attend(query, key, value, query_bounds, key_bounds, scale, window, is_bottom_right):
-    assert (query_bounds[-1], key_bounds[-1]) == (len(query), len(key))
+def _attend(query, key, value, cu_seqlens_q, cu_seqlens_kv, scale, window, is_bottom_right):
+    assert (cu_seqlens_q[-1], cu_seqlens_kv[-1]) == (len(query), len(key))
     outputs = []
-    for at in range(len(query_bounds) - 1):
-        queries, keys = (slice(*bounds[at : at + 2]) for bounds in (query_bounds, key_bounds))
+    for at in range(len(cu_seqlens_q) - 1):
+        queries, keys = (slice(*bounds[at : at + 2]) for bounds in (cu_seqlens_q, cu_seqlens_kv))
         q, k, v = (x.transpose(0, 1).float() for x in (query[queries], key[keys], value[keys]))
         places = torch.arange(q.shape[1]) + (k.shape[1] - q.shape[1] if is_bottom_right else 0)
         distance = places[:, None] - torch.arange(k.shape[1])
@@ -200,19 +200,19 @@ def _attend(query, key, value, query_bounds, key_bounds, scale, window, is_botto
 
 @kernel
 def fused_attn_fwd(longest_query, longest_key, is_training, scale, dropout, *rest):
-    window, is_bottom_right, query_bounds, key_bounds, *heads = rest[7:14]
+    window, is_bottom_right, cu_seqlens_q, cu_seqlens_kv, *heads = rest[7:14]
     assert not dropout
-    assert longest_query >= query_bounds.diff().max() and longest_key >= key_bounds.diff().max()
-    output = _attend(*heads, query_bounds, key_bounds, scale, window, is_bottom_right)
+    assert longest_query >= cu_seqlens_q.diff().max() and longest_key >= cu_seqlens_kv.diff().max()
+    output = _attend(*heads, cu_seqlens_q, cu_seqlens_kv, scale, window, is_bottom_right)
     return [output, torch.zeros(1), torch.zeros(2)]  # the softmax's statistics and the generator
 
 
 @kernel
 def fused_attn_bwd(longest_query, longest_key, scale, *rest):
-    window, is_bottom_right, _, query_bounds, key_bounds, *heads, _, upstream = rest[11:21]
+    window, is_bottom_right, _, cu_seqlens_q, cu_seqlens_kv, *heads, _, upstream = rest[11:21]
 
     def forward(*leaves):
-        return _attend(*leaves, query_bounds, key_bounds, scale, window, is_bottom_right)
+        return _attend(*leaves, cu_seqlens_q, cu_seqlens_kv, scale, window, is_bottom_right)
 
     return [*_gradients(forward, heads, upstream), None, None]
 

@@ -5,11 +5,10 @@ from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
+from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.config import load_config
-from nemo_mm.config.describe import describe_model
-from nemo_mm.data.processor import Processor
 from nemo_mm.data.text import tokenizer_files
-from nemo_mm.data.text.template_choice import choose_template
+from nemo_mm.models.processing import build_processor
 
 LLAMA_3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -76,8 +75,8 @@ def processor(template, *overrides, tokenizer="builtin", chat_template=None):
     )
     own = _with_tokens(tokenizer, *key)
     own.chat_template = chat_template or own.chat_template
-    architecture = describe_model(model)
-    made = Processor(model, architecture, own, choose_template(model, architecture, own))
+    spec = resolve_model(model)
+    made = build_processor(model, spec, own)
     # Copying a large vocabulary takes a second, so equal tokenizers share one copy.
     made.tokenizer = _backends.setdefault((tokenizer, *key), made.tokenizer)
     return made

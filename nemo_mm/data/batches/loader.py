@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nemo_mm.data.batches.frame_shares import share_frames
 from nemo_mm.data.batches.micro_batch import ALIGNMENT, MicroBatch, collate
-from nemo_mm.data.batches.plan import BatchLayout, plan_step
+from nemo_mm.data.batches.plan import BatchLimits, plan_step
 from nemo_mm.data.dataset import Corpus
 from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.media.library import MediaLibrary
@@ -30,20 +30,20 @@ class StepBatch:
 @dataclass(frozen=True)
 class BatchLoader:
     corpus: Corpus
-    layout: BatchLayout
+    limits: BatchLimits
     rank: int = 0
     """Among the data-parallel ranks."""
     decodes_media: bool = True
     alignment: int = ALIGNMENT
-    share_starts: bool = False
+    share_prefixes: bool = False
     features: FeatureCache | None = None
-    tensor_rank: int = 0
-    tensor_ranks: int = 1
+    tp_rank: int = 0
+    tp_size: int = 1
     """Each decodes only the images and videos of which it encodes a frame."""
 
     def __call__(self, items: Ids) -> StepBatch:
         corpus, broken = self.corpus, dict[int, str]()
-        plan = plan_step(corpus.lengths[items], corpus.frames[items], self.layout)
+        plan = plan_step(corpus.lengths[items], corpus.frames[items], self.limits)
         batches = [self._micro_batch(items[places].tolist(), broken) for places in plan[self.rank]]
         first = sum(len(places) for of_rank in plan[: self.rank] for places in of_rank)
         return StepBatch(items, batches, broken, first)
@@ -51,10 +51,10 @@ class BatchLoader:
     def _micro_batch(self, items: list[int], broken: dict[int, str]) -> MicroBatch:
         samples = [(item, sample) for item in items for sample in self._samples(item, broken)]
         batch = collate(
-            samples, self.alignment, lambda item: self.corpus.locate(item)[0], self.share_starts
+            samples, self.alignment, lambda item: self.corpus.locate(item)[0], self.share_prefixes
         )
-        share = share_frames(batch.media, self.tensor_ranks)[self.tensor_rank]
-        needed = {frame.medium for frame in share}
+        share = share_frames(batch.media, self.tp_size)[self.tp_rank]
+        needed = {frame.media_index for frame in share}
         for at, owners in enumerate(batch.media_items if self.decodes_media else ()):
             if at not in needed and batch.media[at].kind != "audio":
                 batch.pixels.append(np.empty(0))
@@ -66,15 +66,17 @@ class BatchLoader:
                 broken.update(dict.fromkeys(owners, str(error)))
                 batch.pixels.append(library.blank(batch.media[at]))
         # Embedded files and stored pixels need not travel back from a worker.
-        return replace(batch, media=[medium._replace(source=None) for medium in batch.media])
+        return replace(
+            batch, media=[media_item._replace(source=None) for media_item in batch.media]
+        )
 
     def _load(self, batch: MicroBatch, at: int, library: MediaLibrary) -> NDArray[Any]:
-        medium = batch.media[at]
-        name = self.features and medium.kind != "audio" and library.fingerprint(medium)
+        media_item = batch.media[at]
+        name = self.features and media_item.kind != "audio" and library.fingerprint(media_item)
         if name and self.features and (features := self.features.get(name)) is not None:
             batch.cached[at] = features
             return np.empty(0)
-        pixels = library.load(medium)
+        pixels = library.load(media_item)
         if name:
             batch.cache_names[at] = name
         return pixels

@@ -3,17 +3,14 @@
 import heapq
 from dataclasses import dataclass
 
-from nemo_mm.config.costs import Costs
-from nemo_mm.config.layout import Layout
-from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.data.sample import Ids
 
-Plan = list[list[list[int]]]
+StepPlan = list[list[list[int]]]
 """For each rank, for each micro-batch, positions in the step's list of samples."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchLayout:
+class BatchLimits:
     ranks: int = 1
     tokens: int
     """Most tokens per micro-batch."""
@@ -26,36 +23,22 @@ class BatchLayout:
     """Work per squared length, where a token's other work is 1."""
     frame_cost: float = 0.0
 
-    @classmethod
-    def of(cls, model: ModelConfig, layout: Layout, costs: Costs) -> "BatchLayout":
-        packs = model.data.packing is not False
-        return cls(
-            ranks=layout.data,
-            tokens=model.micro_batch_tokens or model.encoder_seq_length,
-            frames=model.micro_batch_frames,
-            samples=None if packs else model.micro_batch_size,
-            count_multiple=layout.pipeline if layout.chunks > 1 else 1,
-            attention_cost=costs.per_squared_length_and_layer / costs.per_token_and_layer,
-            frame_cost=(costs.per_frame or costs.per_window)
-            / (costs.per_token_and_layer * costs.layers),
-        )
-
     def cost(self, length: int, frames: int) -> float:
         return length + self.attention_cost * length**2 + self.frame_cost * frames
 
 
-def plan_step(lengths: Ids, frames: Ids, layout: BatchLayout) -> Plan:
+def plan_step(lengths: Ids, frames: Ids, limits: BatchLimits) -> StepPlan:
     """Every rank gets equally many micro-batches; some may be empty."""
     sizes = list(zip(lengths.tolist(), frames.tolist(), strict=True))
-    costs = [layout.cost(*size) for size in sizes]
-    shares = _spread(list(range(len(sizes))), costs, layout.ranks)
-    packed = [_pack(share, sizes, layout) for share in shares]
-    count = -(-max(1, *map(len, packed)) // layout.count_multiple) * layout.count_multiple
+    costs = [limits.cost(*size) for size in sizes]
+    shares = _spread(list(range(len(sizes))), costs, limits.ranks)
+    packed = [_pack(share, sizes, limits) for share in shares]
+    count = -(-max(1, *map(len, packed)) // limits.count_multiple) * limits.count_multiple
     plan = []
     for share, batches in zip(shares, packed, strict=True):
         # Micro-batches of equal cost keep a pipeline full.
         even = _spread(share, costs, count)
-        fits = layout.samples is None and all(_fits(batch, sizes, layout) for batch in even)
+        fits = limits.samples is None and all(_fits(batch, sizes, limits) for batch in even)
         plan.append(even if fits else batches + [[] for _ in range(count - len(batches))])
     return plan
 
@@ -71,19 +54,19 @@ def _spread(items: list[int], costs: list[float], count: int) -> list[list[int]]
     return groups
 
 
-def _fits(batch: list[int], sizes: list[tuple[int, int]], layout: BatchLayout) -> bool:
+def _fits(batch: list[int], sizes: list[tuple[int, int]], limits: BatchLimits) -> bool:
     tokens, frames = (sum(sizes[item][at] for item in batch) for at in (0, 1))
-    return len(batch) <= 1 or (tokens <= layout.tokens and frames <= layout.frames)
+    return len(batch) <= 1 or (tokens <= limits.tokens and frames <= limits.frames)
 
 
-def _pack(items: list[int], sizes: list[tuple[int, int]], layout: BatchLayout) -> list[list[int]]:
-    if layout.samples is not None:
+def _pack(items: list[int], sizes: list[tuple[int, int]], limits: BatchLimits) -> list[list[int]]:
+    if limits.samples is not None:
         return [
-            sorted(items)[at : at + layout.samples] for at in range(0, len(items), layout.samples)
+            sorted(items)[at : at + limits.samples] for at in range(0, len(items), limits.samples)
         ]
     batches: list[list[int]] = []
     for item in items:
-        batch = next((batch for batch in batches if _fits([*batch, item], sizes, layout)), None)
+        batch = next((batch for batch in batches if _fits([*batch, item], sizes, limits)), None)
         if batch is None:
             batches.append([item])
         else:

@@ -6,7 +6,8 @@ from typing import Any
 
 from nemo_mm.config.data_schema import Columns
 from nemo_mm.data.conversation import ANSWERING_ROLES, ASKING_ROLES, Conversation, Message
-from nemo_mm.errors import ConfigError, DataError
+from nemo_mm.errors import DataError
+from nemo_mm.utils.registry import Registry
 
 Record = dict[str, Any]
 Converter = Callable[[Record, Columns], Conversation]
@@ -80,7 +81,7 @@ def fold_tools(messages: list[Any], columns: Columns) -> list[Any]:
     return folded
 
 
-CONVERTERS: dict[str, Converter] = {
+BUILT_IN: dict[str, Converter] = {
     "alpaca": alpaca,
     "sharegpt": sharegpt,
     "llava": sharegpt,
@@ -88,14 +89,12 @@ CONVERTERS: dict[str, Converter] = {
     "openai": openai,
     "text": text,
 }
-BUILT_IN = frozenset(CONVERTERS)
+CONVERTERS: Registry[Converter] = Registry(f"{__name__}:CONVERTERS", lambda: BUILT_IN)
 
 
 def register_converter(name: str, converter: Converter) -> None:
     """Make `model.data.formatting=name` call `converter(record, dataset_settings)`."""
-    if name in CONVERTERS:
-        raise ConfigError(f"A converter named {name} is registered already. Choose another name.")
-    CONVERTERS[name] = converter
+    CONVERTERS.register(name, converter)
 
 
 def _column(record: Record, name: str | None) -> Any:

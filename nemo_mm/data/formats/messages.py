@@ -11,7 +11,7 @@ from nemo_mm.config.data_schema import Columns
 from nemo_mm.data.conversation import ASKING_ROLES, PLACEHOLDERS, LeftOutError
 from nemo_mm.errors import DataError
 
-Turn = dict[str, Any]  # role, content and perhaps label or tool_calls
+RawMessage = dict[str, Any]  # role, content and perhaps label or tool_calls
 
 _SPELLINGS = {
     "user": "user human question prompter customer",
@@ -33,14 +33,14 @@ def as_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
-def read_turns(messages: Any, columns: Columns, media: dict[str, list[Any]]) -> list[Turn]:
+def read_turns(messages: Any, columns: Columns, media: dict[str, list[Any]]) -> list[RawMessage]:
     """One spelling for keys and roles. Media named in content parts are added to `media`."""
     if not isinstance(messages, list):
         raise DataError(f"expected a list of messages, not {messages!r:.60}")
     return [_read_turn(message, columns, media) for message in messages]
 
 
-def _read_turn(message: Any, columns: Columns, media: dict[str, list[Any]]) -> Turn:
+def _read_turn(message: Any, columns: Columns, media: dict[str, list[Any]]) -> RawMessage:
     if not isinstance(message, dict):
         raise DataError(f"a message must be an object, not {message!r:.60}")
     speaker = _first(message, columns.role_tag, _ROLE_KEYS)
@@ -111,7 +111,7 @@ def _decode(data: Any) -> bytes | None:
         raise DataError(f"embedded media is not valid base64 ({error})") from error
 
 
-def take_img_tags(turns: list[Turn]) -> list[str]:
+def take_img_tags(turns: list[RawMessage]) -> list[str]:
     """Replace SteerLM's `<img src>` tags by placeholders, and return the files' base names."""
     names = []
 
@@ -126,9 +126,11 @@ def take_img_tags(turns: list[Turn]) -> list[str]:
     return names
 
 
-def repair_order(turns: list[Turn], ends_with_answer: bool, repairs: Counter[str]) -> list[Turn]:
+def repair_order(
+    turns: list[RawMessage], ends_with_answer: bool, repairs: Counter[str]
+) -> list[RawMessage]:
     """Make questions and answers alternate, counting each repair."""
-    kept: list[Turn] = []
+    kept: list[RawMessage] = []
     for turn in turns:
         answers = turn["role"] not in (*ASKING_ROLES, "system")
         if answers and not turn["content"].strip():

@@ -11,7 +11,13 @@ from nemo_mm.config.data_schema import Columns, DatasetConfig
 from nemo_mm.data.conversation import PLACEHOLDERS, Conversation, LeftOutError
 from nemo_mm.data.formats import converters
 from nemo_mm.data.formats.converters import Record
-from nemo_mm.data.formats.messages import Turn, as_text, read_turns, repair_order, take_img_tags
+from nemo_mm.data.formats.messages import (
+    RawMessage,
+    as_text,
+    read_turns,
+    repair_order,
+    take_img_tags,
+)
 from nemo_mm.errors import DataError
 
 S = TypeVar("S", bound=Sequence[Any])
@@ -57,7 +63,7 @@ def to_conversation(
     """The record's normal form, and the name of its format."""
     if not isinstance(record, dict):
         raise DataError(f"a record must be an object with named fields, not {record!r:.60}")
-    if dataset.formatting and dataset.formatting not in converters.BUILT_IN:
+    if dataset.formatting in converters.CONVERTERS.registered:
         conversation = _call_registered(record, dataset)
         name = dataset.formatting
     else:
@@ -209,7 +215,7 @@ def _as_answers(value: Any) -> list[Any]:
 
 def _read_pair(
     values: Record, dataset: DatasetConfig, media: dict[str, list[Any]]
-) -> tuple[list[Turn], dict[str, Turn]]:
+) -> tuple[list[RawMessage], dict[str, RawMessage]]:
     sides = {}
     for side in ("chosen", "rejected"):
         if values.get(side) is None:
@@ -243,7 +249,7 @@ def _split_text_pair(values: Record) -> Record:
     return dict(zip(("prompt", "chosen", "rejected"), parts, strict=True))
 
 
-def _names_images_in_text(messages: Any, turns: list[Turn], dataset: DatasetConfig) -> bool:
+def _names_images_in_text(messages: Any, turns: list[RawMessage], dataset: DatasetConfig) -> bool:
     """In other records, an `<img>` tag is just a question about HTML."""
     if dataset.formatting:
         return dataset.formatting == "steerlm"

@@ -14,21 +14,21 @@ from numpy.typing import NDArray
 
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.data.index import codec
-from nemo_mm.data.index.columns import ColumnWriter, Stored
-from nemo_mm.data.progress import counting
-from nemo_mm.data.records import Problem, RecordReader, Tally
-from nemo_mm.data.sources.text_files import Row
-from nemo_mm.data.workers import Ahead, usable_cpus
+from nemo_mm.data.index.columns import ColumnWriter, StoredColumns
+from nemo_mm.data.records import Problem, ReadStats, RecordReader
+from nemo_mm.data.sources.base import RawRecord
 from nemo_mm.errors import DataError
+from nemo_mm.utils.progress import counting
+from nemo_mm.utils.workers import Prefetcher, usable_cpus
 
-FACTS = ("record", "line", "length", "targets", "frames", "was_cut", "is_pair")
+SAMPLE_COLUMNS = ("record", "line", "length", "targets", "frames", "was_cut", "is_pair")
 """Columns with one number per sample."""
 _COMMIT_SECONDS = 5.0
 _MOST_WORKERS = 16
 _CHUNK_BYTES = 16 << 20
 _COUNTERS = ("repairs", "formats", "columns")
 
-Rows = list[tuple[int, Row]]
+NumberedRecords = list[tuple[int, RawRecord]]
 
 
 class _Chunk(NamedTuple):
@@ -44,21 +44,23 @@ def modified(path: Path | str) -> int | None:
         return None
 
 
-def build_index(reader: RecordReader, folder: Path, data: DataConfig) -> Stored:
+def build_index(reader: RecordReader, folder: Path, data: DataConfig) -> StoredColumns:
     writer = ColumnWriter(folder, resume=not data.overwrite_cache)
     writer.append(_tokenise(reader, []).arrays)  # an empty file has all columns too
-    notes = writer.notes
-    notes.setdefault("total", 0)
-    chunks = _chunks(islice(reader.rows(), notes["total"], None), data.preprocessing_batch_size)
+    metadata = writer.metadata
+    metadata.setdefault("total", 0)
+    chunks = _chunks(
+        islice(reader.records(), metadata["total"], None), data.preprocessing_batch_size
+    )
     first = list(islice(chunks, 2))
     workers = data.preprocessing_num_workers or min(usable_cpus(), _MOST_WORKERS)
     _ = reader.processor.tokenizer.backend  # made once, before the workers fork
-    work = Ahead(
+    work = Prefetcher(
         partial(_tokenise, reader),
         chain(first, chunks),
         workers if workers > 1 and first[1:] else 0,
     )
-    with work, counting(f"Indexing {reader.file.name}", "records", notes["total"]) as advance:
+    with work, counting(f"Indexing {reader.file.name}", "records", metadata["total"]) as advance:
         committed = time.monotonic()
         for chunk in work:
             _append(writer, chunk)
@@ -66,14 +68,14 @@ def build_index(reader: RecordReader, folder: Path, data: DataConfig) -> Stored:
             if time.monotonic() - committed >= _COMMIT_SECONDS:
                 writer.commit()
                 committed = time.monotonic()
-    _check_named_columns(reader, notes)
-    notes["built"] = time.time()
+    _check_named_columns(reader, metadata)
+    metadata["built"] = time.time()
     return writer.finish()
 
 
-def _chunks(rows: Iterable[tuple[int, Row]], size: int) -> Iterator[Rows]:
+def _chunks(rows: Iterable[tuple[int, RawRecord]], size: int) -> Iterator[NumberedRecords]:
     """Bounded in bytes too, since records may hold pictures."""
-    chunk: Rows = []
+    chunk: NumberedRecords = []
     weight = 0
     for index, row in rows:
         chunk.append((index, row))
@@ -85,27 +87,29 @@ def _chunks(rows: Iterable[tuple[int, Row]], size: int) -> Iterator[Rows]:
         yield chunk
 
 
-def _tokenise(reader: RecordReader, rows: Rows) -> _Chunk:
-    tally, facts, problems, encoded = Tally(), [], [], []
+def _tokenise(reader: RecordReader, rows: NumberedRecords) -> _Chunk:
+    stats, columns, problems, encoded = ReadStats(), [], [], []
     for index, row in rows:
-        for outcome in reader.read(index, row, tally):
+        for outcome in reader.read(index, row, stats):
             if isinstance(outcome, Problem):
                 problems.append(outcome[1:])  # the file may move; its content is in the key
                 continue
             sample = outcome.sample
             sizes = (sample.length, sample.target_count, sample.frames)
-            facts.append((index, row.line or 0, *sizes, sample.was_cut, bool(sample.answer_starts)))
+            columns.append(
+                (index, row.line or 0, *sizes, sample.was_cut, bool(sample.answer_starts))
+            )
             encoded.append(codec.encode(sample))
-    table = np.array(facts, np.int64).reshape(-1, len(FACTS))
+    table = np.array(columns, np.int64).reshape(-1, len(SAMPLE_COLUMNS))
     arrays: dict[str, NDArray[Any]] = {
-        name: table[:, at].astype(np.int32) for at, name in enumerate(FACTS)
+        name: table[:, at].astype(np.int32) for at, name in enumerate(SAMPLE_COLUMNS)
     }
     for name, kind in zip(codec.STREAMS, (np.int32, np.int32, np.uint8), strict=True):
         arrays[name] = np.concatenate([np.empty(0, kind), *(item[name] for item in encoded)])
         arrays[f"{name}_end"] = np.cumsum([len(item[name]) for item in encoded], dtype=np.int64)
     arrays["problems"] = _json_lines(problems)
-    arrays["watched"] = _json_lines([str(path), modified(path)] for path in tally.watched if path)
-    return _Chunk(len(rows), arrays, {name: getattr(tally, name) for name in _COUNTERS})
+    arrays["watched"] = _json_lines([str(path), modified(path)] for path in stats.watched if path)
+    return _Chunk(len(rows), arrays, {name: getattr(stats, name) for name in _COUNTERS})
 
 
 def _json_lines(items: Iterable[object]) -> NDArray[np.uint8]:
@@ -117,15 +121,15 @@ def _append(writer: ColumnWriter, chunk: _Chunk) -> None:
         f"{name}_end": chunk.arrays[f"{name}_end"] + writer.rows(name) for name in codec.STREAMS
     }
     writer.append(chunk.arrays | ends)
-    writer.notes["total"] += chunk.records
+    writer.metadata["total"] += chunk.records
     for name, counts in chunk.counters.items():
-        writer.notes[name] = Counter(writer.notes.get(name, {})) + counts
+        writer.metadata[name] = Counter(writer.metadata.get(name, {})) + counts
 
 
-def _check_named_columns(reader: RecordReader, notes: dict[str, Any]) -> None:
+def _check_named_columns(reader: RecordReader, metadata: dict[str, Any]) -> None:
     """A misspelt name would otherwise read as a column that is always empty."""
     for name, role in reader.named_columns.items():
-        if notes["total"] and name not in notes["columns"]:
+        if metadata["total"] and name not in metadata["columns"]:
             raise DataError(
                 f"No record of {reader.file.name} has the column {name!r}, which model.data.{role} "
                 "names. Correct it, or set it only for the datasets that have it."

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_mm.data.sample import IGNORED, Ids, Medium, Sample, Slot
+from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, PlaceholderSpan, Sample
 
 STREAMS = ("tokens", "labels", "extras")
 """The ragged columns. A sample has one stretch of each."""
@@ -15,22 +15,23 @@ STREAMS = ("tokens", "labels", "extras")
 
 def pack_runs(ids: Ids) -> NDArray[np.int32]:
     """Ids are shifted to be positive; -n stands for n more of the id before it."""
-    starts = np.flatnonzero(np.diff(ids, prepend=IGNORED - 1))
+    starts = np.flatnonzero(np.diff(ids, prepend=IGNORE_INDEX - 1))
     pairs = np.empty((len(starts), 2), np.int32)
-    pairs[:, 0] = ids[starts] - IGNORED + 1
+    pairs[:, 0] = ids[starts] - IGNORE_INDEX + 1
     pairs[:, 1] = starts + 1 - np.append(starts[1:], len(ids))
     return pairs[pairs != 0]
 
 
 def unpack_runs(codes: NDArray[np.int32]) -> Ids:
     is_count = codes < 0
-    ids = np.where(is_count, np.roll(codes, 1), codes).astype(np.int64) + IGNORED - 1
+    ids = np.where(is_count, np.roll(codes, 1), codes).astype(np.int64) + IGNORE_INDEX - 1
     return ids.repeat(np.where(is_count, -codes, 1))
 
 
 def encode(sample: Sample) -> dict[str, NDArray[Any]]:
     extras = json.dumps(
-        [sample.media, sample.slots, sample.answer_starts, sample.ratings], default=_bytes_as_json
+        [sample.media, sample.placeholders, sample.answer_starts, sample.ratings],
+        default=_bytes_as_json,
     )
     return {
         "tokens": pack_runs(sample.tokens),
@@ -40,12 +41,14 @@ def encode(sample: Sample) -> dict[str, NDArray[Any]]:
 
 
 def decode(tokens: NDArray[Any], labels: NDArray[Any], extras: NDArray[Any]) -> Sample:
-    media, slots, answer_starts, ratings = json.loads(extras.tobytes(), object_hook=_json_as_bytes)
+    media, placeholders, answer_starts, ratings = json.loads(
+        extras.tobytes(), object_hook=_json_as_bytes
+    )
     return Sample(
         unpack_runs(tokens),
         unpack_runs(labels),
-        [Medium(*item) for item in media],
-        [Slot(*item) for item in slots],
+        [MediaItem(*item) for item in media],
+        [PlaceholderSpan(*item) for item in placeholders],
         tuple(answer_starts),
         ratings=ratings,
     )

@@ -11,25 +11,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_mm.errors import DataError
-from nemo_mm.files import read_json, sync, write_json
+from nemo_mm.utils.files import read_json, sync, write_json
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
 
 
-class Stored(NamedTuple):
+class StoredColumns(NamedTuple):
     columns: dict[str, NDArray[Any]]
-    notes: dict[str, Any]
+    metadata: dict[str, Any]
 
 
-def open_columns(folder: Path) -> Stored | None:
+def open_columns(folder: Path) -> StoredColumns | None:
     """None unless every array is there, at its recorded size."""
     try:
         manifest = read_json(folder / _MANIFEST)
         if manifest["format"] != FORMAT:
             return None
         columns = {name: _map(folder, column) for name, column in manifest["columns"].items()}
-        return Stored(columns, manifest["notes"])
+        return StoredColumns(columns, manifest["notes"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -54,7 +54,7 @@ class ColumnWriter:
         self._folder = folder
         self._partial = folder.with_name(f"{folder.name}.partial")
         self._columns: dict[str, dict[str, Any]] = {}
-        self.notes: dict[str, Any] = {}
+        self.metadata: dict[str, Any] = {}
         if not (resume and self._resume()):
             shutil.rmtree(self._partial, ignore_errors=True)
             self._partial.mkdir(parents=True)
@@ -69,7 +69,7 @@ class ColumnWriter:
                 os.truncate(path, _byte_size(column))
         except (OSError, ValueError, KeyError):
             return False
-        self._columns, self.notes = manifest["columns"], manifest["notes"]
+        self._columns, self.metadata = manifest["columns"], manifest["notes"]
         return True
 
     def rows(self, name: str) -> int:
@@ -98,10 +98,10 @@ class ColumnWriter:
     def commit(self) -> None:
         for column in self._columns.values():
             sync(self._partial / column["file"])
-        manifest = {"format": FORMAT, "columns": self._columns, "notes": self.notes}
+        manifest = {"format": FORMAT, "columns": self._columns, "notes": self.metadata}
         write_json(self._partial / _MANIFEST, manifest)
 
-    def finish(self) -> Stored:
+    def finish(self) -> StoredColumns:
         self.commit()
         shutil.rmtree(self._folder, ignore_errors=True)
         self._partial.rename(self._folder)

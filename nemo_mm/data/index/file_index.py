@@ -15,27 +15,27 @@ from numpy.typing import NDArray
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.data.index import codec
 from nemo_mm.data.index.build import build_index, modified
-from nemo_mm.data.index.columns import Stored, open_columns
+from nemo_mm.data.index.columns import StoredColumns, open_columns
 from nemo_mm.data.records import Problem, RecordReader
 from nemo_mm.data.sample import Sample
-from nemo_mm.files import cache_folder, fingerprint, locked, read_json, write_json
+from nemo_mm.utils.files import cache_folder, fingerprint, locked, read_json, write_json
 
 log = logging.getLogger(__name__)
 
 
 @cache
 def _own_code() -> str:
-    """Any change to this package may change the samples, so it is part of every key."""
-    return fingerprint(
-        [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    )
+    """Hash the code that makes samples: this package, and the families' media processors."""
+    folders = (Path(__file__).parents[2] / name for name in ("data", "models"))
+    paths = sorted(path for folder in folders for path in folder.rglob("*.py"))
+    return fingerprint([path.read_bytes() for path in paths])
 
 
 class FileIndex:
-    def __init__(self, reader: RecordReader, stored: Stored) -> None:
+    def __init__(self, reader: RecordReader, stored: StoredColumns) -> None:
         self.reader, self.library = reader, reader.library
         self.name, self.digest = reader.file.name, reader.file.digest
-        self.facts, self.notes = stored
+        self.columns, self.metadata = stored
 
     @classmethod
     def open(cls, reader: RecordReader, data: DataConfig) -> "FileIndex":
@@ -46,7 +46,7 @@ class FileIndex:
 
         def current() -> FileIndex | None:
             stored = open_columns(folder)
-            if stored is None or stored.notes["built"] < not_before:
+            if stored is None or stored.metadata["built"] < not_before:
                 return None
             index = cls(reader, stored)
             return index if index._media_are_unchanged(folder / "rechecked.json") else None
@@ -61,24 +61,24 @@ class FileIndex:
             return index if index is not None else cls(reader, build_index(reader, folder, data))
 
     def __len__(self) -> int:
-        return len(self.facts["length"])
+        return len(self.columns["length"])
 
     def samples(self, item: int) -> list[Sample]:
-        return [codec.decode(*(self._stretch(name, item) for name in codec.STREAMS))]
+        return [codec.decode(*(self._slice(name, item) for name in codec.STREAMS))]
 
     def problem(self, item: int, message: str) -> Problem:
-        record, line = (int(self.facts[name][item]) for name in ("record", "line"))
+        record, line = (int(self.columns[name][item]) for name in ("record", "line"))
         return Problem(self.name, record, line or None, message)
 
     def problems(self) -> list[Problem]:
         return [Problem(self.name, *values) for values in self._json_lines("problems")]
 
-    def _stretch(self, name: str, item: int) -> NDArray[Any]:
-        ends = self.facts[f"{name}_end"]
-        return self.facts[name][ends[item - 1] if item else 0 : ends[item]]
+    def _slice(self, name: str, item: int) -> NDArray[Any]:
+        ends = self.columns[f"{name}_end"]
+        return self.columns[name][ends[item - 1] if item else 0 : ends[item]]
 
     def _json_lines(self, name: str) -> Iterator[Any]:
-        return map(json.loads, io.BytesIO(self.facts[name].tobytes()))
+        return map(json.loads, io.BytesIO(self.columns[name].tobytes()))
 
     def _media_are_unchanged(self, memo: Path) -> bool:
         """Files come and go. A folder's time tells when to look, so a warm start looks at none."""

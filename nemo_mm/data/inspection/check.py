@@ -6,26 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from nemo_mm.config.costs import Costs
-from nemo_mm.config.layout import Layout
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
-from nemo_mm.data.batches.order import SampleOrder
-from nemo_mm.data.batches.plan import BatchLayout, plan_step
+from nemo_mm.data.batches.plan import BatchLimits, plan_step
 from nemo_mm.data.dataset import Corpus, count_skipped, open_corpus
+from nemo_mm.data.order import SampleOrder
 from nemo_mm.data.processor import Processor
-from nemo_mm.data.progress import counting
 from nemo_mm.data.records import Problem
 from nemo_mm.data.sample import Ids
-from nemo_mm.data.workers import Ahead, usable_cpus
 from nemo_mm.errors import DataError
+from nemo_mm.utils.progress import counting
+from nemo_mm.utils.workers import Prefetcher, usable_cpus
 
 _ITEMS_PER_TASK = 256
 _PLANNED_STEPS = 200
 _BARS = 10
 
 
-def check_data(model: ModelConfig, processor: Processor, layout: Layout) -> dict[str, Any]:
+def check_data(model: ModelConfig, processor: Processor, limits: BatchLimits) -> dict[str, Any]:
     """The report of `data check --json`."""
     corpus = open_corpus(model.data, processor)
     broken = _find_broken(corpus, model.data.preprocessing_num_workers or usable_cpus())
@@ -34,21 +32,18 @@ def check_data(model: ModelConfig, processor: Processor, layout: Layout) -> dict
     usable = np.setdiff1d(np.arange(len(corpus)), list(broken))
     per_dataset = np.bincount(corpus.dataset_of(usable), minlength=len(corpus.names))
     report = {
-        "total": sum(part.notes["total"] for part in corpus.parts),
+        "total": sum(part.metadata["total"] for part in corpus.parts),
         "usable": len(usable),
         "problems": [problem._asdict() for problem in problems],
         "would_stop": _verdict(problems, len(usable), model),
         "datasets": dict(zip(corpus.names, per_dataset.tolist(), strict=True)),
-        "formats": dict(corpus.tally("formats")),
-        "repairs": dict(corpus.tally("repairs")),
+        "formats": dict(corpus.counts("formats")),
+        "repairs": dict(corpus.counts("repairs")),
         "template": processor.template.name,
     }
     if not len(usable):
         return report
-    costs = Costs.of(processor.architecture, model, processor.vocabulary(model).size)
-    planned = measure_packing(
-        corpus, usable, model, BatchLayout.of(model, layout, costs), _PLANNED_STEPS
-    )
+    planned = measure_packing(corpus, usable, model, limits, _PLANNED_STEPS)
     return report | _measure_samples(corpus, usable, model.data.packed_sequence) | planned
 
 
@@ -72,7 +67,7 @@ def _find_broken(corpus: Corpus, workers: int) -> dict[int, str]:
     ]
     broken: dict[int, str] = {}
     with (
-        Ahead(partial(_decode, corpus), tasks, workers if tasks[1:] else 0) as work,
+        Prefetcher(partial(_decode, corpus), tasks, workers if tasks[1:] else 0) as work,
         counting("Decoding media", "samples") as advance,
     ):
         for task, found in zip(tasks, work, strict=True):
@@ -86,10 +81,12 @@ def _decode(corpus: Corpus, items: list[int]) -> dict[int, str]:
     for item in items:
         part, local = corpus.locate(item)
         try:
-            for medium in (medium for sample in part.samples(local) for medium in sample.media):
-                key = (part, medium) if isinstance(medium.source, str) else object()
+            for media_item in (
+                media_item for sample in part.samples(local) for media_item in sample.media
+            ):
+                key = (part, media_item) if isinstance(media_item.source, str) else object()
                 if key not in sound:
-                    part.library.load(medium)
+                    part.library.load(media_item)
                     sound.add(key)
         except DataError as error:
             broken[item] = str(error)
@@ -105,7 +102,7 @@ def _measure_samples(corpus: Corpus, usable: Ids, are_packs: bool) -> dict[str, 
         {"from": shortest + at * width, "to": shortest + (at + 1) * width - 1, "count": counts[at]}
         for at in range(max(counts) + 1)
     ]
-    trained = corpus.fact("targets")[usable].sum(dtype=np.int64) / lengths.sum(dtype=np.int64)
+    trained = corpus.column("targets")[usable].sum(dtype=np.int64) / lengths.sum(dtype=np.int64)
     return {
         "lengths": {
             "min": shortest,
@@ -114,13 +111,13 @@ def _measure_samples(corpus: Corpus, usable: Ids, are_packs: bool) -> dict[str, 
             "max": longest,
             "histogram": bars,
         },
-        "cut_share": float(corpus.fact("was_cut")[usable].mean()),
+        "cut_share": float(corpus.column("was_cut")[usable].mean()),
         "trained_share": None if are_packs else float(trained),
     }
 
 
 def measure_packing(
-    corpus: Corpus, items: Ids, model: ModelConfig, layout: BatchLayout, most_steps: int
+    corpus: Corpus, items: Ids, model: ModelConfig, limits: BatchLimits, most_steps: int
 ) -> dict[str, float]:
     """Plan the first steps, as training would."""
     order = SampleOrder([items], None, model.seed, shuffle=True)
@@ -130,17 +127,17 @@ def measure_packing(
     for step in range(min(-(-len(items) // size), most_steps)):
         taken = order.take(step * size, size)
         lengths, frames = corpus.lengths[taken], corpus.frames[taken]
-        plan = plan_step(lengths, frames, layout)
+        plan = plan_step(lengths, frames, limits)
         sizes = [int(lengths[batch].sum()) for rank in plan for batch in rank]
         real += sum(sizes)
         computed += sum(-(-max(size, 1) // ALIGNMENT) * ALIGNMENT for size in sizes)
         costs = [
-            sum(layout.cost(int(lengths[at]), int(frames[at])) for batch in rank for at in batch)
+            sum(limits.cost(int(lengths[at]), int(frames[at])) for batch in rank for at in batch)
             for rank in plan
         ]
         busiest, mean = busiest + max(costs), mean + sum(costs) / len(costs)
     return {
         "packing_efficiency": real / computed,
-        "data_parallel_ranks": layout.ranks,
+        "data_parallel_ranks": limits.ranks,
         "busiest_rank": busiest / mean,
     }

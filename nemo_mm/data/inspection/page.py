@@ -48,8 +48,8 @@ def _article(item: Shown | Problem) -> str:
         return f'<span class="problem">{escape(str(item))}</span>'
     figures = (
         f"<figure>{''.join(map(_thumbnail, frames[:: len(frames) // (_MOST_FRAMES + 1) + 1]))}"
-        f"<figcaption>{escape(label(medium.source))}</figcaption></figure>"
-        for medium, frames in zip(item.sample.media, item.frames, strict=True)
+        f"<figcaption>{escape(label(media_item.source))}</figcaption></figure>"
+        for media_item, frames in zip(item.sample.media, item.frames, strict=True)
     )
     text = "".join(
         f'<span class="{span.style}">{escape(span.text)}</span>' for span in item.spans()

@@ -10,10 +10,10 @@ from PIL import Image
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.data.conversation import Conversation
 from nemo_mm.data.dataset import open_readers, validation_entries
-from nemo_mm.data.excerpts import Span, spans
+from nemo_mm.data.inspection.excerpts import Span, spans
 from nemo_mm.data.media.store import label
 from nemo_mm.data.processor import Processor
-from nemo_mm.data.records import Problem, Tally
+from nemo_mm.data.records import Problem, ReadStats
 from nemo_mm.data.sample import Sample
 from nemo_mm.data.text.render import Turn, text_of
 from nemo_mm.errors import ConfigError, DataError
@@ -68,7 +68,9 @@ class Shown:
         if self.sample.answer_starts or rules.mask_history:
             targets = targets[-len(self.conversation.response) :]
         runs = (
-            run for target in targets for run in groupby(target, lambda piece: piece.medium is None)
+            run
+            for target in targets
+            for run in groupby(target, lambda piece: piece.media_index is None)
         )
         texts = ("".join(piece.text for piece in pieces) for is_text, pieces in runs if is_text)
         return [text for text in texts if text]
@@ -89,14 +91,16 @@ def read_for_showing(
     ]
     found_any = False
     for reader in readers:
-        for index, row in islice(reader.rows(), max(start, 0), None):
+        for index, row in islice(reader.records(), max(start, 0), None):
             found_any = True
-            for outcome in reader.read(index, row, Tally()):
+            for outcome in reader.read(index, row, ReadStats()):
                 if isinstance(outcome, Problem):
                     yield outcome
                     continue
                 try:
-                    frames = [reader.library.frames(medium) for medium in outcome.sample.media]
+                    frames = [
+                        reader.library.frames(media_item) for media_item in outcome.sample.media
+                    ]
                 except DataError as error:
                     yield Problem(reader.file.name, index, row.line, str(error))
                 else:

@@ -20,7 +20,7 @@ def require() -> None:
         )
 
 
-def decode(file: BinaryIO, name: str, sampling: video.Sampling) -> list[Image.Image]:
+def decode(file: BinaryIO, name: str, sampling: video.FrameSampling) -> list[Image.Image]:
     deadline = Deadline(name)
     timeline = video.probe(file, name)  # refuses broken files, and counts as the index did
     context = multiprocessing.get_context("fork")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_mm.files import atomic_path
+from nemo_mm.utils.files import atomic_path
 
 log = logging.getLogger(__name__)
 

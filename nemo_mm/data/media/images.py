@@ -11,13 +11,12 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from nemo_mm.errors import DataError
+from nemo_mm.utils.patching import Patches
 
 MAX_PIXELS = 250_000_000  # above the 200-megapixel phones
 # Pillow's other formats include some that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000", "ICO")
 _MARKS = (b"\xff\xd8", b"\x89PNG", b"GIF8", b"RIFF")
-# Pillow refuses at twice its limit, which lies below ours.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
 def decode(file: BinaryIO, name: str) -> Image.Image:
@@ -49,7 +48,9 @@ def _opened(file: BinaryIO, name: str) -> Iterator[Image.Image]:
         raise DataError(f"{name} is empty (0 bytes)")
     file.seek(0)
     try:
-        with warnings.catch_warnings(action="ignore"):  # about damaged EXIF data, or the size
+        # Pillow warns of damaged EXIF data, and its own limit on the size lies below ours.
+        with warnings.catch_warnings(action="ignore"), Patches() as patches:
+            patches.set(Image, "MAX_IMAGE_PIXELS", MAX_PIXELS)
             image = Image.open(file, formats=_FORMATS)
             check_pixels(*image.size, name)
             yield image

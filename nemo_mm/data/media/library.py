@@ -2,6 +2,7 @@
 
 import base64
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -10,44 +11,39 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from nemo_mm.config.architecture import Architecture
-from nemo_mm.config.audio_shape import SAMPLING_RATE
-from nemo_mm.config.data_schema import SourceOptions
-from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.data_schema import DataConfig, SourceOptions
 from nemo_mm.data.media import decord_reader, images, video
-from nemo_mm.data.media.pixels import Resizer
+from nemo_mm.data.media.processor import MediaProcessor
 from nemo_mm.data.media.store import MediaStore, label, open_media
-from nemo_mm.data.sample import Medium
+from nemo_mm.data.sample import MediaItem
 from nemo_mm.errors import DataError
-from nemo_mm.files import fingerprint
+from nemo_mm.utils.code_identity import code_identity
+from nemo_mm.utils.files import fingerprint
 
 
 class MediaLibrary:
     def __init__(
-        self, model: ModelConfig, architecture: Architecture, folders: SourceOptions, home: Path
+        self,
+        data: DataConfig,
+        media: MediaProcessor,
+        folders: SourceOptions,
+        home: Path,
+        reward_sampler: str | None = None,
     ) -> None:
         """Media lie in `home` unless `folders` says otherwise."""
-        data, tower, self._audio = model.data, architecture.tower, architecture.audio
-        pictures = open_media(folders.image_folder or home, data.cache_dir)
-        self.stores: dict[str, MediaStore] = {"image": pictures}
+        self._media = media
+        default = open_media(folders.image_folder or home, data.cache_dir)
+        self.stores: dict[str, MediaStore] = {"image": default}
         for kind, folder in (("video", folders.video_folder), ("audio", folders.audio_folder)):
-            self.stores[kind] = open_media(folder, data.cache_dir) if folder else pictures
-        limits = {
-            "image": (data.image_min_pixels, data.image_max_pixels),
-            "video": (data.video_min_pixels, data.video_max_pixels),
-        }
-        self._resizers = {
-            kind: Resizer(tower, *limits[kind], data.resize_with) for kind in limits if tower
-        }
-        self._sampling = video.Sampling(
+            self.stores[kind] = open_media(folder, data.cache_dir) if folder else default
+        self.sampling = video.FrameSampling(
             num_frames=data.num_frames,
             fps=data.video_fps,
             most_frames=data.video_maxlen,
             single_frame=data.splice_single_frame,
-            reward_sampler=model.reward.sample_type if architecture.scores else None,
+            reward_sampler=reward_sampler,
         )
-        self._keeps_aspect = tower is not None and tower.aspect == "keep"
-        self._decode_video = video.decode
+        self._video_reader, self._decode_video = data.video_reader, video.decode
         if data.video_reader == "decord":
             decord_reader.require()
             self._decode_video = decord_reader.decode
@@ -56,95 +52,89 @@ class MediaLibrary:
         """All that decides how many features a medium gives."""
         return {
             "stores": [store.identity() for store in self.stores.values()],
-            "sampling": asdict(self._sampling),
-            "keep": self._keeps_aspect
-            and [[r.min_pixels, r.max_pixels] for r in self._resizers.values()],
+            "sampling": asdict(self.sampling),
         }
 
-    def describe(self, kind: str, reference: Any, watched: set[Path | None]) -> Medium:
+    def describe(self, kind: str, reference: Any, watched: set[Path | None]) -> MediaItem:
         """Check that a medium exists. It is opened only if its count of features depends on it.
 
         Adds to `watched` the paths whose change would outdate the answer.
         """
-        if kind == "audio" and self._audio:
-            sound = self._locate(kind, reference, watched, opens=True)
-            samples = len(self.stores[kind].audio(sound, SAMPLING_RATE))
-            return Medium(kind, sound, -(-samples // self._window), samples, 0)
-        if kind not in self._resizers:
+        if kind not in self._media.kinds:
             raise DataError(f"the record has {kind} input, but the model has no encoder for it")
+        if kind == "audio":
+            clip = self._locate(kind, reference, watched, opens=True)
+            samples = len(self.stores[kind].audio(clip, self._media.sampling_rate))
+            return self._media.encoder_input(MediaItem(kind, clip, 1, audio_samples=samples))
         is_frame_list = kind == "video" and isinstance(reference, list) and bool(reference)
-        probes = kind == "video" and not is_frame_list and not self._sampling.fixed_count
+        probes = kind == "video" and not is_frame_list and not self.sampling.fixed_count
         sources = [
-            self._locate(kind, item, watched, probes or self._keeps_aspect)
+            self._locate(kind, item, watched, probes or self._media.needs_size)
             for item in (reference if is_frame_list else [reference])
         ]
         source = sources if is_frame_list else sources[0]
         frames = 1 if kind == "image" else self._count_frames(source)
-        size = self._size(kind, source) if self._keeps_aspect else (1, 1)
-        return Medium(kind, source, frames, *self._resizers[kind].input_size(*size))
+        width, height = self._size(kind, source) if self._media.needs_size else (1, 1)
+        return self._media.encoder_input(MediaItem(kind, source, frames, height, width))
 
-    def exists(self, medium: Medium) -> bool:
-        sources = medium.source if isinstance(medium.source, list) else [medium.source]
-        return all(self.stores[medium.kind].find(name) for name in sources if isinstance(name, str))
+    def exists(self, item: MediaItem) -> bool:
+        sources = item.source if isinstance(item.source, list) else [item.source]
+        return all(self.stores[item.kind].find(name) for name in sources if isinstance(name, str))
 
-    def fingerprint(self, medium: Medium) -> str | None:
-        """Of all that decides what `load` gives. None for the pixels of a stored pack."""
-        if isinstance(medium.source, np.ndarray):
+    def fingerprint(self, item: MediaItem) -> str | None:
+        """Hash all that decides what `load` gives. The pixels of a stored pack have no hash."""
+        if isinstance(item.source, np.ndarray):
             return None
-        sources = medium.source if isinstance(medium.source, list) else [medium.source]
-        stamps = [self.stores[medium.kind].stamp(source) for source in sources]
-        sampling = medium.kind == "video" and [self._sampling, self._decode_video.__module__]
-        return fingerprint(
-            [stamps, medium._replace(source=None), self._resizers.get(medium.kind), sampling]
-        )
+        sampling = [asdict(self.sampling), self._video_reader] if item.kind == "video" else None
+        size = [item.kind, item.frames, item.height, item.width, item.audio_samples]
+        return fingerprint([self.stamps(item), size, self._pixel_keys[item.kind], sampling])
 
-    def seconds(self, medium: Medium) -> float:
+    def stamps(self, item: MediaItem) -> list[Any]:
+        """Return a stamp of each of the item's files, which changes with its content."""
+        sources = item.source if isinstance(item.source, list) else [item.source]
+        return [self.stores[item.kind].stamp(source) for source in sources]
+
+    @cached_property
+    def _pixel_keys(self) -> dict[str, str]:
+        code = code_identity(type(self._media))
+        return {
+            kind: fingerprint([self._media.pixel_key(kind), code]) for kind in self._media.kinds
+        }
+
+    def seconds(self, item: MediaItem) -> float:
         """Of a video."""
-        if isinstance(medium.source, list):
-            return len(medium.source) / self._sampling.fps
-        with self.stores["video"].open(medium.source) as file:
-            return video.probe(file, label(medium.source)).seconds
+        if isinstance(item.source, list):
+            return len(item.source) / self.sampling.fps
+        with self.stores["video"].open(item.source) as file:
+            return video.probe(file, label(item.source)).seconds
 
-    def blank(self, medium: Medium) -> NDArray[Any]:
-        """Takes the place of a broken file, whose sample has no weight."""
-        if medium.kind == "audio":
-            return np.zeros((medium.frames, self._window), np.float32)
-        return np.zeros((medium.frames, medium.height, medium.width, 3), np.uint8)
+    def blank(self, item: MediaItem) -> NDArray[Any]:
+        return self._media.blank(item)
 
-    @property
-    def _window(self) -> int:
-        assert self._audio is not None
-        return self._audio.window_seconds * SAMPLING_RATE
+    def load(self, item: MediaItem) -> NDArray[Any]:
+        """Return bytes or normalised floats [frames, height, width, 3], or [windows, samples]."""
+        if isinstance(item.source, np.ndarray):
+            return item.source
+        if item.kind == "audio":
+            samples = self.stores["audio"].audio(item.source, self._media.sampling_rate)
+            return self._media.preprocess(item, samples)
+        return self._media.preprocess(item, self.frames(item))
 
-    def load(self, medium: Medium) -> NDArray[Any]:
-        """[frames, height, width, 3] in bytes or normalised floats, or [windows, samples]."""
-        if isinstance(medium.source, np.ndarray):
-            return medium.source
-        if medium.kind == "audio":
-            windows = self.blank(medium)
-            sound = self.stores["audio"].audio(medium.source, SAMPLING_RATE)
-            windows.reshape(-1)[: len(sound)] = sound[: windows.size]
-            return windows
-        resize = self._resizers[medium.kind]
-        return np.stack(
-            [resize(frame, medium.height, medium.width) for frame in self.frames(medium)]
-        )
-
-    def frames(self, medium: Medium) -> list[Image.Image]:
-        store = self.stores[medium.kind]
-        if medium.kind == "audio":
-            self.load(medium)
+    def frames(self, item: MediaItem) -> list[Image.Image]:
+        store = self.stores[item.kind]
+        if item.kind == "audio":
+            self.load(item)
             return []
-        if medium.kind == "image":
-            return [store.image(medium.source)]
-        sampling = replace(self._sampling, num_frames=medium.frames)
-        if isinstance(medium.source, list):
+        if item.kind == "image":
+            return [store.image(item.source)]
+        sampling = replace(self.sampling, num_frames=item.frames)
+        if isinstance(item.source, list):
             return [
-                store.image(medium.source[at])
-                for at in sampling.indices(len(medium.source), self.seconds(medium))
+                store.image(item.source[at])
+                for at in sampling.indices(len(item.source), self.seconds(item))
             ]
-        with store.open(medium.source) as file:
-            return self._decode_video(file, label(medium.source), sampling)
+        with store.open(item.source) as file:
+            return self._decode_video(file, label(item.source), sampling)
 
     def _locate(
         self, kind: str, reference: Any, watched: set[Path | None], opens: bool
@@ -158,13 +148,13 @@ class MediaLibrary:
         return found or store.require(source)
 
     def _count_frames(self, source: Any) -> int:
-        if count := self._sampling.fixed_count:
+        if count := self.sampling.fixed_count:
             return count
         if isinstance(source, list):  # frames have no times: take them all, up to the limit
-            return len(self._sampling.indices(len(source), len(source) / self._sampling.fps))
+            return len(self.sampling.indices(len(source), len(source) / self.sampling.fps))
         with self.stores["video"].open(source) as file:
             timeline = video.probe(file, label(source))
-        return len(self._sampling.indices(timeline.total, timeline.seconds))
+        return len(self.sampling.indices(timeline.total, timeline.seconds))
 
     def _size(self, kind: str, source: Any) -> tuple[int, int]:
         if kind == "video" and not isinstance(source, list):

@@ -19,7 +19,7 @@ from PIL import Image
 from nemo_mm.data.media import audio, images, video
 from nemo_mm.data.media.tar_index import index_archives, member_key
 from nemo_mm.errors import DataError
-from nemo_mm.files import cache_folder, file_stamp
+from nemo_mm.utils.files import cache_folder, file_stamp
 
 Location = str | os.PathLike[str]
 
@@ -77,7 +77,7 @@ class MediaStore(ABC):
     def video(self, name: str | bytes, num_frames: int) -> list[Image.Image]:
         """Upright frames, spread evenly over the clip; -1 takes all."""
         with self.open(name) as file:
-            return video.decode(file, label(name), video.Sampling(num_frames=num_frames))
+            return video.decode(file, label(name), video.FrameSampling(num_frames=num_frames))
 
     def audio(self, name: str | bytes, sampling_rate: int = 16000) -> NDArray[np.float32]:
         """Mono samples from -1 to 1."""

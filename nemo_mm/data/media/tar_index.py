@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_mm.errors import DataError
-from nemo_mm.files import atomic_path, file_stamp, fingerprint, locked
+from nemo_mm.utils.files import atomic_path, file_stamp, fingerprint, locked
 
 _FORMAT = 1
 _ENTRY = np.dtype([("key", "S16"), ("shard", "<i4"), ("offset", "<i8"), ("size", "<i8")])

@@ -30,7 +30,7 @@ _TURNS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class FrameSampling:
     num_frames: int | None = None
     """-1 takes all, and None goes by `fps`."""
     fps: float = 2.0
@@ -102,7 +102,7 @@ def probe(file: BinaryIO, name: str) -> Timeline:
     return Timeline(sorted(stamps), sorted(keys), total, seconds)
 
 
-def decode(file: BinaryIO, name: str, sampling: Sampling) -> list[Image.Image]:
+def decode(file: BinaryIO, name: str, sampling: FrameSampling) -> list[Image.Image]:
     timeline = probe(file, name)
     indices = sampling.indices(timeline.total, timeline.seconds)
     found = _by_stamp(file, name, timeline, indices) if timeline.stamps else {}

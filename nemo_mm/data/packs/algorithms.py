@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from nemo_mm.data.batches.order import permutation
+from nemo_mm.data.order import permutation
 from nemo_mm.errors import DataError
 
 Bins = list[list[int]]

@@ -8,10 +8,13 @@ import numpy as np
 
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
 from nemo_mm.data.packs.algorithms import greedy_knapsack
-from nemo_mm.data.sample import IGNORED
+from nemo_mm.data.sample import IGNORE_INDEX
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+_NEVA_ALIGNMENT = 64
 
 
 def neva_collate(
@@ -24,7 +27,7 @@ def neva_collate(
     """
     import torch
 
-    length = -(-max(len(item["tokens"]) for item in instances) // ALIGNMENT) * ALIGNMENT
+    length = -(-max(len(item["tokens"]) for item in instances) // _NEVA_ALIGNMENT) * ALIGNMENT
     tokens, labels = (
         _stack([np.asarray(item[name], np.int64) for item in instances], fill, length)
         for name, fill in (("tokens", 0), ("labels", -1))
@@ -67,7 +70,7 @@ def knapsack_rows(
     bins = greedy_knapsack(lengths, cutoff_len, range(len(samples)))
     columns = {  # each with its padding; a sample's first token is no target of the one before
         "input_ids": (lambda at, _: samples[at]["input_ids"], pad_id),
-        "labels": (lambda at, _: [IGNORED, *samples[at]["labels"][1:]], IGNORED),
+        "labels": (lambda at, _: [IGNORE_INDEX, *samples[at]["labels"][1:]], IGNORE_INDEX),
         "position_ids": (lambda at, _: range(lengths[at]), 0),
         "attention_mask": (
             lambda at, n: [n if neat_packing else 1] * lengths[at],

@@ -1,6 +1,5 @@
 """NeVA's packed IndexedDataset. A document is a pack: bounds, tokens, labels and pixels."""
 
-import sys
 from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
@@ -10,12 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_mm.config.data_schema import DataConfig, DatasetConfig, SourceOptions
-from nemo_mm.data.media_tokens import features_per_frame
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.records import Problem
-from nemo_mm.data.sample import IGNORED, Ids, Medium, Sample, Slot
+from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, PlaceholderSpan, Sample
 from nemo_mm.errors import ConfigError, DataError
-from nemo_mm.files import atomic_path, cache_folder, file_digest, fingerprint, read_json, write_json
+from nemo_mm.utils.files import (
+    atomic_path,
+    cache_folder,
+    file_digest,
+    fingerprint,
+    read_json,
+    write_json,
+)
+from nemo_mm.utils.patching import hide_package
 
 FORMAT = 1  # of the settings file beside the packs
 MODES = (0, 0, 0, 1)  # of a pack's four items
@@ -33,13 +39,13 @@ class StoredPacks:
         sizes = self._stored.sequence_lengths.reshape(-1, len(MODES))[: entry.max_samples]
         none = np.zeros(len(sizes), np.int32)
         frames = sizes[:, 3] // (3 * self._side**2)
-        self.facts = {"length": sizes[:, 1], "frames": frames, "is_pair": none, "was_cut": none}
-        self.facts["targets"] = sizes[:, 1] // 4  # for balancing only; the index does not say
-        self.notes = {"total": len(sizes), "formats": {"packs": len(sizes)}}
+        self.columns = {"length": sizes[:, 1], "frames": frames, "is_pair": none, "was_cut": none}
+        self.columns["targets"] = sizes[:, 1] // 4  # for balancing only; the index does not say
+        self.metadata = {"total": len(sizes), "formats": {"packs": len(sizes)}}
         self._check_sizes(sizes, processor.supervision.limit)
 
     def __len__(self) -> int:
-        return len(self.facts["length"])
+        return len(self.columns["length"])
 
     def problem(self, item: int, message: str) -> Problem:
         return Problem(self.name, item, None, message)
@@ -54,32 +60,35 @@ class StoredPacks:
             spans = pairwise(bounds.astype(int))
             samples = [self._sample(tokens[a:b], labels[a:b]) for a, b in spans]
             # A sample without a picture still uses up one stored image, of zeros.
-            if (needed := sum(max(len(s.slots), 1) for s in samples)) != len(images):
+            if (needed := sum(max(len(s.placeholders), 1) for s in samples)) != len(images):
                 raise DataError(f"its samples need {needed} pictures, but it holds {len(images)}")
         except DataError as error:
             raise DataError(f"{self.name}, pack {item}: {error}. {_SAME_SETTINGS}") from error
         for sample in samples:
-            own = [images.pop(0) for _ in range(max(len(sample.slots), 1))][: len(sample.slots)]
-            sample.media = [Medium("image", image, 1, self._side, self._side) for image in own]
+            own = [images.pop(0) for _ in range(max(len(sample.placeholders), 1))][
+                : len(sample.placeholders)
+            ]
+            sample.media = [MediaItem("image", image, 1, self._side, self._side) for image in own]
         return samples
 
     def _sample(self, stored_tokens: NDArray[Any], stored_labels: NDArray[Any]) -> Sample:
         """Undo the shift. The last token is no input, so only its label matters."""
         tokens = np.append(stored_tokens, stored_labels[-1]).clip(0).astype(np.int64)
         labels = np.append(-1, stored_labels).astype(np.int64)
-        labels[labels < 0] = IGNORED
+        labels[labels < 0] = IGNORE_INDEX
         processor = self._processor
         if max(tokens.max(), labels.max()) >= max(
-            len(processor.tokenizer), processor.architecture.decoder.vocab_size
+            len(processor.tokenizer), processor.spec.decoder.vocab_size
         ):
             raise DataError(f"it holds the id {tokens.max()}, which the tokenizer lacks")
-        return Sample(tokens, labels, slots=self._slots(tokens[:-1]))
+        return Sample(tokens, labels, placeholders=self._slots(tokens[:-1]))
 
-    def _slots(self, tokens: Ids) -> list[Slot]:
+    def _slots(self, tokens: Ids) -> list[PlaceholderSpan]:
         """The format records no places, so here alone media are found by their tokens."""
-        marks, find = self._processor.architecture.marks, self._processor.tokenizer.token_id
+        marks, find = self._processor.spec.marks, self._processor.tokenizer.token_id
         starts, ends = (np.flatnonzero(tokens == find(m)) for m in (marks.start[0], marks.end[0]))
-        features = features_per_frame(self._processor.architecture, self._side, self._side)
+        image = MediaItem("image", None, 1, self._side, self._side)
+        features = self._processor.media.layout(image).num_features
         expected = features + 2 * marks.keeps_ends
         if len(ends) == len(starts) - 1 and len(tokens) - starts[-1] == expected - 1:
             ends = np.append(ends, len(tokens))  # the shift took the end of a closing picture
@@ -89,7 +98,8 @@ class StoredPacks:
                 f"its media blocks have {found} tokens, but this model needs {expected}"
             )
         return [
-            Slot(at, int(start) + marks.keeps_ends, features) for at, start in enumerate(starts)
+            PlaceholderSpan(at, int(start) + marks.keeps_ends, features)
+            for at, start in enumerate(starts)
         ]
 
     def _check_sizes(self, sizes: NDArray[Any], limit: int) -> None:
@@ -107,13 +117,13 @@ class StoredPacks:
 
 
 def image_side(processor: Processor) -> int:
-    if processor.architecture.tower is None:
+    if processor.spec.tower is None:
         raise ConfigError("Stored packs hold pictures, so they need a model with a vision encoder.")
-    if len(processor.architecture.marks.start) != 1:
+    if len(processor.spec.marks.start) != 1:
         raise ConfigError(
             "Stored packs need NeVA's media tokens. Train this model from the records."
         )
-    return processor.architecture.tower.image_size
+    return processor.spec.tower.image_size
 
 
 def _open(prefix: str) -> Any:
@@ -164,7 +174,7 @@ def _indexed_dataset() -> Any:
 
     A run that trains with Transformer Engine has imported it by now.
     """
-    sys.modules.setdefault("transformer_engine", None)  # type: ignore[arg-type]
+    hide_package("transformer_engine")
     from megatron.core.datasets import indexed_dataset
 
     return indexed_dataset
@@ -172,7 +182,7 @@ def _indexed_dataset() -> Any:
 
 def _settings(processor: Processor) -> dict[str, Any]:
     """NeVA's files record none of this, so a mismatch would train in silence."""
-    tower = processor.architecture.tower
+    tower = processor.spec.tower
     vocabulary = processor.tokenizer.pretrained.get_vocab()
     assert tower is not None
     return {

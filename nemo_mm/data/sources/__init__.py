@@ -1,1 +1,1 @@
-"""Files of records. A file's kind is told from its content where the content can tell."""
+"""One file per kind of data source. `find.py` asks each whether a path is its own."""

@@ -1,26 +1,42 @@
-"""Read Parquet and Arrow files, and saved and hub datasets. Embedded media stay bytes."""
+"""Read Parquet and Arrow files. Embedded media stay bytes."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nemo_mm.data.sources.text_files import Row
+from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.data.sources.base import DataSource, RawRecord
+from nemo_mm.data.sources.text_files import open_binary
 from nemo_mm.errors import DataError, first_line
 
-_ROWS_AT_ONCE = 64  # rows may hold pictures
+RECORDS_AT_ONCE = 64  # records may hold images
+_PARQUET_MARK = b"PAR1"
 
 
-def read_parquet(path: Path) -> Iterator[Row]:
+class ArrowSource(DataSource):
+    suffixes = (".parquet", ".arrow")
+    priority = 3
+
+    def matches(self, path: Path, head: bytes) -> bool:
+        return head.startswith((_PARQUET_MARK, b"ARROW1", b"\xff\xff\xff\xff"))
+
+    def records(self, path: Path, dataset: DatasetConfig) -> Iterator[RawRecord]:
+        with open_binary(path) as file:
+            is_parquet = file.read(4) == _PARQUET_MARK
+        return _read_parquet(path) if is_parquet else _read_arrow(path)
+
+
+def _read_parquet(path: Path) -> Iterator[RawRecord]:
     import pyarrow.parquet
 
     def batches() -> Iterator[Any]:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            yield from file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+            yield from file.iter_batches(RECORDS_AT_ONCE, use_threads=False)
 
-    return _rows(batches(), path)
+    return records_of(batches(), path)
 
 
-def read_arrow(path: Path) -> Iterator[Row]:
+def _read_arrow(path: Path) -> Iterator[RawRecord]:
     import pyarrow
 
     def batches() -> Iterator[Any]:
@@ -28,38 +44,17 @@ def read_arrow(path: Path) -> Iterator[Row]:
             has_footer = file.read(6) == b"ARROW1"
             file.seek(0)
             reader = pyarrow.ipc.open_file(file) if has_footer else pyarrow.ipc.open_stream(file)
-            yield from reader.read_all().to_batches(_ROWS_AT_ONCE)
+            yield from reader.read_all().to_batches(RECORDS_AT_ONCE)
 
-    return _rows(batches(), path)
+    return records_of(batches(), path)
 
 
-def _rows(batches: Iterable[Any], origin: Path | str) -> Iterator[Row]:
+def records_of(batches: Iterable[Any], origin: Path | str) -> Iterator[RawRecord]:
     import pyarrow
 
     try:
         for batch in batches:
             size = batch.nbytes // max(len(batch), 1)
-            yield from (Row(None, record, size=size) for record in batch.to_pylist())
+            yield from (RawRecord(None, record, size=size) for record in batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(f"{origin} is cut short or damaged ({first_line(error)}).") from error
-
-
-def load_split(name: str, split: str, subset: str | None = None, from_disk: bool = False) -> Any:
-    """One split of a dataset on the hub, or of one written by `save_to_disk`."""
-    import datasets
-
-    try:
-        found = datasets.load_from_disk(name) if from_disk else datasets.load_dataset(name, subset)
-    except Exception as error:  # its own errors, the hub client's and Arrow's
-        raise DataError(f"Cannot load the dataset {name}: {first_line(error)}") from error
-    if not isinstance(found, datasets.DatasetDict):
-        return found
-    spellings = ("validation", "valid", "val") if split.startswith("val") else ()
-    for spelling in (split, *spellings):
-        if spelling in found:
-            return found[spelling]
-    raise DataError(f"The dataset {name} has no split {split!r}, only {', '.join(found)}.")
-
-
-def read_split(dataset: Any, name: str) -> Iterator[Row]:
-    return _rows(dataset.with_format("arrow").iter(_ROWS_AT_ONCE), name)

@@ -6,10 +6,12 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from nemo_mm.data.formats.recognise import column_name
+from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.data.formats import rated_videos
+from nemo_mm.data.formats.recognise import USUAL_NAMES, column_name
+from nemo_mm.data.sources.base import DataSource, RawRecord
 from nemo_mm.data.sources.text_files import (
     MAX_RECORD_CHARACTERS,
-    Row,
     bounded_lines,
     encoding_problem,
     open_text,
@@ -20,7 +22,22 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 30
 
 
-def read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[Row]:
+class CsvSource(DataSource):
+    """Spreadsheets are saved under all sorts of names, so it takes whatever no other source has."""
+
+    suffixes = (".csv", ".tsv")
+
+    def matches(self, path: Path, head: bytes) -> bool:
+        return True
+
+    def records(self, path: Path, dataset: DatasetConfig) -> Iterator[RawRecord]:
+        known = {name for names in USUAL_NAMES.values() for name in names}
+        known |= set(rated_videos.COLUMNS)
+        known |= {column_name(name) for role in USUAL_NAMES if (name := getattr(dataset, role))}
+        return _read_csv(path, dataset.encoding, known)
+
+
+def _read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[RawRecord]:
     """The header is the early line with the most `known` column names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with open_text(path, encoding) as file:
@@ -67,10 +84,10 @@ def _check_header(cells: list[str], path: Path) -> list[str]:
     return header
 
 
-def _row(line: int, header: list[str], cells: list[str], separator: str) -> Row:
+def _row(line: int, header: list[str], cells: list[str], separator: str) -> RawRecord:
     named = max((at + 1 for at, name in enumerate(header) if name), default=0)
     if any(cell.strip() for cell in cells[named:]):
         cause = f"the row has more cells than the header; put text with {separator!r} in quotes"
-        return Row(line, None, cause)
+        return RawRecord(line, None, cause)
     record = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-    return Row(line, record, encoding_problem("".join(cells)), sum(map(len, cells)))
+    return RawRecord(line, record, encoding_problem("".join(cells)), sum(map(len, cells)))

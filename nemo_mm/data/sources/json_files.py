@@ -7,13 +7,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.data.sources.base import DataSource, RawRecord
 from nemo_mm.data.sources.text_files import (
     MAX_RECORD_CHARACTERS,
     TOO_LARGE,
-    Row,
     bounded_lines,
     encoding_problem,
     open_text,
+    opening_text,
 )
 from nemo_mm.errors import DataError
 
@@ -23,6 +25,20 @@ _BLOCK = 1 << 20
 _FILLER = " \t\n,\ufeff\x1a"  # with byte order marks of joined files, and the end mark of DOS
 _NEXT_VALUE = re.compile(f"[^{_FILLER}]")
 _WRAPPERS = ("data", "records", "examples", "annotations", "train")
+
+
+class JsonSource(DataSource):
+    suffixes = (".json", ".jsonl", ".ndjson")
+    priority = 2
+
+    def matches(self, path: Path, head: bytes) -> bool:
+        return super().matches(path, head) or bool(re.match(r'(\[\s*)?\{\s*"', opening_text(head)))
+
+    def records(self, path: Path, dataset: DatasetConfig) -> Iterator[RawRecord]:
+        with open_text(path, dataset.encoding) as file:
+            by_line = _has_a_record_per_line(file)
+            file.seek(0)
+            yield from _read_lines(file, path) if by_line else _Stream(file, path).raw_records()
 
 
 class _Decoder:
@@ -36,7 +52,7 @@ class _Decoder:
             self._repeated = next((k for k, v in pairs if built[k] != v), self._repeated)
         return built
 
-    def rows(self, text: str, start: int, line: int) -> tuple[list[Row], int]:
+    def raw_records(self, text: str, start: int, line: int) -> tuple[list[RawRecord], int]:
         """The records of the value at `start`, and where it ends."""
         self._repeated = None
         value, end = self._json.raw_decode(text, start)
@@ -45,9 +61,11 @@ class _Decoder:
         if self._repeated is not None:
             error = f"the key {self._repeated!r} appears twice, with different values"
         if source.count("[") + source.count("{") > MAX_NESTING and _is_too_deep(value):
-            return [Row(line, None, _TOO_DEEP)], end
+            return [RawRecord(line, None, _TOO_DEEP)], end
         records = _unwrap(value)
-        return [Row(line, record, error, len(source) // len(records)) for record in records], end
+        return [
+            RawRecord(line, record, error, len(source) // len(records)) for record in records
+        ], end
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -73,13 +91,6 @@ def _unwrap(value: Any) -> list[Any]:
     return [value]
 
 
-def read_json_records(path: Path, encoding: str | None) -> Iterator[Row]:
-    with open_text(path, encoding) as file:
-        by_line = _has_a_record_per_line(file)
-        file.seek(0)
-        yield from _read_lines(file, path) if by_line else _Stream(file, path).rows()
-
-
 def _has_a_record_per_line(file: TextIO) -> bool:
     lines = (
         line.rstrip(_FILLER).lstrip("\ufeff") for line in iter(lambda: file.readline(_BLOCK), "")
@@ -92,18 +103,18 @@ def _has_a_record_per_line(file: TextIO) -> bool:
     )
 
 
-def _read_lines(file: TextIO, path: Path) -> Iterator[Row]:
+def _read_lines(file: TextIO, path: Path) -> Iterator[RawRecord]:
     decoder = _Decoder()
     for number, line in enumerate(bounded_lines(file, path), 1):
         position = 0
         try:
             while start := _NEXT_VALUE.search(line, position):
-                rows, position = decoder.rows(line, start.start(), number)
-                yield from rows
+                raw_records, position = decoder.raw_records(line, start.start(), number)
+                yield from raw_records
         except RecursionError:
-            yield Row(number, None, _TOO_DEEP)
+            yield RawRecord(number, None, _TOO_DEEP)
         except ValueError as error:
-            yield Row(number, None, f"line {number} is not valid JSON ({_cause(error)})")
+            yield RawRecord(number, None, f"line {number} is not valid JSON ({_cause(error)})")
 
 
 def _cause(error: ValueError) -> str:
@@ -117,7 +128,7 @@ class _Stream:
         self._file, self._path, self._decoder = file, path, _Decoder()
         self._text, self._position, self._line = "", 0, 1
 
-    def rows(self) -> Iterator[Row]:
+    def raw_records(self) -> Iterator[RawRecord]:
         in_array = False
         while letter := self._peek():
             if letter == ("]" if in_array else "["):
@@ -136,19 +147,19 @@ class _Stream:
         self._move_to(match.start())
         return match[0]
 
-    def _value(self) -> list[Row]:
+    def _value(self) -> list[RawRecord]:
         while True:
             try:
-                rows, end = self._decoder.rows(self._text, self._position, self._line)
+                raw_records, end = self._decoder.raw_records(self._text, self._position, self._line)
             except RecursionError:
                 raise self._refusal(_TOO_DEEP) from None
             except ValueError as error:
                 self._go_on_after(error)
             else:
-                if any(row.size > MAX_RECORD_CHARACTERS for row in rows):
+                if any(record.size > MAX_RECORD_CHARACTERS for record in raw_records):
                     raise self._refusal(TOO_LARGE)
                 self._move_to(end)
-                return rows
+                return raw_records
 
     def _go_on_after(self, error: ValueError) -> None:
         """Read more if the record merely runs past the buffer; else raise."""

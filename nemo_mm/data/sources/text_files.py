@@ -1,31 +1,20 @@
 """Open text files as people save them, and the limits that every reader shares."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TextIO, cast
+from typing import BinaryIO, TextIO, cast
 
 from nemo_mm.errors import ConfigError, DataError
-from nemo_mm.files import guess_encoding
 
 MAX_RECORD_CHARACTERS = 64 << 20  # room for embedded media
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARACTERS >> 20} MiB"
 _UNDECODED = re.compile("[\udc80-\udcff]")
-
-
-class Row(NamedTuple):
-    """A record as read, or the reason why it cannot be."""
-
-    line: int | None
-    value: Any = None
-    error: str | None = None
-    size: int = 0
-    """Roughly its bytes."""
 
 
 @contextmanager
@@ -48,12 +37,10 @@ def open_binary(path: Path) -> Iterator[BinaryIO]:
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     """Every kind of line end reads as a newline. See `encoding_problem` for undecodable bytes."""
     with open_binary(path) as file:
-        head = file.read(4)
+        detected = json.detect_encoding(file.read(4))
         file.seek(0)
-        guessed = guess_encoding(head)
-        has_mark = guessed != "utf-8-sig" or head.startswith(codecs.BOM_UTF8)
         try:
-            chosen = guessed if has_mark or not encoding else encoding
+            chosen = encoding if encoding and detected == "utf-8" else detected
             text = io.TextIOWrapper(file, chosen, errors="surrogateescape")
         except LookupError as error:
             raise ConfigError(f"model.data.encoding={encoding} is no text encoding.") from error
@@ -63,6 +50,11 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
             raise DataError(
                 f"{path} is not valid {chosen} text ({error}). Save it as UTF-8."
             ) from error
+
+
+def opening_text(head: bytes) -> str:
+    """Decode a file's first bytes, to tell its format by."""
+    return head.decode(json.detect_encoding(head), "replace").lstrip()
 
 
 def encoding_problem(text: str) -> str | None:
@@ -84,10 +76,3 @@ def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
                 f"{path}, line {number}: {TOO_LARGE}. Keep media in files of their own."
             )
         yield line
-
-
-def read_plain_text(path: Path, encoding: str | None) -> Iterator[Row]:
-    with open_text(path, encoding) as file:
-        for number, line in enumerate(bounded_lines(file, path), 1):
-            if line.strip():
-                yield Row(number, {"text": line.rstrip("\n")}, encoding_problem(line), len(line))

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from nemo_mm.data.conversation import Conversation, Message
-from nemo_mm.data.text.render import Renderer, as_pictures, content_part
+from nemo_mm.data.text.render import Renderer, as_images, content_part
 from nemo_mm.data.text.templates import BOS, CONTENT, EOS, Template
 from nemo_mm.errors import ConfigError, DataError, first_line
 
@@ -55,7 +55,7 @@ def check(renderer: Renderer, tokenizer: Any, conversation: Conversation) -> Non
     ours = "".join(
         p.text if p.typed else p.text.removesuffix(EOS).removeprefix(BOS) for p in pieces
     )
-    if as_pictures(ours) != as_pictures(_apply(tokenizer, renderer.chat_messages(conversation))):
+    if as_images(ours) != as_images(_apply(tokenizer, renderer.chat_messages(conversation))):
         raise _refusal(tokenizer, "its text depends on the messages in a way that we cannot follow")
 
 

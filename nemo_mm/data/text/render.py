@@ -23,7 +23,7 @@ class Piece(NamedTuple):
     """From a record, not from the template: protected tokens in it stay text."""
     holds_media: bool = False
     """Placeholders in it count."""
-    medium: int | None = None
+    media_index: int | None = None
     """For a token of a media block: which medium. `text` is then that one token."""
     repeat: int = 1
     overwritten: bool = False
@@ -206,7 +206,7 @@ def content_part(text: str) -> dict[str, str]:
     return {"type": "image"} if _PLACEHOLDER.fullmatch(text) else {"type": "text", "text": text}
 
 
-def as_pictures(text: str) -> str:
+def as_images(text: str) -> str:
     return _PLACEHOLDER.sub(_IMAGE, text)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nemo_mm.errors import ConfigError
+from nemo_mm.utils.registry import Registry
 
 CONTENT = "{content}"
 BOS, EOS = "<extra_id_6>", "<extra_id_7>"  # NeVA's stand-ins for the tokenizer's own
@@ -150,7 +151,7 @@ _YI = replace(
     strips_questions=True,
 )
 
-TEMPLATES = {
+_BUILT_IN = {
     template.name: template
     for template in (
         _NVGPT,
@@ -169,12 +170,13 @@ TEMPLATES = {
         Template(name="interleaved", layout="document", zero_patch_id=True),
     )
 }
+TEMPLATES: Registry[Template] = Registry(f"{__name__}:TEMPLATES", lambda: _BUILT_IN)
 RAW = Template(name="raw", answer=CONTENT + EOS)
 """For records that are used without a chat template."""
 
 
 def register_template(template: Template) -> None:
     """Make a template available to `model.data.conv_template`, under its name."""
-    if template.name in (*TEMPLATES, "auto"):
-        raise ConfigError(f"A template named {template.name} exists already. Choose another name.")
-    TEMPLATES[template.name] = template
+    if template.name == "auto":
+        raise ConfigError("The name `auto` means the tokenizer's own template. Choose another.")
+    TEMPLATES.register(template.name, template)

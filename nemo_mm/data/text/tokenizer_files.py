@@ -6,8 +6,8 @@ from typing import Any
 
 from nemo_mm.config.model_schema import TokenizerConfig
 from nemo_mm.errors import ConfigError, first_line
-from nemo_mm.files import read_json
-from nemo_mm.hub import Source, locate
+from nemo_mm.utils.files import read_json
+from nemo_mm.utils.hub import ModelFiles, locate
 
 LEADING_SPACE = "nemo_mm_leading_space"
 """Marks a tokenizer that, like SentencePiece, puts one space before the whole text."""
@@ -22,7 +22,7 @@ half picture clip move does red green blue yellow purple orange square ring tria
 left right top bottom up down Describe first"""
 
 
-def load_tokenizer(settings: TokenizerConfig, of_model: Source | None) -> Any:
+def load_tokenizer(settings: TokenizerConfig, of_model: ModelFiles | None) -> Any:
     """A tokenizer of transformers, backed by the `tokenizers` library."""
     if settings.model:
         return from_sentencepiece(Path(settings.model).expanduser())
@@ -121,20 +121,15 @@ def from_sentencepiece(path: Path) -> Any:
 
 def _piece_model(proto: Any) -> Any:
     from tokenizers import models
+    from transformers.tokenization_utils_base import generate_merges
 
     spec = proto.trainer_spec
     if spec.model_type == spec.UNIGRAM:
         scored = [(piece.piece, piece.score) for piece in proto.pieces]
         return models.Unigram(scored, spec.unk_id, spec.byte_fallback)
     vocabulary = {piece.piece: number for number, piece in enumerate(proto.pieces)}
-    # SentencePiece merges whichever two neighbours make the piece with the best score.
-    ordinary = (piece for piece in proto.pieces if piece.type == piece.NORMAL)
-    merges = [
-        (piece.piece[:cut], piece.piece[cut:])
-        for piece in sorted(ordinary, key=lambda piece: -piece.score)
-        for cut in range(len(piece.piece) - 1, 0, -1)
-        if piece.piece[:cut] in vocabulary and piece.piece[cut:] in vocabulary
-    ]
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
+    merges = generate_merges(vocabulary, scores)
     unknown = proto.pieces[spec.unk_id].piece
     return models.BPE(
         vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=spec.byte_fallback

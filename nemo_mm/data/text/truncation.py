@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_mm.data.sample import IGNORED, Ids
+from nemo_mm.data.sample import IGNORE_INDEX, Ids
 
 
 def infer_seqlen(source: int, target: int, budget: int) -> tuple[int, int]:
@@ -58,7 +58,7 @@ class Supervision:
     def _labels(self, tokens: Ids, turns: list[tuple[int, int]]) -> Ids:
         if self.train_on_prompt:
             return tokens.copy()
-        labels, start = np.full_like(tokens, IGNORED), 0
+        labels, start = np.full_like(tokens, IGNORE_INDEX), 0
         last_answer = max((at for at, (_, target) in enumerate(turns) if target), default=0)
         for at, (source, target) in enumerate(turns):
             if self.efficient_eos and at and source and not self.mask_history:

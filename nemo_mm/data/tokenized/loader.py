@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count, islice
 from typing import Any
 
-from nemo_mm.data.batches.order import permutation
+from nemo_mm.data.order import permutation
 from nemo_mm.errors import ConfigError
 
 

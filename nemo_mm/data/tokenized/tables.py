@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from nemo_mm.data.index.columns import FORMAT, ColumnWriter, open_columns
 from nemo_mm.data.media.store import Location
-from nemo_mm.data.plugins import code_identity
-from nemo_mm.data.sources.arrow_files import load_split
-from nemo_mm.data.workers import Ahead, usable_cpus
+from nemo_mm.data.sources.hub import load_split
 from nemo_mm.errors import ConfigError, DataError
-from nemo_mm.files import cache_folder, file_digest, fingerprint, locked
-from nemo_mm.hub import locate
+from nemo_mm.utils.code_identity import code_identity
+from nemo_mm.utils.files import cache_folder, file_digest, fingerprint, locked
+from nemo_mm.utils.hub import locate
+from nemo_mm.utils.workers import Prefetcher, usable_cpus
 
 Table = dict[str, NDArray[Any]]
 _ROWS_AT_ONCE = 1000
@@ -59,12 +59,14 @@ def tokenized_dataset(
     `tokenizer_fn(tokenizer, max_length)` gives the function that tokenises a batch of rows. Rows
     whose `valid_sample` is false are dropped.
     """
+    from datasets.fingerprint import Hasher
+
     cache = cache_folder(root_dir)
     dataset = load_split(str(dataset_name), split, from_disk=from_disk)
     tokenizer = _load_tokenizer(tokenizer_model_name, tokenizer_class)
     content = [file_digest(Path(part["filename"]), cache) for part in dataset.cache_files]
     size = min(valid_size, len(dataset)) if split.startswith("valid") else len(dataset)
-    code = code_identity([tokenizer, tokenizer.eos_token, tokenizer_fn, pre_tokenization_hook])
+    code = [Hasher.hash(tokenizer), *map(code_identity, (tokenizer_fn, pre_tokenization_hook))]
     folder = cache / "tables" / fingerprint([FORMAT, content, split, size, max_length, code])
     with locked(folder.with_suffix(".lock")):
         if found := open_columns(folder):
@@ -83,7 +85,7 @@ def tokenized_dataset(
 
         starts = range(0, len(dataset), _ROWS_AT_ONCE)
         workers = num_workers or max(usable_cpus() // 2, 1)
-        with Ahead(batch, starts, workers if workers > 1 and starts[1:] else 0) as batches:
+        with Prefetcher(batch, starts, workers if workers > 1 and starts[1:] else 0) as batches:
             return _write(folder, batches)
 
 

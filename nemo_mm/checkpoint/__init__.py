@@ -1,0 +1,1 @@
+"""Stored models: checkpoints, pretrained files and exports, and their weights by name."""

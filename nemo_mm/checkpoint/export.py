@@ -1,0 +1,259 @@
+"""`nemo-mm export`. It builds no model, and holds one file's worth of tensors at a time."""
+
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nemo_mm.checkpoint.export_description import (
+    exported_tokenizer,
+    unexportable,
+    write_description,
+)
+from nemo_mm.checkpoint.hf import TransformersReader, hf_rows
+from nemo_mm.checkpoint.manifest import EXPORT_FORMAT, EXPORT_MANIFEST
+from nemo_mm.checkpoint.model_card import model_card
+from nemo_mm.checkpoint.saved_model import SavedModel
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import ModelSpec, part_of
+from nemo_mm.data.text.tokenizer_files import save_tokenizer
+from nemo_mm.errors import ConfigError, WeightsError, first_line
+from nemo_mm.models.family import ModelFamily, family_of
+from nemo_mm.models.weight_list import list_weights
+from nemo_mm.utils.files import sync, write_json, write_text
+
+FILE_BYTES = 2 << 30
+# The settings that shape a prompt, which the model's user would not know.
+_DATA_SETTINGS = (
+    "tool_format enable_thinking sep_image_conv_front image_max_pixels image_min_pixels "
+    "video_max_pixels video_min_pixels num_frames video_fps video_maxlen splice_single_frame"
+)
+
+Named = Iterator[tuple[str, Tensor]]
+
+
+def export_model(
+    saved: SavedModel, folder: Path, as_adapter: bool = False, dtype: str | None = None
+) -> str:
+    """The folder appears whole or not at all. Returns how to load it."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ConfigError(f"{folder} exists already. Choose a new or empty folder.")
+    if as_adapter and not saved.processor.spec.lora:
+        raise ConfigError("This model has no adapters. Export it without --adapter.")
+    exporter = _Exporter(saved, dtype)
+    partial = folder.resolve().with_name(f".{uuid.uuid4().hex[:8]}.partial")
+    try:
+        usage = exporter.adapter(partial, folder) if as_adapter else exporter.whole(partial)
+        for path in partial.rglob("*"):
+            sync(path)
+        partial.replace(folder.resolve())
+    except (OSError, SafetensorError) as error:
+        raise WeightsError(f"Cannot write {folder}: {first_line(error)}.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return f"Wrote {folder}. {usage}"
+
+
+class _Exporter:
+    def __init__(self, saved: SavedModel, dtype: str | None) -> None:
+        self._saved, self._weights, self._asked_dtype = saved, saved.weights, dtype
+        found = saved.processor.spec
+        self._shapes = list_weights(found, replace(saved.vocabulary, trained_ids=())).all()
+        self._spec = replace(
+            found, decoder=replace(found.decoder, vocab_size=saved.vocabulary.size)
+        )
+        self._lacking = unexportable(self._spec)
+        # The base class renames nothing, which suits a model that only we can load.
+        self._family = ModelFamily() if self._lacking else family_of(self._spec)
+        self._names = self._family.weight_map(self._spec)
+        self._tokenizer = exported_tokenizer(saved.processor, self._family)
+        if token := self._family.image_token:
+            self._spec = replace(self._spec, marks=replace(found.marks, patch=token))
+        norm = "decoder.final_layernorm.weight"
+        stored = (
+            saved.checkpoint.manifest["precision"]
+            if saved.checkpoint
+            else self._weights.read(norm, self._shapes[norm]).dtype
+        )
+        self._dtype = dtype or str(stored).removeprefix("torch.")
+
+    def whole(self, folder: Path, merges: bool = True) -> str:
+        folder.mkdir(parents=True)
+        spec, unused = self._with_unused_layers(replace(self._spec, lora=None))
+        keys = [key for key in self._shapes if part_of(key) != "adapter"]
+        tensors = (named for key in keys for named in self._named(key, merges))
+        named = chain(tensors, unused)
+        _write_files(folder, ((self._names.file_name(name), tensor) for name, tensor in named))
+        usage = f"It loads with nemo_mm only: transformers has no class for {self._lacking}."
+        if not self._lacking:
+            stop_ids, all_keys = self._saved.processor.stop_ids(), [*keys, *self._unused_names()]
+            write_description(folder, spec, self._tokenizer, stop_ids, self._dtype, all_keys)
+            reader = "AutoProcessor" if spec.tower else "AutoTokenizer"
+            usage = f"It loads with transformers' `{self._family.auto_class}` and `{reader}`."
+        self._describe(folder, spec, usage)
+        return usage
+
+    def adapter(self, folder: Path, shown: Path) -> str:
+        """Where no model of transformers has all other weights, one is written beside it."""
+        if self._lacking:
+            raise ConfigError(
+                f"transformers has no class for {self._lacking}, so PEFT could not load the "
+                "adapter. Export it merged."
+            )
+        keys = [key for key in self._shapes if part_of(key) == "adapter"]
+        if base := self._base_model():
+            keys += [
+                key
+                for key in self._shapes
+                if part_of(key) == "projector" and self._weights.is_stored(key)
+            ]
+        else:
+            self.whole(folder / "base", merges=False)
+        tensors = {
+            self._names.module_name(name): t for key in keys for name, t in self._named(key, False)
+        }
+        base = base or str(shown.resolve() / "base")
+        write_json(folder / "adapter_config.json", self._peft_config(tensors, base))
+        save_file(
+            {f"base_model.model.{name}": t for name, t in tensors.items()},
+            folder / "adapter_model.safetensors",
+            {"format": "pt"},
+        )
+        usage = f"It loads with `PeftModel.from_pretrained`, on top of {base}."
+        self._describe(folder, self._spec, "It is a LoRA adapter in PEFT's format.")
+        return usage
+
+    def _base_model(self) -> str | None:
+        original = self._saved.processor.spec
+        rest = [key for key in self._shapes if part_of(key) not in ("adapter", "projector")]
+        readers = {self._weights.reader(key) for key in rest}
+        is_same = original.decoder == self._spec.decoder and not self._saved.vocabulary.trained_ids
+        if (
+            is_same
+            and len(readers) == 1
+            and isinstance(reader := readers.pop(), TransformersReader)
+        ):
+            return reader.origin.source.name
+        return None
+
+    def _peft_config(self, names: Iterable[str], base: str) -> dict[str, Any]:
+        lora = self._spec.lora
+        assert lora is not None
+        modules = {name.rpartition(".")[0] for name in names}
+        return {
+            "peft_type": "LORA",
+            "base_model_name_or_path": base,
+            "r": lora.rank,
+            "lora_alpha": lora.scale * lora.rank,
+            "target_modules": sorted(
+                name.removesuffix(".lora_A") for name in modules if name.endswith("lora_A")
+            ),
+            "modules_to_save": sorted(name for name in modules if "lora_" not in name) or None,
+        }
+
+    def _named(self, key: str, merges: bool) -> Named:
+        """One of our weights, as the tensors of transformers."""
+        shape = self._shapes[key]
+        tensor = self._weights.merged(key, shape, adapters=merges)
+        if self._asked_dtype or self._weights.is_changed(key):
+            tensor = tensor.to(getattr(torch, self._dtype))
+        mappings = hf_rows(self._spec, key, shape[0])
+        for name in dict.fromkeys(mapping.name for mapping in mappings):
+            ranges = (mapping for mapping in mappings if mapping.name == name)
+            yield name, torch.cat([tensor.narrow(0, m.our_start, m.rows) for m in ranges])
+
+    def _tower_files(self) -> TransformersReader | None:
+        key = next((key for key in self._shapes if part_of(key) == "tower"), None)
+        reader = self._weights.reader(key) if key else None
+        return reader if isinstance(reader, TransformersReader) else None
+
+    def _unused_names(self) -> dict[str, str]:
+        """What a frozen tower's files hold after the layer that we read: our name -> theirs."""
+        if not (reader := self._tower_files()):
+            return {}
+        prefix = reader.prefixes["tower"]
+        found = {
+            f"tower.{name.removeprefix(prefix)}": name
+            for name in reader.files.names()
+            if name.startswith(prefix)
+        }
+        family = family_of(self._spec)
+        return {
+            key: name
+            for key, name in found.items()
+            if family.is_unused(key) and key not in self._shapes
+        }
+
+    def _with_unused_layers(self, spec: ModelSpec) -> tuple[ModelSpec, Named]:
+        """Without such files, the exported tower ends at that layer."""
+        tower, reader = spec.tower, self._tower_files()
+        if tower is None:
+            return spec, iter(())
+        if reader:
+            stored = ((key, reader.files.read(name)) for key, name in self._unused_names().items())
+            asked = getattr(torch, self._asked_dtype or "", None)
+            return spec, ((key, t.to(asked or t.dtype, copy=True)) for key, t in stored)
+        spec, needed = family_of(spec).without_unused_layers(spec)
+        return spec, ((key, t.to(getattr(torch, self._dtype))) for key, t in needed.items())
+
+    def _describe(self, folder: Path, spec: ModelSpec, usage: str) -> None:
+        saved, model = self._saved, self._saved.config.model
+        settings = {
+            # A score head is read by its objective. Any other model is used as a fine-tuned one.
+            "objective": model.objective if spec.scores else ModelConfig().objective,
+            "objective_options": model.objective_options if spec.scores else None,
+            "reward": asdict(model.reward),
+            "encoder_seq_length": model.encoder_seq_length,
+            "tokenizer": {"additional_special_tokens": model.tokenizer.additional_special_tokens},
+            "data": {name: getattr(model.data, name) for name in _DATA_SETTINGS.split()},
+        }
+        manifest = {
+            "format": EXPORT_FORMAT,
+            "architecture": asdict(spec.without_sources()),
+            "template": asdict(saved.processor.template),
+            "settings": settings,
+        }
+        write_json(folder / EXPORT_MANIFEST, manifest)
+        save_tokenizer(self._tokenizer, folder)
+        step = saved.checkpoint.step if saved.checkpoint else None
+        write_text(
+            folder / "README.md",
+            model_card(saved.config, saved.processor.spec, step, usage),
+        )
+
+
+def _write_files(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    files: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total = written = 0
+
+    def flush() -> None:
+        save_file(pending, folder / str(len(files)), {"format": "pt"})
+        files.append(list(pending))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and total + tensor.nbytes - written > FILE_BYTES:
+            flush()
+            written = total
+        pending[name], total = tensor, total + tensor.nbytes
+    flush()
+    titles = [f"model-{at + 1:05d}-of-{len(files):05d}.safetensors" for at in range(len(files))]
+    for at, title in enumerate(titles):
+        (folder / str(at)).rename(folder / (title if files[1:] else "model.safetensors")).chmod(
+            0o644
+        )
+    if files[1:]:
+        places = {name: title for title, held in zip(titles, files, strict=True) for name in held}
+        write_json(
+            folder / "model.safetensors.index.json",
+            {"metadata": {"total_size": total}, "weight_map": places},
+        )

@@ -1,0 +1,79 @@
+"""Write what transformers needs beside an export's weights: configuration and tokenizer."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nemo_mm.config.model_spec import ModelSpec
+from nemo_mm.data.processor import Processor
+from nemo_mm.data.text.jinja_template import jinja_template
+from nemo_mm.data.text.tokenizer import rename_tokens
+from nemo_mm.data.text.tokenizer_files import LEADING_SPACE
+from nemo_mm.models.family import ExportFacts, ModelFamily, family_of, language_family_of
+from nemo_mm.utils.files import write_json
+
+
+def unexportable(spec: ModelSpec) -> str | None:
+    """Name what transformers has no class for. Such a model is exported under our own names."""
+    if not language_family_of(spec.decoder).decoder_to_hf(spec.decoder):
+        return "this language model"
+    return "a reward head" if spec.scores else family_of(spec).unexportable(spec)
+
+
+def exported_tokenizer(processor: Processor, family: ModelFamily) -> Any:
+    """Return the tokenizer with a chat template that writes what training saw."""
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    original = processor.tokenizer.pretrained
+    template = processor.template
+    marks = processor.spec.marks
+    if template.name == "auto" and (template.image or not processor.spec.tower):
+        return original
+    state = json.loads(original.backend_tokenizer.to_str())
+    if family.image_token and family.image_token not in original.get_added_vocab():
+        rename_tokens(state, {marks.patch: family.image_token})
+    state.update(post_processor=None, truncation=None, padding=None)  # the template writes the BOS
+    named = {name: getattr(original, f"{name}_token") for name in ("bos", "eos", "unk", "pad")}
+    named["pad"] = named["pad"] or named["eos"]
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(state)),
+        **{f"{name}_token": token for name, token in named.items() if token},
+        **{
+            name: value
+            for name, value in original.init_kwargs.items()
+            if name.startswith("nemo_mm")
+        },
+    )
+    image = family.chat_template_image(processor.spec)
+    has_space = bool(original.init_kwargs.get(LEADING_SPACE))
+    tokenizer.chat_template = jinja_template(processor.renderer, tokenizer, image, has_space)
+    return tokenizer
+
+
+def write_description(
+    folder: Path,
+    spec: ModelSpec,
+    tokenizer: Any,
+    stop_ids: set[int],
+    dtype: str,
+    weight_names: Sequence[str],
+) -> None:
+    from transformers import GenerationConfig
+
+    family = family_of(spec)
+    text = language_family_of(spec.decoder).decoder_to_hf(spec.decoder)
+    ids = {
+        f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")
+    }
+    text.update(ids)
+    image_id = tokenizer.convert_tokens_to_ids(family.image_token) if family.image_token else None
+    config = family.to_hf(spec, text, ExportFacts(image_id, weight_names))
+    task = "ForConditionalGeneration" if spec.tower else "ForCausalLM"
+    config.architectures = [type(config).__name__.removesuffix("Config") + task]
+    config.dtype = dtype
+    config.save_pretrained(folder)
+    GenerationConfig(**ids | {"eos_token_id": sorted(stop_ids)}).save_pretrained(folder)
+    for name, content in family.processor_files(spec).items():
+        write_json(folder / name, content)

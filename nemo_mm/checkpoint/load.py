@@ -1,0 +1,42 @@
+"""Fill one rank's share of a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from torch import Tensor
+
+from nemo_mm.checkpoint.weights import WeightLoader, reference_name
+from nemo_mm.config.model_spec import part_of
+from nemo_mm.engine.shards import Placement, Shard
+
+
+@dataclass
+class OmittedWeights:
+    """The frozen weights that a checkpoint leaves out, and the digests of their origins."""
+
+    keys: set[str] = field(default_factory=set)
+    digests: dict[str, str] = field(default_factory=dict)
+
+
+def load_weights(placements: Mapping[Tensor, Placement], weights: WeightLoader) -> OmittedWeights:
+    from_checkpoint, others = list[Shard](), list[Shard]()
+    omitted = OmittedWeights()
+    digest = cache(lambda reader: reader.digest())
+    for parameter, placement in placements.items():
+        key, shards = placement.key, placement.shards(parameter)
+        if weights.stored and (parameter.requires_grad or weights.is_stored(key)):
+            from_checkpoint += shards
+            continue
+        others += shards
+        if (
+            not parameter.requires_grad
+            and (reader := weights.reader(key))
+            and reader.origin.is_persistent
+        ):
+            omitted.keys.update(row_range.key for row_range in placement.row_ranges)
+            omitted.digests[reference_name(reader.origin, part_of(key))] = digest(reader)
+    weights.fill(others)
+    if weights.stored:
+        weights.stored.fill(from_checkpoint)
+    return omitted

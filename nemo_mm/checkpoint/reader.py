@@ -1,0 +1,45 @@
+"""The interface through which weights are read by our names, whatever the files' format."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import ClassVar
+
+from torch import Tensor
+
+from nemo_mm.checkpoint.weight_files import Slices, WeightFiles
+from nemo_mm.config.model_spec import ModelSpec, WeightSource
+from nemo_mm.engine.shards import Shape
+from nemo_mm.errors import WeightsError
+from nemo_mm.utils.hub import WEIGHT_FILES
+
+
+class Reader(ABC):
+    file_patterns: ClassVar[tuple[str, ...]] = WEIGHT_FILES
+
+    def __init__(self, origin: WeightSource, spec: ModelSpec, cache: Path) -> None:
+        self.origin, self._spec, self._cache = origin, spec, cache
+        self.known_tokens = spec.decoder.vocab_size
+        """The rows of the embedding that it has."""
+
+    def digest(self) -> str:
+        source = self.origin.source
+        return source.digest(source.weight_files(self.file_patterns), self._cache)
+
+    def holds(self, key: str) -> bool:
+        """False lets the next origin have its turn."""
+        return True
+
+    @abstractmethod
+    def read(self, key: str, shape: Shape, slices: Slices) -> Tensor:
+        """A box of the weight that has this name and whole shape, in the type it is stored in."""
+
+    def _files(self) -> WeightFiles:
+        source = self.origin.source
+        return WeightFiles(source.weight_files(self.file_patterns), source.name)
+
+
+def surplus_error(name: str, origin: WeightSource) -> WeightsError:
+    return WeightsError(
+        f"{origin.source.name} has the weight {name}, for which this projector has no place. "
+        "Set model.mm_cfg.mm_mlp_adapter_type to match."
+    )

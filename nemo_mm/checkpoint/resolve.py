@@ -1,0 +1,133 @@
+"""From the settings to an `ModelSpec`. It fetches configuration files, but no weights."""
+
+import logging
+from dataclasses import replace
+
+from nemo_mm.checkpoint import nemo, pretrained_parts, whole_models
+from nemo_mm.checkpoint.manifest import Checkpoint
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import ImageTokens, ModelSpec, WeightSource
+from nemo_mm.errors import ConfigError
+from nemo_mm.models.decoder_settings import resolve_decoder
+from nemo_mm.models.encoders.clip import resolve_tower
+from nemo_mm.models.encoders.lita import check_lita, resolve_lita
+from nemo_mm.models.encoders.projectors import check_projector, projector_spec
+from nemo_mm.models.encoders.whisper import resolve_audio
+from nemo_mm.models.family import ASSEMBLED
+from nemo_mm.models.lora_targets import resolve_lora
+from nemo_mm.objectives.base import make_objective
+from nemo_mm.utils.hub import ModelFiles
+from nemo_mm.utils.plugins import load_plugins
+
+log = logging.getLogger(__name__)
+
+
+def resolve_model(model: ModelConfig, resumed: Checkpoint | None = None) -> ModelSpec:
+    """Settle every null key. A resumed run does not need the run that it once started from."""
+    load_plugins(model.data.plugins)
+    if resumed and any(starts := _starts(model)) and starts == _starts(resumed.config.model):
+        tokenizer = ModelFiles(str(resumed.folder / "tokenizer"))
+        found = replace(resumed.spec, tokenizer=tokenizer)
+        return _apply_settings(model, found, str(resumed.folder))
+    if not (location := model.restore_from_path):
+        found = _from_parts(model)
+    elif nemo.is_archive(location):
+        found = whole_models.resolve_archive(location, model)
+    else:
+        found = whole_models.resolve_whole_model(location)
+        _note_replaced_parts(model, found)
+    spec = _apply_settings(model, found, location or "the settings")
+    extra = whole_models.projector_origins(model) + whole_models.adapter_origins(model, spec)
+    return replace(spec, origins=extra + spec.origins)
+
+
+def _starts(model: ModelConfig) -> list[str | None]:
+    projector = model.mm_cfg.pretrain_mm_mlp_adapter
+    return [model.restore_from_path, model.peft.restore_from_path, projector]
+
+
+def _from_parts(model: ModelConfig) -> ModelSpec:
+    settings, llm = model.mm_cfg, model.mm_cfg.llm
+    found, origins, tokenizer = pretrained_parts.language_model(llm.from_pretrained, model)
+    return ModelSpec(
+        decoder=resolve_decoder(model, found, llm.from_pretrained or "the shape"),
+        marks=ImageTokens.of_neva(llm.model_type, bool(settings.use_im_start_end)),
+        origins=origins,
+        tokenizer=tokenizer,
+    )
+
+
+def _note_replaced_parts(model: ModelConfig, found: ModelSpec) -> None:
+    known = " ".join(origin.source.name for origin in found.origins)
+    for name in (
+        model.mm_cfg.llm.from_pretrained,
+        found.tower and model.mm_cfg.vision_encoder.from_pretrained,
+    ):
+        if name and name.strip("./") not in known:
+            log.warning("model.restore_from_path takes the place of %s.", name)
+
+
+def _apply_settings(model: ModelConfig, found: ModelSpec, origin: str) -> ModelSpec:
+    """What was found must agree with the settings. They may add parts that it lacks."""
+    decoder = resolve_decoder(model, found.decoder, origin)
+    is_lora = model.peft.peft_scheme
+    spec = replace(
+        _with_audio(model, _with_tower(model, found, origin), origin),
+        decoder=decoder,
+        lita=found.lita if model.mm_cfg.use_lita is None else resolve_lita(model),
+        lora=resolve_lora(model.peft.lora_tuning, decoder) if is_lora else found.lora,
+        scores=make_objective(model).num_scores,
+    )
+    if spec.tower or spec.audio:
+        spec = replace(spec, family=spec.family or ASSEMBLED)
+    if found.lora and found.lora != spec.lora:
+        raise ConfigError(
+            f"{origin} has other adapters than model.peft.lora_tuning asks for: {found.lora}."
+        )
+    if model.mm_cfg.use_im_start_end not in (None, found.marks.keeps_ends):
+        raise _conflict("use_im_start_end", origin)
+    check_projector(spec)
+    check_lita(spec, model)
+    return spec
+
+
+def _conflict(name: str, origin: str) -> ConfigError:
+    return ConfigError(
+        f"model.mm_cfg.{name} conflicts with {origin}. Set the key to null: it follows from there."
+    )
+
+
+def _with_tower(model: ModelConfig, found: ModelSpec, origin: str) -> ModelSpec:
+    settings, name = model.mm_cfg.vision_encoder, model.mm_cfg.mm_mlp_adapter_type
+    projector = projector_spec(name) if name else found.projector
+    if found.tower:
+        tower = resolve_tower(settings, found.tower, origin)
+        origins = list[WeightSource]()
+        if projector != found.projector:
+            raise _conflict("mm_mlp_adapter_type", origin)
+        if tower != found.tower:
+            raise _conflict("vision_encoder.vision_select_layer or vision_select_feature", origin)
+    else:
+        pretrained, origins = pretrained_parts.vision_encoder(settings.from_pretrained)
+        tower = resolve_tower(settings, pretrained, settings.from_pretrained or "a square tower")
+    if tower and model.data.image_aspect_ratio:
+        tower = replace(tower, aspect=model.data.image_aspect_ratio)
+    return replace(found, tower=tower, projector=projector, origins=found.origins + origins)
+
+
+def _with_audio(model: ModelConfig, found: ModelSpec, origin: str) -> ModelSpec:
+    settings, projector = model.mm_cfg.audio_encoder, found.audio_projector
+    if settings.adapter_type:
+        projector = projector_spec(settings.adapter_type, "model.mm_cfg.audio_encoder.adapter_type")
+    if projector.merged_side > 1 or not projector.linear_layers:
+        raise ConfigError("model.mm_cfg.audio_encoder.adapter_type is `linear` or `mlp{N}x_gelu`.")
+    if found.audio:
+        if (resolve_audio(settings, found.audio, origin), projector) != (
+            found.audio,
+            found.audio_projector,
+        ):
+            raise _conflict("audio_encoder.adapter_type or stack", origin)
+        return found
+    pretrained, origins = pretrained_parts.audio_encoder(settings.from_pretrained)
+    audio = resolve_audio(settings, pretrained, str(settings.from_pretrained))
+    return replace(found, audio=audio, audio_projector=projector, origins=found.origins + origins)

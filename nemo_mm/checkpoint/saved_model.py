@@ -1,0 +1,130 @@
+"""A model to use or export: a run, one of its checkpoints, or whatever a run can start from."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nemo_mm import __version__
+from nemo_mm.checkpoint import nemo
+from nemo_mm.checkpoint.manifest import FORMAT, Checkpoint, export_manifest, find_checkpoint, is_run
+from nemo_mm.checkpoint.resolve import resolve_model
+from nemo_mm.checkpoint.weights import WeightLoader
+from nemo_mm.config import Config, load_config
+from nemo_mm.config.model_spec import Vocabulary
+from nemo_mm.config.schema import TrainerConfig
+from nemo_mm.config.typed import build
+from nemo_mm.data.processor import Processor
+from nemo_mm.data.text.templates import Template
+from nemo_mm.data.text.tokenizer_files import from_folder
+from nemo_mm.errors import WeightsError
+from nemo_mm.models.processing import build_processor
+from nemo_mm.utils.files import cache_folder
+from nemo_mm.utils.hub import locate
+from nemo_mm.utils.plugins import full_name, load_plugins, plugin_exists
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    config: Config
+    processor: Processor
+    vocabulary: Vocabulary
+    weights: WeightLoader
+    checkpoint: Checkpoint | None
+
+    @classmethod
+    def open(cls, location: str | Path, overrides: Sequence[str] = ()) -> "SavedModel":
+        saved = find_checkpoint(location) if is_run(location) else None
+        base = _for_one_process(saved.config) if saved else _starting_from(str(location))
+        config = load_config(overrides, base=base)
+        if saved and config.model.data.plugins == base.model.data.plugins:
+            config.model.data.plugins = _stored_plugins(saved)
+        load_plugins(config.model.data.plugins)
+        return cls.of(config, saved)
+
+    @classmethod
+    def of(cls, config: Config, saved: Checkpoint | None = None) -> "SavedModel":
+        """Without a checkpoint, the model that these settings would start from."""
+        if saved:
+            processor = processor_of(saved, config)
+            vocabulary = saved.vocabulary
+        else:
+            processor = build_processor(config.model, resolve_model(config.model))
+            vocabulary = replace(processor.vocabulary(config.model), trained_ids=())
+        cache = cache_folder(config.model.data.cache_dir)
+        return cls(
+            config,
+            processor,
+            vocabulary,
+            WeightLoader(processor.spec, config.model, cache, saved),
+            saved,
+        )
+
+
+def processor_of(saved: Checkpoint, config: Config) -> Processor:
+    """Rebuild the processor from the checkpoint's own copies of the tokenizer and the template."""
+    template = Template.from_record(saved.manifest["template"])
+    return build_processor(
+        config.model, saved.spec, from_folder(saved.folder / "tokenizer"), template
+    )
+
+
+def describe_run(config: Config, processor: Processor, vocabulary: Vocabulary) -> dict[str, Any]:
+    """The part of a manifest that is the same for every checkpoint of a run."""
+    return {
+        "format": FORMAT,
+        "version": __version__,
+        "plugins": [full_name(plugin) for plugin in config.model.data.plugins or ()],
+        "config": asdict(config),
+        "architecture": asdict(processor.spec),
+        "template": asdict(processor.template),
+        "vocabulary": asdict(vocabulary),
+    }
+
+
+def _stored_plugins(saved: Checkpoint) -> list[str] | None:
+    """Find the run's plugins, where they were or from here. Most models open without theirs."""
+    given, present = saved.config.model.data.plugins or [], []
+    for names in zip(saved.manifest.get("plugins", given), given, strict=True):
+        if name := next(filter(plugin_exists, names), None):
+            log.info("Importing the run's plugin %s", name)
+            present.append(name)
+        else:
+            log.warning("The run's plugin %s is missing. Going on without it.", names[0])
+    return present or None
+
+
+def _starting_from(location: str) -> Config:
+    settings = {}
+    if not nemo.is_archive(location):
+        try:
+            manifest = export_manifest(locate(location, "RUN"))
+        except WeightsError as error:
+            raise WeightsError(f"{location} is no run's folder. {error}") from error
+        if manifest:
+            settings = manifest["settings"]
+            if manifest["template"]["layout"] != "chat":  # which a run would not inherit
+                settings["data"]["conv_template"] = manifest["template"]["name"]
+    return build(Config, {"model": settings | {"restore_from_path": location}})
+
+
+def _for_one_process(config: Config) -> Config:
+    """How the run was spread and sped up says nothing about this machine."""
+    model = replace(
+        config.model,
+        parallel_layout="manual",
+        tensor_model_parallel_size=1,
+        pipeline_model_parallel_size=1,
+        expert_model_parallel_size=1,
+        virtual_pipeline_model_parallel_size=None,
+        pipeline_layers=None,
+        activations_checkpoint_granularity=None,
+        transformer_engine=False,
+        fp8=False,
+        gradient_accumulation_fusion=False,
+        data=replace(config.model.data, cache_dir=None, overwrite_cache=False),
+    )
+    return replace(config, model=model, trainer=TrainerConfig())

@@ -1,0 +1,108 @@
+"""Read stretches of safetensors files, and of pickles that hold only tensors."""
+
+import pickle
+import zipfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from nemo_mm.engine.shards import Shape
+from nemo_mm.errors import WeightsError, first_line
+from nemo_mm.models.weight_map import RowMapping
+
+Slices = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class _InFile:
+    """A tensor that is mapped anew for each use.
+
+    In one lasting map, every page that was read would count as this process's memory, and so the
+    model would count twice.
+    """
+
+    path: Path
+    name: str
+    shape: list[int]
+
+    def __getitem__(self, slices: Any) -> Tensor:
+        return safe_open(self.path, "pt").get_slice(self.name)[slices]
+
+
+class WeightFiles:
+    def __init__(self, paths: list[Path], origin: str) -> None:
+        self.origin = origin
+        self._tensors: dict[str, Any] = {}
+        for path in paths:
+            try:
+                self._tensors |= _open(path)
+            except (
+                SafetensorError,
+                OSError,
+                RuntimeError,
+                EOFError,
+                AttributeError,
+                pickle.UnpicklingError,
+            ) as error:
+                raise WeightsError(
+                    f"{path} is cut short, or holds more than tensors ({first_line(error)}). Fetch "
+                    "it again."
+                ) from error
+
+    def find(self, *endings: str, without: str = "\0") -> str | None:
+        """The shortest name with the first of these endings: prefixes vary with the class."""
+        for ending in endings:
+            found = (name for name in self._tensors if f".{name}".endswith(f".{ending}"))
+            if name := min((name for name in found if without not in name), key=len, default=None):
+                return name
+        return None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def names(self) -> list[str]:
+        return list(self._tensors)
+
+    def shape(self, name: str) -> Shape:
+        if name not in self._tensors:
+            raise WeightsError(f"The weight {name} is missing from {self.origin}.")
+        return tuple(self._tensors[name].shape)
+
+    def read(self, name: str, slices: Slices = ()) -> Tensor:
+        self.shape(name)
+        return self._tensors[name][slices or ...]
+
+    def gather(self, mappings: list[RowMapping], shape: Shape, slices: Slices) -> Tensor:
+        """A box of one of our tensors. Only its own rows and columns are read."""
+        wanted, *others = slices
+        pieces, whole = {}, cache(self.read)  # mapped, so that nothing is read yet
+        for mapping in mappings:
+            rows = sum(other.rows for other in mappings if other.name == mapping.name)
+            check_shape(mapping.name, self.shape(mapping.name), (rows, *shape[1:]), self.origin)
+            first = max(wanted.start, mapping.our_start)
+            last = min(wanted.stop, mapping.our_start + mapping.rows)
+            if first < last:
+                shift = mapping.their_start - mapping.our_start
+                pieces[first] = whole(mapping.name)[first + shift : last + shift, *others]
+        return torch.cat([pieces[first] for first in sorted(pieces)])
+
+
+def check_shape(name: str, found: Shape, expected: Shape, origin: str) -> None:
+    if found != expected:
+        raise WeightsError(f"In {origin}, the weight {name} has the shape {found}, not {expected}.")
+
+
+def _open(path: Path) -> dict[str, Any]:
+    """Lazy tensors by name."""
+    if path.suffix != ".safetensors":
+        stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        stored = stored.get("state_dict", stored)
+        return {name: value for name, value in stored.items() if isinstance(value, Tensor)}
+    file = safe_open(path, "pt")
+    names = file.keys()
+    return {name: _InFile(path, name, file.get_slice(name).get_shape()) for name in names}

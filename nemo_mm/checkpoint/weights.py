@@ -1,0 +1,239 @@
+"""Every weight of one model, by our names: from a checkpoint, an origin, or the seed."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from nemo_mm.checkpoint import initial
+from nemo_mm.checkpoint.hf import PeftReader, TransformersReader
+from nemo_mm.checkpoint.manifest import Checkpoint
+from nemo_mm.checkpoint.nemo_weights import NemoReader
+from nemo_mm.checkpoint.open_clip import OpenClipReader
+from nemo_mm.checkpoint.reader import Reader
+from nemo_mm.checkpoint.weight_files import Slices, check_shape
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import ModelSpec, WeightSource, part_of
+from nemo_mm.engine.shards import Shape, Shard
+from nemo_mm.engine.tensor_files import StoredTensors
+from nemo_mm.errors import WeightsError
+from nemo_mm.models.weight_list import EMBEDDING, OUTPUT
+from nemo_mm.utils.files import fingerprint
+from nemo_mm.utils.workers import usable_cpus
+
+_ROWS_AT_ONCE = 8192
+_MOST_THREADS = 16  # each holds one whole weight in float32
+_MAY_START_AFRESH = ("new_rows", "head")
+
+
+class WeightLoader:
+    """Nothing is opened before it is needed, and only the box that is asked for is read."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        settings: ModelConfig,
+        cache_folder: Path,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        self.spec, self._settings, self._cache = spec, settings, cache_folder
+        self._checkpoint = checkpoint
+        self.stored = StoredTensors(checkpoint.folder) if checkpoint else None
+        self._origins = [o for o in spec.origins if o.is_persistent or not checkpoint]
+        self._readers: dict[int, Reader] = {}
+
+    def is_stored(self, key: str) -> bool:
+        return self.stored is not None and key in self.stored.shapes
+
+    def reader(self, key: str) -> Reader | None:
+        """None for a weight that is in the checkpoint, or that starts at random."""
+        if self.is_stored(key):
+            return None
+        part = part_of(key)
+        numbers = [at for at, origin in enumerate(self._origins) if part in origin.parts]
+        for reader in map(self._reader, numbers):
+            if reader.holds(key):
+                return reader
+        if self._checkpoint:
+            raise WeightsError(f"The weight {key} is missing from {self._checkpoint.folder}.")
+        if numbers and part not in _MAY_START_AFRESH:
+            raise WeightsError(
+                f"The weight {key} is missing from {self._origins[numbers[0]].source.name}. If "
+                "that part was frozen, name the model that it came from in its `from_pretrained`."
+            )
+        return None
+
+    def read(self, key: str, shape: Shape, slices: Slices = ()) -> Tensor:
+        slices = slices or tuple(slice(0, size) for size in shape)
+        if self.stored and self._checkpoint and self.is_stored(key):
+            check_shape(key, self.stored.shape(key), shape, str(self._checkpoint.folder))
+            return self.stored.read(key, slices)
+        if (reader := self.reader(key)) is None:
+            return initial.initial_value(key, shape, self.spec, self._settings)[slices]
+        if key in (EMBEDDING, OUTPUT):
+            return _with_new_rows(reader, key, shape, slices)
+        return reader.read(key, shape, slices)
+
+    def fill(self, shards: Iterable[Shard]) -> None:
+        """Copy their values into these shards. Each random weight is drawn once, in a thread."""
+        to_draw: dict[str, list[Shard]] = defaultdict(list)
+        for shard in shards:
+            if self.is_stored(shard.key) or self.reader(shard.key):
+                shard.data.copy_(self.read(shard.key, shard.whole_shape, shard.slices))
+            else:
+                to_draw[shard.key].append(shard)
+
+        def draw(parts: list[Shard]) -> None:
+            key, shape = parts[0].key, parts[0].whole_shape
+            whole = initial.initial_value(key, shape, self.spec, self._settings)
+            for shard in parts:
+                shard.data.copy_(whole[shard.slices])
+
+        # Each weight has its own generator, so the order of the threads changes no value.
+        with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as threads:
+            list(threads.map(draw, to_draw.values()))
+
+    def is_changed(self, key: str) -> bool:
+        """Whether the checkpoint has this weight, or something to merge into it."""
+        return any(map(self.is_stored, (key, *_addends(key))))
+
+    def merged(self, key: str, shape: Shape, slices: Slices = (), adapters: bool = True) -> Tensor:
+        """With its adapter and its new rows' changes added."""
+        slices = slices or tuple(slice(0, size) for size in shape)
+        values, lora = self.read(key, shape, slices), self.spec.lora
+        up, changes = _addends(key)
+        if adapters and lora and _is_adapted(key, self.spec):
+            ranks = slice(0, lora.rank)
+            ups = self.read(up, (shape[0], lora.rank), (slices[0], ranks))
+            downs = self.read(up.replace(".up", ".down"), (lora.rank, shape[1]), (ranks, slices[1]))
+            values = values.float() + lora.scale * ups.float() @ downs.float()
+        if self.stored and self._checkpoint and self.is_stored(changes):
+            values = values.to(torch.float32, copy=True)
+            ids = self._checkpoint.vocabulary.trained_ids
+            for token, change in zip(ids, self.stored.read(changes), strict=True):
+                if slices[0].start <= token < slices[0].stop:
+                    values[token - slices[0].start] += change[slices[1]]
+        return values
+
+    def identity(self, parts: set[str] | None = None) -> str:
+        """Changes whenever a weight of these parts would."""
+        parts = parts or set(self.spec.parts())
+        numbers = [at for at, origin in enumerate(self._origins) if parts & set(origin.parts)]
+        digests = [[self._origins[at].parts, self._reader(at).digest()] for at in numbers]
+        is_random = not all(map(self.spec.origin_of, parts))
+        settings = self._settings
+        lora = settings.peft.lora_tuning
+        draw = [
+            settings.seed,
+            settings.init_method_std,
+            lora.column_init_method,
+            lora.row_init_method,
+        ]
+        return fingerprint([digests, is_random and draw])
+
+    def _reader(self, number: int) -> Reader:
+        if number not in self._readers:
+            self._readers[number] = self._open(number)
+        return self._readers[number]
+
+    def _open(self, number: int) -> Reader:
+        origin = self._origins[number]
+        reader = READERS[origin.kind](origin, self.spec, self._cache)
+        recorded = self._checkpoint.manifest["referred"] if self._checkpoint else {}
+        if self._checkpoint and any(
+            recorded.get(reference_name(origin, part), digest := reader.digest()) != digest
+            for part in origin.parts
+        ):
+            raise WeightsError(
+                f"The weights in {origin.source.name} are not those that {self._checkpoint.folder} "
+                "was trained with. It refers to them for its frozen parts; put the originals back."
+            )
+        return reader
+
+
+def reference_name(origin: WeightSource, part: str) -> str:
+    """The key of an origin's digest in a checkpoint. It holds no path, so files may move."""
+    return f"{part} from {origin.kind}"
+
+
+def _addends(key: str) -> tuple[str, str]:
+    changes = {EMBEDDING: "embedding.row_changes", OUTPUT: "output_layer.row_changes"}
+    return f"{key.removesuffix('.weight')}.lora.up", changes.get(key, "")
+
+
+def _is_adapted(key: str, spec: ModelSpec) -> bool:
+    lora, (*start, module) = spec.lora, key.split(".", 3)
+    is_target = (
+        lora
+        and start[:2] == ["decoder", "layers"]
+        and module.removesuffix(".weight") in lora.targets
+    )
+    return bool(lora and is_target and int(start[2]) in lora.layers)
+
+
+def _with_new_rows(reader: Reader, key: str, shape: Shape, slices: Slices) -> Tensor:
+    """New tokens start near the mean row, where they hardly disturb the softmax."""
+    known, (wanted, columns) = reader.known_tokens, slices
+
+    def old_rows(start: int, stop: int) -> Tensor:
+        return reader.read(key, (known, shape[1]), (slice(start, min(stop, known)), columns))
+
+    if wanted.stop <= known:
+        return old_rows(wanted.start, wanted.stop)
+    blocks = (old_rows(at, at + _ROWS_AT_ONCE).double() for at in range(0, known, _ROWS_AT_ONCE))
+    mean, squares = sum(torch.stack([b.sum(0), b.square().sum(0)]) for b in blocks) / known  # type: ignore[misc]
+    spread = (squares - mean.square()).clamp(min=0).sqrt()
+    new_ids = range(max(wanted.start, known), wanted.stop)
+    noise = torch.stack(
+        [initial.normal(f"{key} {token}", shape[1:], 0)[columns] for token in new_ids]
+    )
+    old = [old_rows(wanted.start, known)] if wanted.start < known else []
+    return torch.cat([*old, (mean + 0.01 * spread * noise).float()])  # noise tells them apart
+
+
+class RunReader(Reader):
+    """Another run's weights, with its adapters merged."""
+
+    def __init__(self, origin: WeightSource, spec: ModelSpec, cache: Path) -> None:
+        super().__init__(origin, spec, cache)
+        self._saved = saved = Checkpoint.open(Path(origin.source.name))
+        self._weights = WeightLoader(saved.spec, saved.config.model, cache, saved)
+        self.known_tokens = saved.vocabulary.size
+
+    def digest(self) -> str:
+        return fingerprint(self._saved.manifest)
+
+    def holds(self, key: str) -> bool:
+        if self._weights.is_changed(key):
+            return True
+        if part_of(key) in self._weights.spec.parts() and key != OUTPUT:
+            self._weights.reader(key)  # checks that the origin is still what that run used
+        return part_of(key) == "projector"
+
+    def read(self, key: str, shape: Shape, slices: Slices) -> Tensor:
+        if part_of(key) == "projector" and self._saved.spec.projector != self._spec.projector:
+            raise WeightsError(
+                f"{self._saved.folder} has another projector. Set model.mm_cfg.mm_mlp_adapter_type "
+                "to match."
+            )
+        return self._weights.merged(key, shape, slices)
+
+
+class RunAdapterReader(RunReader):
+    """Another run's adapters as they are, and what trained beside them."""
+
+    def holds(self, key: str) -> bool:
+        return self._weights.is_stored(key)
+
+
+READERS: dict[str, type[Reader]] = {
+    "transformers": TransformersReader,
+    "open_clip": OpenClipReader,
+    "peft": PeftReader,
+    "nemo": NemoReader,
+    "run": RunReader,
+    "run_adapter": RunAdapterReader,
+}

@@ -1,0 +1,157 @@
+"""Describe a whole model to start from: a run, an export, a `.nemo` file or a family's own."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nemo_mm.checkpoint import nemo, pretrained_parts
+from nemo_mm.checkpoint.manifest import export_manifest, find_checkpoint, is_run, stored_spec
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import (
+    ImageTokens,
+    LoraSpec,
+    ModelSpec,
+    WeightSource,
+)
+from nemo_mm.errors import ConfigError
+from nemo_mm.models.encoders.clip import resolve_tower
+from nemo_mm.models.encoders.lita import resolve_lita
+from nemo_mm.models.encoders.projectors import projector_spec
+from nemo_mm.models.family import FAMILIES, hf_config
+from nemo_mm.utils.hub import ModelFiles, locate, locate_file
+
+_KEY = "model.restore_from_path"
+
+
+def resolve_whole_model(location: str) -> ModelSpec:
+    """Adapters that the model has count as merged into it."""
+    if is_run(location):
+        return _from_run(location)
+    source = locate(location, _KEY)
+    if manifest := export_manifest(source):
+        found = stored_spec(manifest)
+        found = replace(found, template=_for_chats(manifest["template"]))
+    else:
+        found = _from_transformers(source)
+    if found.lora:
+        raise ConfigError(
+            f"{location} holds only adapters. Give it as model.peft.restore_from_path, and the "
+            f"model that they belong to as {_KEY}."
+        )
+    origin = WeightSource(kind="transformers", source=source, parts=found.parts())
+    return replace(found, origins=[origin], tokenizer=source)
+
+
+def resolve_archive(location: str, model: ModelConfig) -> ModelSpec:
+    """An archive lacks what was frozen. There, the user's `from_pretrained` wins over its own."""
+    archive = nemo.Archive(location, _KEY, model)
+    own, user = archive.settings.mm_cfg, model.mm_cfg
+    decoder, origins = None, list[WeightSource]()
+    if own.llm.freeze or archive.settings.peft.peft_scheme:
+        name = user.llm.from_pretrained or own.llm.from_pretrained
+        decoder, origins, _ = pretrained_parts.language_model(name, model)
+    decoder = decoder or archive.decoder()
+    tower, more = None, list[WeightSource]()
+    if own.vision_encoder.from_pretrained is not None:
+        name = user.vision_encoder.from_pretrained or own.vision_encoder.from_pretrained
+        tower, more = pretrained_parts.vision_encoder(name)
+    if tower := resolve_tower(own.vision_encoder, tower, location):
+        tower = replace(tower, aspect=archive.settings.data.image_aspect_ratio or "square")
+    template = archive.settings.data.conv_template
+    found = ModelSpec(
+        decoder=decoder,
+        tower=tower,
+        projector=projector_spec(own.mm_mlp_adapter_type or "linear"),
+        marks=ImageTokens.of_neva(own.llm.model_type, bool(own.use_im_start_end)),
+        lita=resolve_lita(archive.settings),
+        lora=archive.lora(decoder),
+        tokenizer=archive.tokenizer(),
+        template=own.llm.model_type if template in (None, "plain") else template,
+    )
+    return replace(found, origins=[archive.origin(found.parts()), *origins, *more])
+
+
+def projector_origins(model: ModelConfig) -> list[WeightSource]:
+    key, location = "model.mm_cfg.pretrain_mm_mlp_adapter", model.mm_cfg.pretrain_mm_mlp_adapter
+    if not location:
+        return []
+    if is_run(location):
+        kind, source = "run", _pinned(location)
+    else:
+        kind = "nemo" if nemo.is_archive(location) else "transformers"
+        source = (locate_file if Path(location).expanduser().is_file() else locate)(location, key)
+    return [WeightSource(kind=kind, source=source, parts=["projector"])]
+
+
+def adapter_origins(model: ModelConfig, spec: ModelSpec) -> list[WeightSource]:
+    key, location = "model.peft.restore_from_path", model.peft.restore_from_path
+    return [adapter_origin(location, key, model, spec)] if location else []
+
+
+def adapter_origin(location: str, key: str, model: ModelConfig, spec: ModelSpec) -> WeightSource:
+    """Adapters, with the small parts that trained beside them."""
+    found: LoraSpec | None
+    if is_run(location):
+        kind, source = "run_adapter", _pinned(location)
+        found = find_checkpoint(source.name).spec.lora
+    elif nemo.is_archive(location):
+        archive = nemo.Archive(location, key, model)
+        kind = "nemo"
+        source = archive.source
+        found = archive.lora(spec.decoder)
+    else:
+        kind, source = "peft", locate(location, key)
+        if not (manifest := export_manifest(source)):
+            raise ConfigError(
+                f"{key}={location} was not written by `nemo-mm export --adapter`. Our adapters "
+                "share one down matrix for q, k and v, and others do not: merge those with PEFT, "
+                f"and give the result as {_KEY}."
+            )
+        found = stored_spec(manifest).lora
+    if found is None or found != spec.lora:
+        raise ConfigError(
+            f"{key}={location} has {found or 'no adapters'}, but model.peft asks for "
+            f"{spec.lora or 'none'}. Set peft_scheme=lora, and lora_tuning to match."
+        )
+    small = [part for part in spec.parts() if part.endswith(("projector", "head"))]
+    return WeightSource(kind=kind, source=source, parts=["adapter", "new_rows", *small])
+
+
+def _pinned(run: str) -> ModelFiles:
+    return ModelFiles(str(find_checkpoint(run).folder.resolve()))
+
+
+def _from_run(location: str) -> ModelSpec:
+    """What that run only referred to keeps its origin."""
+    source = _pinned(location)
+    saved = find_checkpoint(source.name)
+    found = replace(saved.spec, lora=None)
+    lasting = [origin for origin in found.origins if origin.is_persistent]
+    return replace(
+        found,
+        origins=[
+            WeightSource(kind="run", source=source, parts=found.parts()),
+            *(
+                replace(o, parts=[part for part in o.parts if part in found.parts()])
+                for o in lasting
+            ),
+        ],
+        tokenizer=ModelFiles(str(saved.folder / "tokenizer")),
+        template=_for_chats(saved.manifest["template"]),
+    )
+
+
+def _for_chats(template: dict[str, Any]) -> dict[str, Any] | None:
+    """The `plain` of a first stage would drop the questions of the second."""
+    return template if template["layout"] == "chat" else None
+
+
+def _from_transformers(files: ModelFiles) -> ModelSpec:
+    values = files.model_config()
+    if (name := str(values.get("model_type"))) not in FAMILIES:
+        raise ConfigError(
+            f"{files.name} has the architecture {name!r}, which is not supported. Supported: "
+            f"{', '.join(FAMILIES)}. A plugin can add a family."
+        )
+    spec = FAMILIES[name]().from_hf(hf_config(values, files.name), files)
+    return replace(spec, family=spec.family or name) if spec.tower else spec

@@ -1,0 +1,60 @@
+"""Samples in a form that a person can read."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from nemo_mm.data.sample import IGNORE_INDEX, Ids, Sample
+from nemo_mm.data.text.tokenizer import Tokenizer
+
+
+class Span(NamedTuple):
+    text: str
+    style: str
+    """`plain`, `trained`, `chosen`, `rejected` or `media`."""
+
+
+def spans(sample: Sample, tokenizer: Tokenizer) -> list[Span]:
+    """Read back from the tokens, so that it shows what the model gets, after any cut."""
+    styles = np.where(sample.labels == IGNORE_INDEX, "plain", "trained").astype(object)
+    for start, side in zip(sample.answer_starts, ("chosen", "rejected"), strict=False):
+        styles[start:][sample.labels[start:] != IGNORE_INDEX] = side
+    styles[0] = "plain"  # nothing predicts the first token
+    for span in sample.placeholders:
+        styles[span.start : span.start + span.length] = span.media_index
+    found, start = [], 0
+    for style, run in groupby(styles):
+        stop = start + len(list(run))
+        if isinstance(style, int):
+            found.append(Span(f"[{sample.media[style].kind}: {stop - start} tokens]", "media"))
+        else:
+            found.append(Span(_continuation(sample.tokens, start, stop, tokenizer), style))
+        start = stop
+    return found
+
+
+def _continuation(tokens: Ids, start: int, stop: int, tokenizer: Tokenizer) -> str:
+    """Some decoders strip the space that opens a text, so a token is put in front."""
+    anchor = [tokenizer.eos_id] if start else []
+    return tokenizer.decode([*anchor, *tokens[start:stop].tolist()]).removeprefix(
+        tokenizer.decode(anchor)
+    )
+
+
+def describe_sample(sample: Sample, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
+    parts = spans(sample, tokenizer)
+    yield "Example", repr("".join(span.text for span in parts))
+    yield " ids", _compact(sample.tokens)
+    for style in ("trained", "chosen", "rejected"):
+        if texts := [span.text for span in parts if span.style == style]:
+            yield f" {style}", ", ".join(map(repr, texts))
+    if sample.ratings:
+        yield " ratings", str(sample.ratings)
+    yield " labels", _compact(sample.labels)
+
+
+def _compact(ids: Ids) -> str:
+    runs = ((token, len(list(run))) for token, run in groupby(ids.tolist()))
+    return " ".join(f"{token}*{count}" if count > 1 else str(token) for token, count in runs)

@@ -1,0 +1,61 @@
+"""What the data code needs to know about a model's media. Each family gives an implementation."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_mm.data.sample import MediaItem
+from nemo_mm.data.text.render import Piece
+
+
+class MediaLayout(NamedTuple):
+    """The tokens that stand in the place of one placeholder, such as `<image>`."""
+
+    pieces: list[Piece]
+
+    @property
+    def num_features(self) -> int:
+        """Count the tokens whose embeddings the encoder's features overwrite."""
+        return sum(piece.repeat for piece in self.pieces if piece.overwritten)
+
+
+class MediaProcessor:
+    """Lays out media as tokens, and prepares them for the encoder. This base class takes none."""
+
+    kinds: Sequence[str] = ()
+    """Those of `image`, `video` and `audio` that the model has an encoder for."""
+    special_tokens: Sequence[str] = ()
+    """The tokens that layouts are made of. Typed inside a message, they stay text."""
+    num_time_tokens = 0
+    """How many tokens `<t0>`, `<t1>`, ... name the times within a video."""
+    needs_size = False
+    """Whether a layout depends on an image's size. If not, indexing opens no image."""
+    sampling_rate = 16000
+
+    def encoder_input(self, item: MediaItem) -> MediaItem:
+        """Return the item as the encoder takes it, given its size in the file."""
+        raise NotImplementedError
+
+    def layout(self, item: MediaItem) -> MediaLayout:
+        """Return the tokens of an item that `encoder_input` has sized. It reads no pixels."""
+        raise NotImplementedError
+
+    def preprocess(self, item: MediaItem, decoded: Any) -> NDArray[Any]:
+        """Turn PIL frames into bytes [frames, height, width, 3], or audio into [windows, samples]."""
+        raise NotImplementedError
+
+    def blank(self, item: MediaItem) -> NDArray[Any]:
+        """Return what takes the place of a broken file, whose sample gets no weight."""
+        if item.kind == "audio":
+            return self.preprocess(item, np.zeros(0, np.float32))
+        return np.zeros((item.frames, item.height, item.width, 3), np.uint8)
+
+    def layout_key(self) -> object:
+        """Return all that `encoder_input` and `layout` depend on, for the key of an index."""
+        return None
+
+    def pixel_key(self, kind: str) -> object:
+        """Return all that `preprocess` depends on, for the keys of cached features and scores."""
+        return None

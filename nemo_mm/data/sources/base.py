@@ -1,0 +1,80 @@
+"""The interface of a data source, which turns a dataset's path into shards of records."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.utils.files import file_digest
+from nemo_mm.utils.registry import Registry, check_subclass, subclasses_in
+
+
+class RawRecord(NamedTuple):
+    """A record as read, or the reason why it cannot be."""
+
+    line: int | None
+    value: Any = None
+    error: str | None = None
+    size: int = 0
+    """Roughly its bytes."""
+
+
+@dataclass(frozen=True)
+class DataShard:
+    """A part of a dataset that is read and indexed as one: most often a file."""
+
+    name: str
+    home: Path
+    """The folder in which its media lie, unless the settings name another."""
+    digest: str
+    """A hash or a version that changes whenever the records do."""
+    records: Callable[[], Iterable[Any]]
+    """Each call reads the records anew, in the same order."""
+    source: type | None = None
+    """The class of the source, which is filled in for it. Its code is part of the index's key."""
+
+
+class DataSource:
+    """A format of files needs `suffixes` and `records`; a place needs `claims` and `shards`."""
+
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    """The endings of its files in lower case, such as `.json`. A folder's files go by them."""
+    priority: ClassVar[int] = 0
+    """The built-in sources are asked in this order, the highest first. Users' own go before all."""
+
+    splits_itself: ClassVar[bool] = False
+    """Whether each dataset that it claims has a `validation` split, to be used unasked."""
+
+    def claims(self, location: str) -> bool:
+        """Return whether a dataset's whole path is this source's, as by a prefix like `hf://`."""
+        return False
+
+    def matches(self, path: Path, head: bytes) -> bool:
+        """Return whether this source reads the file, which begins with `head`."""
+        return path.name.lower().removesuffix(".gz").endswith(self.suffixes)
+
+    def shards(self, path: str, dataset: DatasetConfig, split: str, cache: Path) -> list[DataShard]:
+        """Return the shards of a path that it has claimed, or of a file that it has matched."""
+        file = Path(path)
+        records = partial(self.records, file, dataset)
+        return [DataShard(path, file.parent, file_digest(file, cache), records)]
+
+    def records(self, path: Path, dataset: DatasetConfig) -> Iterable[Any]:
+        """Yield the records of one file, each as a dictionary or as a `RawRecord`."""
+        raise NotImplementedError
+
+
+def _built_in() -> dict[str, type[DataSource]]:
+    sources = sorted(subclasses_in(__package__, DataSource), key=lambda source: -source.priority)
+    return {source.__name__.removesuffix("Source").lower(): source for source in sources}
+
+
+SOURCES: Registry[type[DataSource]] = Registry(f"{__name__}:SOURCES", _built_in)
+
+
+def register_source(name: str, source: type[DataSource]) -> None:
+    """Let a class read the paths in `model.data.data_path` that it claims or matches."""
+    check_subclass(source, DataSource, "register_source")
+    SOURCES.register(name, source)

@@ -1,0 +1,97 @@
+"""Keep records that a script holds in memory as a file in the cache, named by their content.
+
+From there every rank reads them, a resume recognises them, and `evaluate` finds them again.
+"""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from nemo_mm.data.sources.hub import read_table
+from nemo_mm.errors import DataError
+from nemo_mm.utils.files import sync
+
+
+def store_records(records: Any, name: str, cache: Path) -> Path:
+    """Write a list of records or a `datasets.Dataset` as JSON Lines, and return the file."""
+    temporary, digest = cache / f".{uuid.uuid4().hex}.jsonl", hashlib.sha256()
+    try:
+        with temporary.open("wb") as file:
+            for index, record in enumerate(_records_of(records, name)):
+                line = _as_line(record, f"{name}, record {index}")
+                digest.update(line)
+                file.write(line)
+        path = cache / "records" / digest.hexdigest()[:32] / f"{name}.jsonl"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            sync(temporary)
+            temporary.replace(path)
+        return path
+    except OSError as error:
+        raise DataError(
+            f"Cannot keep `{name}` in {cache}: {error}. Make room, or set model.data.cache_dir."
+        ) from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _records_of(records: Any, name: str) -> Iterable[Any]:
+    if (
+        isinstance(records, Mapping)
+        or hasattr(records, "columns")
+        or not hasattr(records, "__len__")
+    ):
+        raise DataError(
+            f"`{name}` must be a list of records or a datasets.Dataset, not a "
+            f"{type(records).__name__}. Of a DatasetDict give one split, and of a DataFrame "
+            "`to_dict('records')`."
+        )
+    # Read as Arrow, images keep their bytes. But only iterating applies `set_transform`.
+    if hasattr(records, "with_format") and records.format["type"] != "custom":
+        return (record.value for record in read_table(records, name))
+    return records
+
+
+def _as_line(record: Any, place: str) -> bytes:
+    try:
+        return json.dumps(record, default=_as_json).encode() + b"\n"
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"{place}: {error}. A record may hold text, numbers, lists, dictionaries, paths, bytes "
+            "and PIL images."
+        ) from error
+
+
+def _as_json(value: Any) -> Any:
+    value = as_media_reference(value)
+    if isinstance(value, bytes):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, str | date | Decimal):
+        return str(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def as_media_reference(value: Any) -> Any:
+    """Turn a path into text and a PIL image into lossless bytes, as a data file would hold them."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Image.Image):
+        upright = ImageOps.exif_transpose(value)
+        # PNG has no place for modes such as CMYK and floats.
+        kind = "PNG" if upright.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
+        upright.save(file := io.BytesIO(), kind, compress_level=1)
+        return file.getvalue()
+    return value

@@ -1,0 +1,25 @@
+"""Read a `.txt` file as one document per line."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.data.sources.base import DataSource, RawRecord
+from nemo_mm.data.sources.text_files import bounded_lines, encoding_problem, open_text, opening_text
+
+
+class TextSource(DataSource):
+    """It names no suffix, so that a folder's notes and licences are not taken for data."""
+
+    priority = 1
+
+    def matches(self, path: Path, head: bytes) -> bool:
+        is_table = "\t" in opening_text(head).partition("\n")[0]
+        return path.name.lower().removesuffix(".gz").endswith(".txt") and not is_table
+
+    def records(self, path: Path, dataset: DatasetConfig) -> Iterator[RawRecord]:
+        with open_text(path, dataset.encoding) as file:
+            for number, line in enumerate(bounded_lines(file, path), 1):
+                if line.strip():
+                    record = {"text": line.rstrip("\n")}
+                    yield RawRecord(number, record, encoding_problem(line), len(line))

@@ -1,0 +1,88 @@
+"""LoRA on Megatron's parallel linear layers. Only the narrow middle crosses the tensor ranks.
+
+Both products add into a tensor that the layer has made anyway: its output in the forward pass,
+and its input's gradient in the backward pass. A separate addition would cost as much again.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+
+from nemo_mm.config.model_spec import LoraSpec
+
+
+class LoraAdapter(nn.Module):
+    """It is split as its layer is: `up` by rows beside a column-parallel one, else `down`."""
+
+    def __init__(self, linear: Any, shape: LoraSpec, dropout: float) -> None:
+        super().__init__()
+        outputs, inputs = linear.weight.shape
+        self.down = nn.Parameter(torch.empty(shape.rank, inputs))
+        self.up = nn.Parameter(torch.empty(outputs, shape.rank))
+        self._scale, self._dropout = shape.scale, dropout
+        is_column = isinstance(linear, tensor_parallel.ColumnParallelLinear)
+        is_scattered = linear.config.sequence_parallel
+        self._exchange = {
+            (True, False): tensor_parallel.copy_to_tensor_model_parallel_region,
+            (True, True): tensor_parallel.gather_from_sequence_parallel_region,
+            (False, False): tensor_parallel.reduce_from_tensor_model_parallel_region,
+            (False, True): tensor_parallel.reduce_scatter_to_sequence_parallel_region,
+        }[is_column, is_scattered]
+        # Each rank's copy of the whole matrix sees a part of the tokens.
+        vars(self.down if is_column else self.up)["sequence_parallel"] = is_scattered
+
+    def forward(
+        self, layer: Callable[[Tensor], tuple[Tensor, Any]], hidden: Tensor
+    ) -> tuple[Tensor, Any]:
+        """Run the layer on `hidden` [tokens, 1, inputs], and add the adapter's output to its."""
+        if hidden.requires_grad and not (self._dropout and self.training):
+            hidden, middle = _Down.apply(hidden, self.down)
+        else:
+            middle = F.linear(F.dropout(hidden, self._dropout, self.training), self.down)
+        output, bias = layer(hidden)
+        return _AddUp.apply(output, self._exchange(middle * self._scale), self.up), bias
+
+
+def add_adapters(block: Any, shape: LoraSpec, dropout: float) -> None:
+    """The layers keep their classes and their weights' names."""
+    for layer in (layer for layer in block.layers if layer.layer_number - 1 in shape.layers):
+        for linear in map(layer.get_submodule, shape.targets):
+            linear.lora = LoraAdapter(linear, shape, dropout)
+            linear.forward = partial(linear.lora, linear.forward)
+
+
+class _Down(torch.autograd.Function):
+    """Hands the input on to the layer beside the middle, so that both gradients come back here."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(hidden, down)
+        return hidden, F.linear(hidden, down)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        hidden, down = ctx.saved_tensors
+        for_hidden, for_middle = gradients[0], gradients[1][:, 0]
+        for_hidden[:, 0].addmm_(for_middle, down)
+        return for_hidden, for_middle.T @ hidden[:, 0]
+
+
+class _AddUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, middle: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(middle, up)
+        # No backward pass reads the layer's output. Autograd cannot know that, and forbids
+        # changing the views that Megatron's collectives return, so we go past it through `data`.
+        total = output.data
+        total[:, 0].addmm_(middle[:, 0], up.T)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (middle, up), (upstream,) = ctx.saved_tensors, gradients
+        return upstream, (upstream[:, 0] @ up)[:, None], upstream[:, 0].T @ middle[:, 0]

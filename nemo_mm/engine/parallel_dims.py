@@ -1,0 +1,144 @@
+"""The parallel degrees, checked against the model and the number of processes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import DecoderSpec
+from nemo_mm.config.schema import Config
+from nemo_mm.errors import ConfigError
+
+_TP = "model.tensor_model_parallel_size"
+_PP = "model.pipeline_model_parallel_size"
+_EP = "model.expert_model_parallel_size"
+_VPP = "model.virtual_pipeline_model_parallel_size"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelDims:
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    vpp: int = 1
+    """Model chunks per pipeline stage; more than one means the interleaved schedule."""
+    sequence_parallel: bool = False
+    ep: int = 1
+    """Of the data-parallel ranks, this many share one copy of the experts."""
+
+    @classmethod
+    def of(cls, model: ModelConfig, processes: int) -> "ParallelDims":
+        """Sizes that are left to the planner are the least that the other settings allow."""
+        tp, pp = model.tensor_model_parallel_size, _pipeline_stages(model)
+        vpp = model.virtual_pipeline_model_parallel_size or 1
+        if processes % (tp * pp):
+            raise ConfigError(
+                f"{_TP}={tp} and {_PP}={pp} need a multiple of {tp * pp} "
+                f"processes, but the job has {processes}. Change them, or trainer.devices "
+                "(torchrun's --nproc-per-node)."
+            )
+        if vpp > 1 and pp == 1:
+            raise ConfigError(f"{_VPP}={vpp} needs {_PP} of 2 or more.")
+        dp = processes // (tp * pp)
+        ep = model.expert_model_parallel_size
+        if dp % ep:
+            raise ConfigError(
+                f"{_EP}={ep} must divide the job's {dp} data-parallel rank(s). Start a "
+                f"multiple of {tp * pp * ep} processes."
+            )
+        return cls(
+            ep=ep,
+            tp=tp,
+            pp=pp,
+            dp=dp,
+            vpp=vpp,
+            sequence_parallel=model.sequence_parallel and tp > 1,
+        )
+
+    @classmethod
+    def as_configured(cls, config: Config) -> "ParallelDims":
+        """Without a launcher: on `trainer.devices` and `num_nodes`, or on the fewest processes."""
+        model, devices = config.model, config.trainer.devices
+        fewest = model.tensor_model_parallel_size * _pipeline_stages(model)
+        fewest *= model.expert_model_parallel_size
+        is_given = isinstance(devices, int) and devices > 0
+        return cls.of(
+            model, int(devices or 1) * (config.trainer.num_nodes or 1) if is_given else fewest
+        )
+
+    def __str__(self) -> str:
+        tp = f"TP{self.tp}" + "+SP" * self.sequence_parallel
+        pp = f"PP{self.pp}" + f" ({self.vpp} chunks each)" * (self.vpp > 1)
+        return f"{tp} x {pp} x DP{self.dp}" + f" (EP{self.ep})" * (self.ep > 1)
+
+    @property
+    def stages(self) -> int:
+        return self.pp * self.vpp
+
+    def can_group_experts(self, shape: DecoderSpec) -> bool:
+        """Grouped products have no bias, and need rows of a multiple of 16 bytes."""
+        widths = (shape.hidden_size, shape.ffn_hidden_size // self.tp)
+        return bool(shape.num_moe_experts) and not shape.bias and math.gcd(*widths) % 8 == 0
+
+    def token_multiple(self, fp8: bool) -> int:
+        """Return what a micro-batch's length must be a multiple of, for the layers to run."""
+        return (self.tp if self.sequence_parallel else 1) * (16 if fp8 else 1)
+
+    def fitted_to(self, shape: DecoderSpec, layers: Sequence[int] | None) -> "ParallelDims":
+        """Megatron trains experts under tensor parallelism only with sequence parallelism."""
+        self._check_fits(shape, layers)
+        return (
+            replace(self, sequence_parallel=True) if shape.num_moe_experts and self.tp > 1 else self
+        )
+
+    def _check_fits(self, shape: DecoderSpec, layers: Sequence[int] | None) -> None:
+        if (shape.num_moe_experts or 1) % self.ep:
+            raise ConfigError(
+                f"{_EP}={self.ep} does not divide the model's {shape.num_moe_experts or 'no'} "
+                "experts."
+            )
+        divisor = math.gcd(shape.num_query_groups, shape.ffn_hidden_size)
+        if divisor % self.tp:
+            choices = [str(size) for size in range(1, divisor + 1) if divisor % size == 0]
+            raise ConfigError(
+                f"{_TP}={self.tp} does not divide the model's {shape.num_attention_heads} "
+                f"attention heads, {shape.num_query_groups} query groups and MLP width of "
+                f"{shape.ffn_hidden_size}. Choose from {', '.join(choices)}."
+            )
+        if self.stages > shape.num_layers:
+            raise ConfigError(
+                f"{_PP}={self.pp} with {self.vpp} chunk(s) each needs at least "
+                f"{self.stages} layers, but the model has {shape.num_layers}. Use fewer stages."
+            )
+        if layers and (len(layers) != self.stages or sum(layers) != shape.num_layers):
+            raise ConfigError(
+                f"model.pipeline_layers={list(layers)} must have {self.stages} entries that add up "
+                f"to the model's {shape.num_layers} layers. Null chooses a balanced split."
+            )
+
+    def split_layers(self, layers: int, first_extra: float, last_extra: float) -> list[int]:
+        """Layers per chunk, in order. The extras are the tower's and the head's work, in layers."""
+        counts = [1] * self.stages
+        extras = [0.0] * self.stages
+        extras[0] += first_extra
+        extras[-1] += last_extra
+
+        def load(stage: int) -> tuple[float, float, int]:
+            on_rank = range(stage % self.pp, self.stages, self.pp)
+            # On a tie the later stage takes the layer: it holds fewer activations.
+            return (
+                sum(counts[at] + extras[at] for at in on_rank),
+                counts[stage] + extras[stage],
+                -stage,
+            )
+
+        for _ in range(layers - self.stages):
+            counts[min(range(self.stages), key=load)] += 1
+        return counts
+
+
+def _pipeline_stages(model: ModelConfig) -> int:
+    if "pipeline_model_parallel_size" not in model.planned_keys():
+        return model.pipeline_model_parallel_size
+    vpp = model.virtual_pipeline_model_parallel_size or 1
+    return max(len(model.pipeline_layers or ()) // vpp, 2 if vpp > 1 else 1)

@@ -1,0 +1,97 @@
+"""Build this rank's chunks of the model, and decide what trains."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import ModelSpec, Vocabulary, part_of
+from nemo_mm.engine.layers import megatron_config
+from nemo_mm.engine.mesh import MeshPosition
+from nemo_mm.engine.shards import Placement, Shape, Shard
+from nemo_mm.errors import ConfigError
+from nemo_mm.models.parameter_names import place_parameters
+from nemo_mm.models.vlm import VlmStage
+from nemo_mm.models.weight_list import list_weights
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    """One rank's share. Its weights are not filled yet."""
+
+    spec: ModelSpec
+    vocabulary: Vocabulary
+    chunks: list[VlmStage]
+    placements: dict[Tensor, Placement]
+    owned: set[Tensor]
+    """Of all ranks that hold one of these parameters, this is the one to count and save it."""
+
+    def shards(self) -> list[Shard]:
+        return [
+            shard
+            for tensor, placement in self.placements.items()
+            for shard in placement.shards(tensor)
+        ]
+
+    def count_parameters(self) -> Counter[tuple[str, bool]]:
+        """By part, and by whether they train. Padding and copies do not count."""
+        counts: Counter[tuple[str, bool]] = Counter()
+        for parameter in self.owned:
+            placement = self.placements[parameter]
+            size = sum(shard.data.numel() for shard in placement.shards(parameter))
+            counts[part_of(placement.key), parameter.requires_grad] += size
+        return counts
+
+
+def build_model(
+    spec: ModelSpec,
+    vocabulary: Vocabulary,
+    settings: ModelConfig,
+    layers: Sequence[int],
+    runtime: MeshPosition,
+) -> LocalModel:
+    dims, machine = runtime.dims, runtime.machine
+    config = megatron_config(spec.decoder, settings, dims, layers, machine)
+    numbers = range(dims.vpp) if dims.vpp > 1 else [None]
+    chunks = [VlmStage(spec, vocabulary, settings, config, machine, number) for number in numbers]
+    placements: dict[Tensor, Placement] = {}
+    for chunk in chunks:
+        for parameter in chunk.parameters():
+            parameter.detach().zero_()  # padding rows are never filled
+        placements |= place_parameters(chunk, vocabulary.size, runtime.tp_rank)
+    _check_names(placements.values(), list_weights(spec, vocabulary).all())
+    trained, owned = spec.trained_parts(settings) | {"new_rows"}, set()
+    for parameter, placement in placements.items():
+        parameter.requires_grad = part_of(placement.key) in trained
+        if runtime.owns(placement):
+            owned.add(parameter)
+    for chunk in chunks:
+        _mark_copies(chunk)
+    return LocalModel(spec, vocabulary, chunks, placements, owned)
+
+
+def _check_names(placements: Iterable[Placement], listed: dict[str, Shape]) -> None:
+    """A weight under a name that we do not know would be drawn, split and saved wrongly."""
+    for placement in placements:
+        for key in (row_range.key for row_range in placement.row_ranges):
+            if listed.get(key) != placement.whole_shape:
+                raise ConfigError(
+                    f"Megatron has built a weight that nemo_mm does not know: {key}, of the shape "
+                    f"{placement.whole_shape}. Set model.transformer_engine=false, or install the "
+                    "version of megatron-core that nemo_mm asks for."
+                )
+
+
+def _mark_copies(chunk: VlmStage) -> None:
+    """Tell Megatron which gradients to share, so that copies of a weight stay equal."""
+    for parameter in chunk.media.parameters() if chunk.media else ():
+        # A tower's gradient on each tensor rank is that of its owned frames, times the number of
+        # ranks. The others' is whole everywhere, but GPU kernels round it differently.
+        vars(parameter)["average_gradients_across_tp_domain"] = True
+    shared = chunk.shared_embedding_or_output_weight()
+    is_split = chunk.pre_process != chunk.post_process
+    if chunk.share_embeddings_and_output_weights and shared is not None and is_split:
+        # Its own bucket, so that both stages split it alike.
+        vars(shared)["shared_embedding"] = True

@@ -1,0 +1,1 @@
+"""The vision and audio encoders, projectors and pooling that families are built from."""

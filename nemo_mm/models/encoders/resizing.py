@@ -1,0 +1,86 @@
+"""Bring a picture to the tower's size. It stays bytes; the device normalises it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from nemo_mm.config.model_spec import VisionSpec
+
+_KEEP_SHORT, _KEEP_LONG = 224, 448  # NeVA's bounds, whatever the tower
+_TORCH_MODES = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
+_MAX_STRETCH = 64  # beyond this ratio of sides, resizing all of a strip could fill the memory
+
+
+@dataclass(frozen=True)
+class Resizer:
+    tower: VisionSpec
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    library: str = "pillow"
+
+    def input_size(self, width: int, height: int) -> tuple[int, int]:
+        """Height and width of the tower's input, for a picture of this size."""
+        if self.tower.aspect != "keep":
+            return self.tower.image_size, self.tower.image_size
+        width, height = self.limited_size(width, height)
+        short, long = sorted((width, height))
+        new_short = max(int(min(_KEEP_LONG / (long / short), _KEEP_SHORT)), self.tower.patch_dim)
+        new_long = min(int(new_short * long / short), _KEEP_LONG)
+        return (new_long, new_short) if height > width else (new_short, new_long)
+
+    def limited_size(self, width: int, height: int) -> tuple[int, int]:
+        area = width * height
+        wanted = min(max(area, self.min_pixels or 0), self.max_pixels or math.inf)
+        scale = math.sqrt(wanted / area)
+        return max(int(width * scale), 1), max(int(height * scale), 1)
+
+    def __call__(self, image: Image.Image, height: int, width: int) -> NDArray[np.uint8]:
+        """[height, width, 3]"""
+        if (limited := self.limited_size(*image.size)) != image.size:
+            image = image.resize(limited)
+        if self.tower.aspect == "pad":
+            image = self._pad(image)
+        image = self.before_resizing(image)
+        if self.tower.aspect == "keep" or self.tower.short_side is None:
+            return self._resize(image, width, height)
+        return self._resize_and_crop(image, self.tower.short_side)
+
+    def before_resizing(self, image: Image.Image) -> Image.Image:
+        """Do what a family's own processor does between padding and the final resize."""
+        return image
+
+    def _resize(self, image: Image.Image, width: int, height: int) -> NDArray[np.uint8]:
+        mode = _TORCH_MODES.get(Image.Resampling(self.tower.resample))
+        if self.library == "pillow" or mode is None:
+            return np.asarray(image.resize((width, height), self.tower.resample))
+        import torch
+
+        pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+        resized = torch.nn.functional.interpolate(
+            pixels, (height, width), mode=mode, antialias=True
+        )
+        return resized[0].permute(1, 2, 0).numpy()
+
+    def _pad(self, image: Image.Image) -> Image.Image:
+        if max(image.size) > _MAX_STRETCH * self.tower.image_size:
+            image = image.reduce(max(image.size) // (8 * self.tower.image_size))
+        side = max(image.size)
+        square = Image.new("RGB", (side, side), tuple(int(255 * mean) for mean in self.tower.mean))
+        square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+        return square
+
+    def _resize_and_crop(self, image: Image.Image, short_side: int) -> NDArray[np.uint8]:
+        short, side = min(image.size), self.tower.image_size
+        if max(image.size) > _MAX_STRETCH * short:
+            image = _centre(image, *(min(length, 8 * short) for length in image.size))
+        width, height = (int(short_side * length / short) for length in image.size)
+        left, top = (width - side) // 2, (height - side) // 2
+        return self._resize(image, width, height)[top : top + side, left : left + side]
+
+
+def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height))

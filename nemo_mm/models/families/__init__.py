@@ -1,0 +1,1 @@
+"""One file per model family. Each registers itself, and no other module imports it."""

@@ -1,0 +1,197 @@
+"""The interface of a model family, and the registry in which the rest of the code finds one."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, cast
+
+from torch import Tensor, nn
+
+from nemo_mm.config.data_schema import DataConfig
+from nemo_mm.config.model_spec import DecoderSpec, ModelSpec
+from nemo_mm.data.media.processor import MediaProcessor
+from nemo_mm.data.sample import MediaItem
+from nemo_mm.errors import ConfigError, first_line
+from nemo_mm.models.weight_map import RowMapping, WeightMap
+from nemo_mm.utils.hub import ModelFiles
+from nemo_mm.utils.registry import Registry, check_subclass, subclasses_in
+
+ASSEMBLED = "llava"
+"""The family of a model whose encoders and language model come from different places."""
+
+
+class VisionEncoder(nn.Module):
+    """A tower and its projector. Their weights' names begin with `tower.` and `projector.`.
+
+    The work is in two halves, because tensor ranks divide the first among them, and a frozen
+    tower's output is cached. Every trained parameter must take part in every call.
+    """
+
+    tower: nn.Module
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """Run the tower, from [frames, height, width, 3] to [frames, patches, tower's width]."""
+        raise NotImplementedError
+
+    def output_shape(self, item: MediaItem) -> tuple[int, int]:
+        """Return the patches and the width that `encode` gives for one frame of this item."""
+        raise NotImplementedError
+
+    def project(self, encoded: Sequence[Tensor], items: Sequence[MediaItem]) -> Tensor:
+        """Turn what `encode` gave for each item into all their features [features, hidden size].
+
+        An image may come with no frames: that is how a batch without any reaches the projector.
+        """
+        raise NotImplementedError
+
+
+class EncoderCost(NamedTuple):
+    """What one image or video frame costs in training, for MFU, balancing and the planner."""
+
+    flops: float = 0.0
+    """Forward and backward, of the tower and the projector."""
+    num_layers: int = 0
+    layer_activations: float = 0.0
+    """The values that one of the tower's layers keeps for its backward pass."""
+    layer_inputs: float = 0.0
+    """The values that it keeps if it is recomputed."""
+    projector_activations: float = 0.0
+
+
+class ExportFacts(NamedTuple):
+    """What is known only once an export's tokenizer and weights are."""
+
+    image_token_id: int | None
+    weight_names: Sequence[str]
+
+
+class ModelFamily:
+    """All that is particular to one kind of model. This base class has no encoders."""
+
+    model_types: ClassVar[tuple[str, ...]] = ()
+    """For a built-in family, the values of `model_type` in `config.json` that it reads."""
+    auto_class: ClassVar[str] = "AutoModelForCausalLM"
+    """The class of transformers that loads an export."""
+    image_token: ClassVar[str | None] = None
+    """The token at which transformers' model puts the features. An export's tokenizer gets it."""
+
+    def from_hf(self, config: Any, files: ModelFiles) -> ModelSpec:
+        """Describe the model that has this transformers configuration. No weight is read."""
+        raise NotImplementedError
+
+    def to_hf(self, spec: ModelSpec, text_config: Any, export: ExportFacts) -> Any:
+        """Return the configuration of an export, given that of its language model."""
+        raise NotImplementedError
+
+    def processor_files(self, spec: ModelSpec) -> dict[str, dict[str, Any]]:
+        """Return the JSON files that describe an export's processor, by their names."""
+        return {}
+
+    def unexportable(self, spec: ModelSpec) -> str | None:
+        """Name what transformers' class cannot express of this model, if there is anything."""
+        return None
+
+    def weight_map(self, spec: ModelSpec) -> WeightMap:
+        """Return the one table of names that serves loading, export and PEFT's adapters."""
+        return WeightMap()
+
+    def media_processor(self, spec: ModelSpec, data: DataConfig) -> MediaProcessor:
+        return MediaProcessor()
+
+    def build_encoder(self, spec: ModelSpec, recompute: bool) -> VisionEncoder:
+        """Build on torch's default device, which may be `meta`. The weights are filled later."""
+        raise NotImplementedError
+
+    def encoder_cost(self, spec: ModelSpec, tower_trains: bool) -> EncoderCost:
+        return EncoderCost()
+
+    def chat_template_image(self, spec: ModelSpec) -> str:
+        """Return what an export's chat template writes for an image. Its processor expands it."""
+        return "<image>"
+
+    def is_unused(self, key: str) -> bool:
+        """Return whether a pretrained tower's weight that we never build is copied into exports."""
+        return False
+
+    def without_unused_layers(self, spec: ModelSpec) -> tuple[ModelSpec, dict[str, Tensor]]:
+        """Return the model to export without such weights, and any that transformers still needs."""
+        return spec, {}
+
+
+class LanguageFamily(ModelFamily):
+    """A family of language models, which may also be the decoder of any other family."""
+
+    def decoder_from_hf(self, config: Any) -> DecoderSpec:
+        raise NotImplementedError
+
+    def decoder_to_hf(self, decoder: DecoderSpec) -> Any:
+        """Return transformers' configuration, or None if no class there computes this decoder."""
+        raise NotImplementedError
+
+    def decoder_rows(self, decoder: DecoderSpec, key: str, rows: int) -> list[RowMapping]:
+        """Say where the rows of one of our weights lie in transformers' causal language model."""
+        raise NotImplementedError
+
+    def from_hf(self, config: Any, files: ModelFiles) -> ModelSpec:
+        return ModelSpec(decoder=read_decoder(config.to_dict(), files.name))
+
+    def to_hf(self, spec: ModelSpec, text_config: Any, export: ExportFacts) -> Any:
+        return text_config
+
+
+def _built_in() -> dict[str, type[ModelFamily]]:
+    families = subclasses_in("nemo_mm.models.families", ModelFamily)
+    return {name: family for family in families for name in family.model_types}
+
+
+FAMILIES: Registry[type[ModelFamily]] = Registry(f"{__name__}:FAMILIES", _built_in)
+
+
+def register_family(model_type: str, family: type[ModelFamily]) -> None:
+    """Let a class read the models whose `config.json` has this `model_type`."""
+    check_subclass(family, ModelFamily, "register_family")
+    FAMILIES.register(model_type, family)
+
+
+def family_of(spec: ModelSpec) -> ModelFamily:
+    return _stored_family(spec.family or spec.decoder.family)
+
+
+def language_family_of(decoder: DecoderSpec) -> LanguageFamily:
+    return cast(LanguageFamily, _stored_family(decoder.family))
+
+
+def _stored_family(name: str) -> ModelFamily:
+    if name not in FAMILIES:
+        raise ConfigError(
+            f"This model is of the family {name!r}, which a plugin added. Name that plugin in "
+            "model.data.plugins."
+        )
+    return FAMILIES[name]()
+
+
+def read_decoder(values: dict[str, Any], origin: str) -> DecoderSpec:
+    """Describe the language model that has this content in its `config.json`."""
+    names = [name for name, family in FAMILIES.items() if issubclass(family, LanguageFamily)]
+    if values.get("is_encoder_decoder"):
+        raise ConfigError(f"{origin} is an encoder-decoder model. Only decoders are supported.")
+    if values.get("model_type") not in names:
+        raise ConfigError(
+            f"{origin} has the architecture {values.get('model_type')!r}, which is not supported "
+            f"as a language model. Supported: {', '.join(names)}."
+        )
+    config = hf_config(values, origin)
+    try:
+        return cast(LanguageFamily, FAMILIES[values["model_type"]]()).decoder_from_hf(config)
+    except (ConfigError, KeyError, TypeError) as error:  # the last two for an incomplete file
+        raise ConfigError(f"Cannot use {origin}: {first_line(error)}.") from error
+
+
+def hf_config(values: dict[str, Any], origin: str) -> Any:
+    """Let transformers fill in what a `config.json` leaves to its defaults."""
+    from transformers import AutoConfig
+
+    if "quantization_config" in values:
+        raise ConfigError(f"{origin} is quantised. Use the model's 16- or 32-bit weights.")
+    try:
+        return AutoConfig.for_model(**values)
+    except Exception as error:  # transformers validates with exceptions of several libraries
+        raise ConfigError(f"Cannot use {origin}: {first_line(error)}.") from error

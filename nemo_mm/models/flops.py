@@ -1,0 +1,78 @@
+"""Arithmetic of a model, from its shapes: for balancing ranks and for reporting FLOP/s."""
+
+from dataclasses import dataclass
+
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import ModelSpec
+from nemo_mm.data.batches.plan import BatchLimits
+from nemo_mm.data.batches.stats import BatchStats
+from nemo_mm.engine.parallel_dims import ParallelDims
+from nemo_mm.models.encoders.whisper import flops_per_window
+from nemo_mm.models.family import family_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlopsModel:
+    """Floating-point operations of one training step, forward and backward, recomputation aside."""
+
+    layers: int
+    per_token_and_layer: float
+    per_squared_length_and_layer: float
+    per_frame: float
+    per_window: float
+    per_target: float
+
+    @classmethod
+    def of(cls, spec: ModelSpec, model: ModelConfig, vocabulary: int) -> "FlopsModel":
+        decoder = spec.decoder
+        trained = spec.trained_parts(model)
+        # A product costs 2 per weight; as much again for its input's gradient, and for its own.
+        passes = 3 if "llm" in trained else 2
+        queries = decoder.num_attention_heads * decoder.kv_channels
+        keys = decoder.num_query_groups * decoder.kv_channels
+        mlps = decoder.moe_router_topk if decoder.num_moe_experts else 1
+        inner = 2 * (queries + keys) + mlps * (2 + decoder.gated) * decoder.ffn_hidden_size
+        return cls(
+            layers=decoder.num_layers,
+            per_token_and_layer=2.0 * passes * decoder.hidden_size * inner,
+            per_squared_length_and_layer=6.0 * queries,  # causal: half of 3 passes x 2 products
+            per_frame=family_of(spec).encoder_cost(spec, "tower" in trained).flops,
+            per_window=flops_per_window(spec.audio, "audio_tower" in trained)
+            if spec.audio
+            else 0.0,
+            per_target=2.0 * passes * decoder.hidden_size * (spec.scores or vocabulary),
+        )
+
+    def of_one_layer(self, stats: BatchStats) -> float:
+        attention = self.per_squared_length_and_layer * stats.squared_lengths
+        return self.per_token_and_layer * stats.tokens + attention
+
+    def total(self, stats: BatchStats) -> float:
+        ends = self.of_encoders(stats) + self.per_target * stats.targets
+        return self.layers * self.of_one_layer(stats) + ends
+
+    def of_encoders(self, stats: BatchStats, tp_size: int = 1) -> float:
+        """Tensor ranks share the images and video frames, but each encodes all the audio."""
+        return self.per_frame * stats.frames + self.per_window * stats.windows * tp_size
+
+    def balance(self, dims: ParallelDims, stats: BatchStats) -> list[int]:
+        """The layers of each pipeline chunk."""
+        layer = self.of_one_layer(stats)
+        tower = self.of_encoders(stats, dims.tp)
+        return dims.split_layers(
+            self.layers, tower / layer, self.per_target * stats.targets / layer
+        )
+
+
+def batch_limits(model: ModelConfig, dims: ParallelDims, flops: FlopsModel) -> BatchLimits:
+    """Tell the data code how to spread and pack a step, in plain numbers."""
+    per_token = flops.per_token_and_layer
+    return BatchLimits(
+        ranks=dims.dp,
+        tokens=model.micro_batch_tokens or model.encoder_seq_length,
+        frames=model.micro_batch_frames,
+        samples=model.micro_batch_size if model.data.packing is False else None,
+        count_multiple=dims.pp if dims.vpp > 1 else 1,
+        attention_cost=flops.per_squared_length_and_layer / per_token,
+        frame_cost=(flops.per_frame or flops.per_window) / (per_token * flops.layers),
+    )

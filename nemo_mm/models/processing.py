@@ -1,0 +1,22 @@
+"""Join a model's tokenizer, chat template and media processor into its `Processor`."""
+
+from typing import Any
+
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import ModelSpec
+from nemo_mm.data.processor import Processor
+from nemo_mm.data.text.template_choice import choose_template
+from nemo_mm.data.text.templates import Template
+from nemo_mm.data.text.tokenizer_files import load_tokenizer
+from nemo_mm.models.family import family_of
+
+
+def build_processor(
+    model: ModelConfig, spec: ModelSpec, tokenizer: Any = None, template: Template | None = None
+) -> Processor:
+    """The tokenizer and the template follow from the settings, unless a checkpoint gives them."""
+    if tokenizer is None:
+        tokenizer = load_tokenizer(model.tokenizer, spec.tokenizer)
+    template = template or choose_template(model, spec, tokenizer)
+    media = family_of(spec).media_processor(spec, model.data)
+    return Processor(model, spec, media, tokenizer, template)

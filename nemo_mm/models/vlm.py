@@ -1,0 +1,127 @@
+"""One pipeline chunk of the model. With one stage, that is the whole model."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.enums import ModelType
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.transformer_block import TransformerBlock, get_num_layers_to_build
+from torch import Tensor, nn
+
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import ModelSpec, Vocabulary
+from nemo_mm.engine import workarounds
+from nemo_mm.engine.attention import AttentionSettings, Segments
+from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.head_output import HeadOutput
+from nemo_mm.engine.layers import block_spec
+from nemo_mm.engine.lora import add_adapters
+from nemo_mm.engine.machine import Machine
+from nemo_mm.engine.moe_aux_loss import MoEAuxLoss
+from nemo_mm.models.embedding import Embedding
+from nemo_mm.models.lm_head import OutputLayer
+from nemo_mm.models.media_encoder import MediaEncoder
+from nemo_mm.models.rotary import Rotary
+
+
+class VlmStage(MegatronModule):
+    """Megatron's schedules read `model_type`, the two `*_process` flags and the shared weight."""
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        vocabulary: Vocabulary,
+        settings: ModelConfig,
+        config: Any,
+        machine: Machine,
+        chunk: int | None,
+    ) -> None:
+        super().__init__(config)
+        decoder, device = spec.decoder, machine.device
+        self.vp_stage = chunk
+        self.pre_process: bool = parallel_state.is_pipeline_first_stage(False, chunk)
+        self.post_process: bool = parallel_state.is_pipeline_last_stage(False, chunk)
+        self.share_embeddings_and_output_weights = (
+            decoder.share_embeddings_and_output_weights and not spec.scores
+        )
+        self.rotary = Rotary(decoder, device)
+        self.attention = AttentionSettings(
+            kernel=machine.attention, scale=self.rotary.softmax_scale, window=decoder.sliding_window
+        )
+        # Parameters are registered in the order of their use, which Megatron's buckets follow.
+        self.embedding = Embedding(vocabulary, config) if self.pre_process else None
+        has_media = self.pre_process and (spec.tower or spec.audio)
+        recompute = config.recompute_granularity == "full"
+        self.media = MediaEncoder(spec, device, recompute) if has_media else None
+        layers = get_num_layers_to_build(config, chunk)
+        self.decoder = TransformerBlock(
+            config,
+            block_spec(spec, layers, self.attention, config, machine),
+            pre_process=self.pre_process,
+            post_process=self.post_process,
+            vp_stage=chunk,
+        )
+        if spec.lora:
+            add_adapters(self.decoder, spec.lora, settings.peft.lora_tuning.adapter_dropout)
+        for layer in self.decoder.layers if decoder.num_moe_experts else ():
+            MoEAuxLoss(layer, settings.moe_aux_loss_coeff)
+        self.output_layer, self.head = None, None
+        if self.post_process and spec.scores:
+            self.head = nn.Linear(decoder.hidden_size, spec.scores, bias=False)
+        elif self.post_process:
+            tied_to = self.embedding if self.share_embeddings_and_output_weights else None
+            self.output_layer = OutputLayer(vocabulary, config, device, tied_to)
+        self.to(device, machine.dtype)
+
+    def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
+        self.decoder.set_input_tensor(tensors[0])
+
+    def shared_embedding_or_output_weight(self) -> Tensor | None:
+        """The trained tensor of which the first and the last stage each hold a copy."""
+        end = self.embedding or self.output_layer
+        if end is None:
+            return None
+        return end.weight if end.weight.requires_grad else end.row_changes
+
+    def forward(self, batch: DeviceBatch) -> Tensor | HeadOutput:
+        """Return the hidden states [tokens, 1, hidden size], or on the last stage the head's output."""
+        rotation = self.rotary.rotation(batch.put(batch.host.positions))
+        hidden = self.decoder(
+            self._embed(batch) if self.pre_process else None,
+            None,
+            packed_seq_params=Segments.of(batch, rotation),
+        )
+        if self.head is not None:
+            scores = self.head(self._at_targets(hidden, batch, is_split=False)).float()
+            return HeadOutput.of(batch, scores=scores)
+        if self.output_layer is None:
+            return hidden
+        at_targets = self._at_targets(hidden, batch, is_split=True)
+        return HeadOutput.of(batch, **self.output_layer(at_targets, batch))
+
+    def _embed(self, batch: DeviceBatch) -> Tensor:
+        assert self.embedding is not None
+        host, config = batch.host, self.config
+        hidden = self.embedding(batch.put(host.tokens))
+        if self.media is not None:  # before the scatter, so that every rank gets whole gradients
+            features = self.media(batch).index_select(0, batch.put(host.feature_indices))
+            hidden = hidden.index_copy(0, batch.put(host.media_indices), features)
+        hidden = F.dropout(hidden, config.hidden_dropout, self.training)[:, None]  # sequence first
+        if config.sequence_parallel:
+            hidden = tensor_parallel.scatter_to_sequence_parallel_region(hidden)
+        if config.recompute_granularity == "full" and torch.is_grad_enabled():
+            hidden = workarounds.keep_recomputed_layers_in_the_graph(hidden)
+        return hidden
+
+    def _at_targets(self, hidden: Tensor, batch: DeviceBatch, is_split: bool) -> Tensor:
+        """[targets, width]. For a split reader, the tensor ranks' gradients are added up."""
+        rows = batch.put(batch.host.target_indices)
+        if self.config.sequence_parallel:
+            whole = tensor_parallel.gather_from_sequence_parallel_region(hidden, is_split)
+            return whole[:, 0].index_select(0, rows)
+        chosen = hidden[:, 0].index_select(0, rows)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(chosen) if is_split else chosen

@@ -1,0 +1,137 @@
+"""Every weight's name and whole shape, in the order of the model's parameters."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from nemo_mm.config.model_spec import (
+    DecoderSpec,
+    ModelSpec,
+    Vocabulary,
+    part_of,
+)
+from nemo_mm.engine.shards import Shape
+from nemo_mm.errors import ConfigError
+from nemo_mm.models.encoders.whisper import AudioEncoder
+from nemo_mm.models.family import family_of
+
+NamedShapes = Iterator[tuple[str, Shape]]
+EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+# The end of a name -> the axis that is split over the tensor ranks.
+_AXES = {
+    EMBEDDING: 0,
+    OUTPUT: 0,
+    **{
+        f"{name}.{kind}": 0
+        for name in ("linear_qkv", "linear_fc1")
+        for kind in ("weight", "bias", "lora.up")
+    },
+    **{
+        f"{name}.{kind}": 1
+        for name in ("linear_proj", "linear_fc2")
+        for kind in ("weight", "lora.down")
+    },
+}
+
+
+class ListedWeights(NamedTuple):
+    first: dict[str, Shape]
+    """What the first pipeline stage holds before its layers."""
+    layers: list[dict[str, Shape]]
+    last: dict[str, Shape]
+
+    def all(self) -> dict[str, Shape]:
+        return {k: v for group in (self.first, *self.layers, self.last) for k, v in group.items()}
+
+
+def split_axis(key: str) -> int | None:
+    return next((axis for end, axis in _AXES.items() if key.endswith(end)), None)
+
+
+def list_weights(spec: ModelSpec, vocabulary: Vocabulary) -> ListedWeights:
+    """A tied output layer is listed under the embedding's name."""
+    decoder, width = spec.decoder, spec.decoder.hidden_size
+    first: dict[str, Shape] = {"embedding.row_changes": (len(vocabulary.trained_ids), width)}
+    first = {k: shape for k, shape in first.items() if shape[0]} | {
+        EMBEDDING: (vocabulary.size, width)
+    }
+    last = dict(_norm("decoder.final_layernorm.", width, decoder.normalization != "rmsnorm"))
+    if spec.scores:
+        last["head.weight"] = (spec.scores, width)
+    elif decoder.share_embeddings_and_output_weights:
+        last |= reversed(first.items())
+    else:
+        names = {EMBEDDING: OUTPUT, "embedding.row_changes": "output_layer.row_changes"}
+        last |= {names[key]: shape for key, shape in reversed(first.items())}
+    first |= _encoder_weights(spec)
+    layers = [dict(_layer(spec, number)) for number in range(decoder.num_layers)]
+    return ListedWeights(first, layers, last)
+
+
+def _encoder_weights(spec: ModelSpec) -> dict[str, Shape]:
+    """Build the encoders without memory. Megatron's layers would need process groups for that."""
+    encoders: list[nn.Module] = []
+    with torch.device("meta"):
+        if spec.tower:
+            encoders.append(family_of(spec).build_encoder(spec, recompute=False))
+        if spec.audio:
+            encoders.append(AudioEncoder(spec, recompute=False))
+    weights = {
+        name: tuple(weight.shape)
+        for encoder in encoders
+        for name, weight in encoder.named_parameters()
+    }
+    if strays := [name for name in weights if part_of(name) == "llm"]:
+        raise ConfigError(
+            f"The encoder of the family {spec.family!r} has the weight {strays[0]}. Put each weight "
+            "into its `tower` or its `projector`, by which it is frozen, loaded and saved."
+        )
+    return weights
+
+
+def _linear(name: str, outputs: int, inputs: int, bias: bool = True) -> NamedShapes:
+    yield f"{name}.weight", (outputs, inputs)
+    if bias:
+        yield f"{name}.bias", (outputs,)
+
+
+def _norm(prefix: str, width: int, bias: bool = True) -> NamedShapes:
+    yield f"{prefix}weight", (width,)
+    if bias:
+        yield f"{prefix}bias", (width,)
+
+
+def _layer(spec: ModelSpec, number: int) -> NamedShapes:
+    shape, lora, prefix = spec.decoder, spec.lora, f"decoder.layers.{number}."
+    width, has_norm_bias = shape.hidden_size, shape.normalization != "rmsnorm"
+    queries, keys = (
+        n * shape.kv_channels for n in (shape.num_attention_heads, shape.num_query_groups)
+    )
+
+    def linear(name: str, outputs: int, inputs: int, bias: bool = shape.bias) -> NamedShapes:
+        yield from _linear(prefix + name, outputs, inputs, bias)
+        if lora and number in lora.layers and name in lora.targets:
+            yield f"{prefix}{name}.lora.down", (lora.rank, inputs)
+            yield f"{prefix}{name}.lora.up", (outputs, lora.rank)
+
+    yield from _norm(f"{prefix}self_attention.linear_qkv.layer_norm_", width, has_norm_bias)
+    yield from linear("self_attention.linear_proj", width, queries)
+    yield from linear(
+        "self_attention.linear_qkv", queries + 2 * keys, width, shape.bias or shape.qkv_bias
+    )
+    for name in "qk" if shape.qk_norm else "":
+        yield from _norm(
+            f"{prefix}self_attention.{name}_layernorm.", shape.kv_channels, has_norm_bias
+        )
+    yield from _norm(f"{prefix}mlp.linear_fc1.layer_norm_", width, has_norm_bias)
+    if shape.num_moe_experts:
+        yield from linear("mlp.router", shape.num_moe_experts, width)
+    for mlp in _mlps(shape):
+        yield from linear(f"{mlp}.linear_fc1", shape.ffn_hidden_size * (1 + shape.gated), width)
+        yield from linear(f"{mlp}.linear_fc2", width, shape.ffn_hidden_size)
+
+
+def _mlps(shape: DecoderSpec) -> list[str]:
+    return [f"mlp.experts.{number}" for number in range(shape.num_moe_experts or 0)] or ["mlp"]

@@ -1,0 +1,139 @@
+"""This rank's batches, loaded ahead, and what all ranks do about a file that turns out broken."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from nemo_mm.data.batches.loader import BatchLoader, StepBatch
+from nemo_mm.data.batches.micro_batch import ALIGNMENT
+from nemo_mm.data.dataset import list_problems
+from nemo_mm.data.media.feature_cache import FeatureCache
+from nemo_mm.data.records import Problem
+from nemo_mm.data.sample import Ids
+from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.runtime import Runtime
+from nemo_mm.errors import DataError
+from nemo_mm.models.flops import batch_limits
+from nemo_mm.training.feature_writer import FeatureWriter
+from nemo_mm.training.setup import TrainSetup
+from nemo_mm.training.state import TrainState
+from nemo_mm.utils.workers import Prefetcher
+
+log = logging.getLogger(__name__)
+_CPU_ALIGNMENT = 8  # a CPU's products have no tiles to fill, so more padding is only more work
+
+
+class StepLoader:
+    def __init__(
+        self, setup: TrainSetup, runtime: Runtime, state: TrainState, tower: str | None = None
+    ) -> None:
+        """`tower` identifies a frozen tower whose output is to be cached."""
+        self._setup, self._runtime, self.state = setup, runtime, state
+        model, dims, decodes = setup.config.model, setup.dims, runtime.pp_rank == 0
+        limit, writers = model.data.feature_cache_gib * 2**30, dims.dp * dims.tp
+        self._features = FeatureCache(setup.cache, tower, limit, writers) if tower else None
+        self._feature_writer = FeatureWriter(self._features) if self._features else None
+        alignment = ALIGNMENT if runtime.machine.on_gpu else _CPU_ALIGNMENT
+        self._loader = BatchLoader(
+            setup.data.corpus,
+            batch_limits(model, dims, setup.flops),
+            runtime.dp_rank,
+            decodes,
+            alignment=math.lcm(alignment, dims.token_multiple(model.fp8)),
+            share_prefixes=model.data.share_starts and model.pair_limits.shared_prompts,
+            features=self._features,
+            tp_rank=runtime.tp_rank,
+            tp_size=dims.tp,
+        )
+        self._workers = min(model.data.num_workers, setup.ranks.own_cpus() if decodes else 1)
+
+    def training(self) -> Prefetcher[Ids, StepBatch]:
+        """From the run's present position to its last step."""
+        size, start = self._setup.config.model.global_batch_size, self.state.consumed_samples
+        steps = range(self._setup.schedule.steps - self.state.step)
+        return self._load(self._setup.order.take(start + step * size, size) for step in steps)
+
+    def validation(self) -> Iterator[StepBatch]:
+        return self.once(self._setup.validation_items())
+
+    def once(self, items: Ids) -> Iterator[StepBatch]:
+        size = self._setup.config.model.global_batch_size
+        with self._load(
+            items[start : start + size] for start in range(0, len(items), size)
+        ) as batches:
+            yield from map(self.sync_failed_samples, batches)
+
+    def items_ahead(self) -> Ids:
+        """Those that the rest of the run will see, each once."""
+        setup, state = self._setup, self.state
+        count = (setup.schedule.steps - state.step) * setup.config.model.global_batch_size
+        return np.union1d(setup.order.take(state.consumed_samples, count), setup.validation_items())
+
+    def without_broken(self, items: Ids) -> Ids:
+        known = set(self.state.broken_records)
+        corpus = self._setup.data.corpus
+        return (
+            items[[_name(corpus.problem(item, "")) not in known for item in items]]
+            if known
+            else items
+        )
+
+    def on_device(self, step: StepBatch, keep_tower_output: bool = False) -> list[DeviceBatch]:
+        """Keep a frozen tower's output if the batches will go through the model a second time."""
+        device, keeps = self._runtime.machine.device, keep_tower_output or self._features
+        return [
+            DeviceBatch(batch, device, tower_output={} if keeps else None)
+            for batch in step.micro_batches
+        ]
+
+    def keep_features(self, batches: list[DeviceBatch]) -> None:
+        """Have the tower's new output stored, without waiting for the device."""
+        if self._feature_writer:
+            self._feature_writer.add(batches)
+
+    def finish_features(self) -> None:
+        if self._feature_writer:
+            self._feature_writer.finish()
+
+    def sync_failed_samples(self, batch: StepBatch, any_broken: bool | None = None) -> StepBatch:
+        """Only one rank sees a broken file, but the last stage must give its sample no weight.
+
+        `any_broken` spares a collective, if the ranks have agreed on it already.
+        """
+        if any_broken is None:
+            any_broken = bool(self._runtime.all_reduce_max([len(batch.broken)])[0])
+        if not any_broken:
+            return batch
+        broken = {
+            item: why for found in self._runtime.gather(batch.broken) for item, why in found.items()
+        }
+        self._count(broken)
+        return replace(
+            batch, micro_batches=[micro.without(broken) for micro in batch.micro_batches]
+        )
+
+    def _load(self, steps: Iterable[Ids]) -> Prefetcher[Ids, StepBatch]:
+        return Prefetcher(self._loader, steps, self._workers)
+
+    def _count(self, broken: dict[int, str]) -> None:
+        known, data = self.state.broken_records, self._setup.data
+        problems = (data.corpus.problem(item, why) for item, why in sorted(broken.items()))
+        new = {name: p for p in problems if (name := _name(p)) not in known}
+        total = data.bad_records + len(known) + len(new)
+        allowed = self._setup.config.model.data.skip_bad_records
+        if total > allowed:
+            raise DataError(
+                f"Broken media:\n{list_problems(list(new.values()))}\nMend the files, or pass over "
+                f"them with model.data.skip_bad_records={total} or more (it is {allowed}). "
+                "`nemo-mm data check` finds all such files."
+            )
+        known += new
+        for problem in new.values():
+            log.warning("Passing over %s (%d of %d allowed).", problem, total, allowed)
+
+
+def _name(problem: Problem) -> str:
+    return f"{problem.file}:{problem.index}"

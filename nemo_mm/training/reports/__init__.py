@@ -1,1 +1,0 @@
-"""What a run tells: on the console, in `metrics.jsonl`, and to trackers."""

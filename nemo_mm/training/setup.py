@@ -1,0 +1,143 @@
+"""All that is resolved before the ranks meet and the model is built. Mistakes show here."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from nemo_mm.checkpoint.manifest import Checkpoint, checkpoint_folders
+from nemo_mm.checkpoint.resolve import resolve_model
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_spec import ModelSpec, Vocabulary, part_of
+from nemo_mm.config.schema import Config
+from nemo_mm.data.batches.stats import BatchStats
+from nemo_mm.data.dataset import Corpus, RunData, open_run_data
+from nemo_mm.data.order import SampleOrder
+from nemo_mm.data.processor import Processor
+from nemo_mm.data.sample import Ids
+from nemo_mm.engine.parallel_dims import ParallelDims
+from nemo_mm.engine.ranks import Ranks
+from nemo_mm.errors import ConfigError, DataError, WeightsError
+from nemo_mm.models.flops import FlopsModel
+from nemo_mm.models.processing import build_processor
+from nemo_mm.objectives.base import Objective, make_objective
+from nemo_mm.training.lr_scheduler import Schedule
+from nemo_mm.utils.files import cache_folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSetup:
+    config: Config
+    ranks: Ranks
+    dims: ParallelDims
+    layers: list[int]
+    """In each pipeline chunk."""
+    objective: Objective
+    processor: Processor
+    vocabulary: Vocabulary
+    data: RunData
+    order: SampleOrder
+    schedule: Schedule
+    flops: FlopsModel
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.processor.spec
+
+    @property
+    def cache(self) -> Path:
+        return cache_folder(self.config.model.data.cache_dir)
+
+    @property
+    def sample_unit(self) -> str:
+        """Return what to call the data's items in a message."""
+        if self.config.model.data.packed_sequence:
+            return "packs"
+        return "pairs" if self.objective.sample_format == "pair" else "samples"
+
+    def validation_items(self) -> Ids:
+        items, limit = self.data.validation, self.config.trainer.limit_val_batches
+        if isinstance(limit, float):
+            return items[: math.ceil(limit * len(items))]
+        return items[: None if limit is None else limit * self.config.model.global_batch_size]
+
+
+def check_layout(config: Config, ranks: Ranks) -> tuple[ParallelDims, ModelSpec]:
+    if ranks.knows_nodes:
+        ranks.check_counts(config.trainer)
+    dims = ParallelDims.of(config.model, ranks.size)
+    spec = resolve_model(config.model, _resumable(config))
+    return dims.fitted_to(spec.decoder, config.model.pipeline_layers), spec
+
+
+def _resumable(config: Config) -> Checkpoint | None:
+    """Whether the run does resume is settled, and said, once the ranks have met."""
+    for folder in checkpoint_folders(config.exp_manager.run_folder):
+        with suppress(WeightsError):
+            return Checkpoint.open(folder)
+    return None
+
+
+def prepare_setup(config: Config, ranks: Ranks, dims: ParallelDims, spec: ModelSpec) -> TrainSetup:
+    objective = make_objective(config.model)
+    config = replace(config, model=objective.check(config.model, spec))
+    model = config.model
+    processor = build_processor(model, spec)
+    vocabulary = processor.vocabulary(model)
+    _check_something_trains(model, spec, vocabulary)
+    data = open_run_data(model, processor)
+    _check_objective_fits(data.corpus, objective, model.objective)
+    shuffles = model.data.dataloader_type == "cyclic"
+    order = SampleOrder(
+        data.training, model.data.concat_sampling_probabilities, model.seed, shuffles
+    )
+    flops = FlopsModel.of(spec, model, vocabulary.size)
+    return TrainSetup(
+        config=config,
+        ranks=ranks,
+        dims=dims,
+        layers=model.pipeline_layers or flops.balance(dims, typical_sample(data.corpus)),
+        objective=objective,
+        processor=processor,
+        vocabulary=vocabulary,
+        data=data,
+        order=order,
+        schedule=Schedule.of(config, order.epoch_size),
+        flops=flops,
+    )
+
+
+def typical_sample(corpus: Corpus) -> BatchStats:
+    lengths = corpus.lengths.astype(np.float64)
+    columns = (lengths, np.square(lengths), corpus.frames, corpus.column("targets"))
+    return BatchStats(*(float(column.mean()) for column in columns))
+
+
+def _check_something_trains(model: ModelConfig, spec: ModelSpec, vocabulary: Vocabulary) -> None:
+    if not spec.trained_parts(model) and not vocabulary.trained_ids:
+        raise ConfigError("Every part of the model is frozen. Set model.mm_cfg.llm.freeze=false.")
+    if model.data.feature_cache_gib and "tower" in spec.trained_parts(model):
+        raise ConfigError(
+            "model.data.feature_cache_gib needs model.mm_cfg.vision_encoder.freeze=true."
+        )
+
+
+def _check_objective_fits(corpus: Corpus, objective: Objective, name: str) -> None:
+    wants_pairs = objective.sample_format == "pair"
+    if len(misfits := np.flatnonzero(corpus.column("is_pair") != wants_pairs)):
+        kinds = ("one answer", "a chosen and a rejected answer")
+        problem = corpus.problem(int(misfits[0]), f"it holds {kinds[not wants_pairs]}")
+        raise DataError(f"{problem}, and model.objective={name} takes {kinds[wants_pairs]}.")
+
+
+def relative_rate(setup: TrainSetup, key: str) -> float:
+    """Return a weight's learning rate, as a multiple of the schedule's."""
+    optim, part = setup.config.model.optim, part_of(key).removeprefix("audio_")
+    rates = {
+        "projector": optim.projector_lr or (optim.lr / 10 if setup.spec.lora else None),
+        "tower": optim.encoder_lr,
+        "new_rows": optim.special_token_lr,
+    }
+    return (rates.get(part) or optim.lr) / optim.lr

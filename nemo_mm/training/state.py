@@ -1,0 +1,22 @@
+"""How far a run has come. It is the same on every rank, and is saved with each checkpoint."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(kw_only=True)
+class TrainState:
+    step: int = 0
+    consumed_samples: int = 0
+    """The position in the stream of samples."""
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    broken_records: list[str] = field(default_factory=list)
+    """Those whose media turned out broken in mid-run. Each counts once."""
+
+
+class Ending(NamedTuple):
+    """Where a run has ended, and why, if that was before its last step."""
+
+    step: int
+    stop_reason: str | None

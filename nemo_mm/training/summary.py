@@ -1,0 +1,96 @@
+"""What a user should know before step 1."""
+
+import logging
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+
+from nemo_mm.checkpoint.manifest import Checkpoint
+from nemo_mm.config.model_spec import PARTS
+from nemo_mm.data.inspection.excerpts import describe_sample
+from nemo_mm.engine.runtime import Runtime
+from nemo_mm.models.build import LocalModel
+from nemo_mm.training.setup import TrainSetup
+
+log = logging.getLogger(__name__)
+_EXAMPLE_WIDTH = 240
+
+
+def announce(
+    setup: TrainSetup, runtime: Runtime, model: LocalModel, saved: Checkpoint | None
+) -> None:
+    """A collective."""
+    own = model.count_parameters() if runtime.is_first_replica else Counter()
+    counts: Counter[tuple[str, bool]] = sum(runtime.gather(own), Counter())
+    if not runtime.is_rank_zero:
+        return
+    split = f", layers per stage {setup.layers}" if setup.dims.pp > 1 else ""
+    rows = [
+        ("Machine", str(runtime.machine)),
+        ("Layout", f"{setup.dims}{split}"),
+        *_parts(setup, counts),
+        *_data(setup),
+        (
+            "Run",
+            f"{setup.config.exp_manager.run_folder}"
+            + (f", resumed from {saved.folder}" if saved else ""),
+        ),
+    ]
+    if varying := _layout_dependence(setup, runtime):
+        rows.append(("Note", f"The result depends on the layout through {' and '.join(varying)}."))
+    log.info("%s", "\n".join(f"{name:<11}{text}" for name, text in rows))
+
+
+def _parts(setup: TrainSetup, counts: Counter[tuple[str, bool]]) -> Iterator[tuple[str, str]]:
+    for part, title in PARTS.items():
+        origin = setup.spec.origin_of(part)
+        start = origin.source.name if origin else "zero" if part == "new_rows" else "random weights"
+        for state, is_trained in (("trained", True), ("frozen", False)):
+            if count := counts[part, is_trained]:
+                yield title, f"{count:,} {state} parameters, from {start}"
+
+
+def _data(setup: TrainSetup) -> Iterator[tuple[str, str]]:
+    data, model, size = setup.data, setup.config.model, setup.order.epoch_size
+    unit = setup.sample_unit
+    epochs = setup.schedule.steps * model.global_batch_size / size
+    cut = f", {count:,} cut short" if (count := data.corpus.column("was_cut").sum()) else ""
+    yield (
+        "Data",
+        f"{size:,} {unit} to train and {len(data.validation):,} to validate{cut}, template "
+        f"{setup.processor.template.name}",
+    )
+    if len(data.training) > 1:
+        weights = model.data.concat_sampling_probabilities or [
+            len(items) for items in data.training
+        ]
+        shares = (
+            f"{name} {weight / sum(weights):.1%}"
+            for name, weight in zip(data.corpus.names, weights, strict=False)
+        )
+        yield "Mix", ", ".join(shares)
+    if repairs := data.corpus.counts("repairs"):
+        yield "Repairs", ", ".join(f"{name} ({count:,})" for name, count in repairs.items())
+    yield (
+        "Steps",
+        f"{setup.schedule.steps:,} of {model.global_batch_size} {unit}, or {epochs:.3g} epoch(s)",
+    )
+    part, item = data.corpus.locate(int(data.training[0][0]))
+    for name, text in describe_sample(part.samples(item)[0], setup.processor.tokenizer):
+        yield name, textwrap.shorten(text, _EXAMPLE_WIDTH, placeholder=" ...")
+
+
+def _layout_dependence(setup: TrainSetup, runtime: Runtime) -> list[str]:
+    model = setup.config.model
+    causes = {
+        "dropout": model.hidden_dropout
+        or model.attention_dropout
+        or (setup.spec.lora and model.peft.lora_tuning.adapter_dropout),
+        "rounding below float32": runtime.machine.dtype != torch.float32,
+        "the experts' balancing loss": setup.spec.decoder.num_moe_experts
+        and model.moe_aux_loss_coeff,
+    }
+    names = [name for name, applies in causes.items() if applies]
+    return [*names, *filter(None, [setup.objective.layout_dependence])]

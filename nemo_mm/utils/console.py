@@ -1,0 +1,111 @@
+"""Keep the console to what a user needs: one voice per job, and one message per mistake."""
+
+import hashlib
+import logging
+import os
+import re
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from nemo_mm.errors import UserError
+from nemo_mm.utils.patching import Patches
+
+DEBUG = "NEMO_MM_DEBUG"
+"""Set this variable for tracebacks, libraries' warnings and the log of every rank."""
+_CLAIM_SECONDS = 120
+# They warn of missing extras and of their own future, on every rank.
+_TALKATIVE = ("megatron", "torch.utils.cpp_extension", "huggingface_hub", "datasets")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class _Handler(logging.Handler):
+    """Looks up `sys.stderr` each time, as a progress bar replaces it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.ERROR:
+            _say_error(record.getMessage())
+        elif _rank() == 0 or DEBUG in os.environ or hasattr(record, "every_rank"):
+            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+            print(printable(prefix + record.getMessage()), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Spell out the control characters with which a record could steer the terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _rank() -> int:
+    text = os.environ.get("RANK") or os.environ.get("SLURM_PROCID", "0")
+    return int(text) if text.isdigit() else 0
+
+
+def log_to_console(patches: Patches) -> None:
+    """Print our log, and quieten the libraries', until `patches` is closed."""
+    logger = logging.getLogger("nemo_mm")
+    patches.set(logger, "handlers", [_Handler()])
+    patches.set(logger, "propagate", False)
+    levels = {"nemo_mm": logger.level or logging.INFO}
+    if DEBUG not in os.environ:
+        levels |= dict.fromkeys(_TALKATIVE, logging.ERROR)
+    for name, level in levels.items():
+        patches.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
+        logging.getLogger(name).setLevel(level)
+
+
+def set_up_logging() -> None:
+    """Do the same for good, in a process that is ours, and drop the libraries' warnings too."""
+    log_to_console(Patches())
+    if DEBUG in os.environ:
+        return
+    warnings.simplefilter("ignore")
+    quiet = {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+        "TORCH_CPP_LOG_LEVEL": "FATAL",
+    }
+    if _rank() or not sys.stderr.isatty():
+        quiet |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
+    for name, value in quiet.items():
+        os.environ.setdefault(name, value)
+
+
+def reporting_mistakes(command: Callable[[], int | None]) -> int:
+    try:
+        return command() or 0
+    except UserError as error:
+        if DEBUG in os.environ:
+            raise
+        _say_error(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as when the output goes to `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _say_error(message: str) -> None:
+    if _is_first_to_say(message):
+        print(printable(f"Error: {message}"), file=sys.stderr, flush=True)
+    else:
+        time.sleep(0.5)  # a launcher ends the other ranks as soon as one exits
+
+
+def _is_first_to_say(message: str) -> bool:
+    """Most mistakes show before the ranks have met, so those of a node agree through a file."""
+    if "RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return True
+    job = [os.getppid(), *map(os.environ.get, ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"))]
+    name = hashlib.sha256(f"{job}{message}".encode(errors="replace")).hexdigest()[:16]
+    claim = Path(tempfile.gettempdir()) / f"nemo_mm_said_{name}"
+    with suppress(OSError):
+        try:
+            claim.touch(exist_ok=False)
+        except FileExistsError:
+            return time.time() - claim.stat().st_mtime > _CLAIM_SECONDS
+    return True

@@ -1,0 +1,136 @@
+"""File habits that every package shares: atomic writes, locks, hashes and the cache folder."""
+
+import dataclasses
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nemo_mm.errors import DataError, UserError
+
+_POLL_SECONDS = 0.2
+
+
+def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
+    """The chosen folder, else $NEMO_MM_CACHE, else `nemo_mm` in the user's cache."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    folder = Path(chosen or os.environ.get("NEMO_MM_CACHE") or home / "nemo_mm").expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise DataError(
+            f"Cannot create the cache folder {folder}: {error.strerror}. "
+            "Set model.data.cache_dir or NEMO_MM_CACHE to a folder that you can write to."
+        ) from error
+    return folder
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """A temporary name to write to, which replaces `path` if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    try:
+        yield temporary
+        sync(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="replace")
+
+
+def write_output(path: Path, text: str) -> None:
+    """Write a file whose place the user chose."""
+    try:
+        write_text(path, text)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+@contextmanager
+def locked(path: Path, on_busy: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Hold a lock that ends with the process, however it ends; forked workers do not inherit it.
+
+    `on_busy` is called once if another process holds it. It may raise, to give up.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        if not _try_lock(file.fileno()):
+            on_busy()
+            while not _try_lock(file.fileno()):
+                time.sleep(_POLL_SECONDS)
+        yield
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        raise OSError(error.errno, "the file system offers no locks") from error
+    return True
+
+
+def fingerprint(value: object) -> str:
+    """A short hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def changed_fields(value: Any) -> Any:
+    """Return a dataclass without the fields at their defaults, so that a new one changes no hash."""
+    if not dataclasses.is_dataclass(value):
+        return value
+    values = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return {field.name: changed_fields(held) for field, held in values if held != _default(field)}
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    return field.default_factory() if callable(field.default_factory) else field.default
+
+
+def file_stamp(path: Path) -> str:
+    """Changes whenever the file does, and costs no reading."""
+    status = path.stat()
+    return fingerprint([path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+
+
+def file_digest(path: Path, cache: Path) -> str:
+    """The SHA-256 of a file, remembered in the cache for as long as the file is untouched."""
+    memo = cache / "digests" / file_stamp(path)
+    if memo.exists():
+        return memo.read_text()
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    # Clocks of file systems are coarse: a file written just now may change under the same stamp.
+    if time.time() - path.stat().st_ctime > 2:
+        write_text(memo, digest)
+    return digest

@@ -1,1 +1,0 @@
-"""Weights by name: drawn at random, read from transformers files, or kept in checkpoints."""

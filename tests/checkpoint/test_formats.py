@@ -1,0 +1,81 @@
+"""What each format stored opens in every later version, under either Megatron."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nemo_mm.training.callbacks.jsonl import read_metrics
+from tests.support.commands import nemo_mm
+from tests.support.models import logits
+from tests.support.ranks import EP2, TP2, curve, run_ranks, train_rank
+from tests.support.samples import GOLDEN
+
+QUESTION = {"image": "0.png", "prompt": "Why?"}
+
+
+@pytest.fixture(autouse=True)
+def _stored():
+    shutil.copytree(GOLDEN / "formats/1", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("writer", "layout"), [("megatron_0.16", (2, TP2)), ("megatron_0.21", (1,))]
+)
+def test_a_checkpoint_resumes(writer, layout):
+    overrides = ["+conf=settings.yaml", f"exp_manager.explicit_log_dir={writer}", *layout[1:]]
+    run_ranks(layout[0], train_rank, overrides)
+    found = read_metrics(Path(writer, "metrics.jsonl"))
+    assert [line["step"] for line in found] == [3, 4]
+    assert curve(found) == pytest.approx(curve(read_metrics(Path("unbroken.jsonl"))[2:]), rel=1e-4)
+
+
+@pytest.mark.parametrize("location", ["export", "megatron_0.21"])
+def test_an_export_and_a_checkpoint_give_their_logits(location):
+    np.testing.assert_allclose(
+        logits(location, QUESTION)[0][-1], np.load("last_logits.npy"), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("layout", [(1,), (2, EP2), (2, TP2)], ids=["one", "ep2", "tp2"])
+def test_a_mixtral_run_resumes(layout, monkeypatch):
+    shutil.copy("0.png", "mixtral"), shutil.copy("data.json", "mixtral")
+    monkeypatch.chdir("mixtral")
+    run_ranks(layout[0], train_rank, ["+conf=settings.yaml", *layout[1:]])
+    found = read_metrics(Path("run/metrics.jsonl"))
+    assert curve(found) == pytest.approx(curve(read_metrics(Path("unbroken.jsonl"))[2:]), rel=1e-4)
+
+
+def test_a_checkpoint_of_format_2_resumes():
+    """It was written in fp16, under the planner's layout for two ranks."""
+    shutil.copytree(GOLDEN / "formats/2", "second")
+    overrides = [
+        "+conf=settings.yaml",
+        "exp_manager.explicit_log_dir=second",
+        "trainer.precision=16",
+    ]
+    run_ranks(1, train_rank, overrides)
+    expected = curve(read_metrics(Path("second/unbroken.jsonl"))[2:])
+    assert curve(read_metrics(Path("second/metrics.jsonl"))) == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("kind", ["lora", "dpo", "dpo_moving_reference", "reward", "video"])
+def test_each_kind_of_run_resumes(kind):
+    run_ranks(1, train_rank, [f"+conf={kind}.yaml"])
+    expected = curve(read_metrics(Path(kind, "unbroken.jsonl"))[2:])
+    assert curve(read_metrics(Path(kind, "metrics.jsonl"))) == pytest.approx(expected, rel=1e-4)
+
+
+def test_adapters_give_their_logits_from_a_run_and_from_an_export():
+    keys = ("peft_scheme=lora", "restore_from_path=adapter")
+    keys += ("lora_tuning.adapter_dim=2", "lora_tuning.target_modules=[all]")
+    exported = logits("adapter/base", QUESTION, overrides=[f"model.peft.{key}" for key in keys])
+    for found in (logits("lora", QUESTION), exported):
+        np.testing.assert_allclose(found[0][-1], np.load("lora_logits.npy"), atol=1e-4)
+
+
+def test_a_reward_model_gives_its_score():
+    output = nemo_mm("score", "reward", "--image=0.png", "--prompt=Why?", "--response=red")
+    assert json.loads(output.out)["reward"] == pytest.approx(0.2041607, abs=1e-4)

@@ -1,0 +1,61 @@
+"""Every recipe trains a step, with tiny parts in the place of the published ones."""
+
+import math
+
+import pytest
+
+from nemo_mm.config import load_config
+from nemo_mm.config.compose import recipe_names
+from nemo_mm.training.callbacks.jsonl import read_metrics
+from tests.support import models
+from tests.support.ranks import AUDIO, run_ranks, train_rank
+from tests.support.samples import noise_image, record, write_records, write_video
+
+FAMILIES = {"mistral": "mistral", "mixtral": "mixtral", "nvgpt": "nemotron"}
+
+
+def data_for(model):
+    (
+        noise_image(0).save("0.png"),
+        write_video("0.mp4", [noise_image(n, 32, 32) for n in range(3)]),
+    )
+    write_video("1.mp4", [noise_image(9, 32, 32)])
+    kind, name = ("video", "0.mp4") if model.data.num_frames else ("image", "0.png")
+    answers = [{"from": "gpt", "value": text} for text in ("At <t3>.", "No.")]
+    rows = {
+        "sft": record(f"<{kind}>Why?", answers[0]["value"], **{kind: name}),
+        "dpo": record("<image>Why?", image="0.png", chosen=answers[0], rejected=answers[1]),
+        "reward": {"path_A": "0.mp4", "path_B": "1.mp4", "prompt": "fog", "VQ": "A", "TA": "same"},
+    }
+    return write_records("a.json", [rows[model.objective]] * 2)
+
+
+@pytest.mark.parametrize("name", [name for name in recipe_names() if not name.startswith("demo")])
+def test_a_shrunken_recipe_trains_a_step(name, tmp_path):
+    model = load_config([f"+conf={name}"]).model
+    if model.restore_from_path:
+        models.save_llava("llava")
+        parts = ["model.restore_from_path=llava"]
+    else:
+        (
+            models.save_decoder("llm", FAMILIES.get(name.partition("_")[0], "llama")),
+            models.save_tower("tower"),
+        )
+        parts = [
+            "model.mm_cfg.llm.from_pretrained=llm",
+            "model.mm_cfg.vision_encoder.from_pretrained=tower",
+        ]
+    if model.mm_cfg.audio_encoder.from_pretrained:
+        parts += ["~model.mm_cfg.audio_encoder", *AUDIO]
+    small = [f"model.{kind}_model_parallel_size=1" for kind in ("tensor", "pipeline", "expert")]
+    small += [
+        "model.global_batch_size=2",
+        "trainer.max_steps=1",
+        "model.data.num_workers=0",
+        "trainer.accelerator=cpu",
+    ]
+    run_ranks(
+        1, train_rank, [f"+conf={name}", *parts, *small, f"model.data.data_path={data_for(model)}"]
+    )
+    first = read_metrics(tmp_path / "nemo_experiments" / name / "metrics.jsonl")[0]
+    assert math.isfinite(first["loss"]) and first["grad_norm"] > 0
