@@ -62,7 +62,7 @@ def plan(options: argparse.Namespace, overrides: list[str]) -> int:
     print(
         f"{cluster.gpus:,} GPU(s) of {cluster.memory_gib:g} GiB, of which {USABLE_SHARE:.0%} "
         f"count. A step has {config.model.global_batch_size} samples, each taken to have "
-        f"{sample.tokens} tokens and {sample.frames} picture(s).\n"
+        f"{sample.tokens} tokens and {sample.frames} image(s).\n"
     )
     try:
         configured = planner.as_configured()

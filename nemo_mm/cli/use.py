@@ -31,7 +31,7 @@ def add_commands(commands: Any) -> None:
     _add_model(parser)
     parser.add_argument("--data", metavar="FILE", help="default: the run's validation data")
     parser.add_argument(
-        "--shuffle-media", action="store_true", help="give each record another's pictures"
+        "--shuffle-media", action="store_true", help="give each record another's images"
     )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     _add_sampling(parser)

@@ -42,7 +42,7 @@ class Columns:
     tools: str | None = None
     """The column with function schemas."""
     images: str | None = None
-    """The column with pictures."""
+    """The column with images."""
     videos: str | None = None
     """The column with videos."""
     audios: str | None = None
@@ -139,9 +139,9 @@ class DataConfig(SourceOptions):
     resize_with: Literal["pillow", "torch"] = "pillow"
     """`torch` is quicker, and equals torchvision; a few values differ from Pillow's by 1 in 255."""
     image_max_pixels: PositiveInt | None = None
-    """Shrink larger pictures to this area first."""
+    """Shrink larger images to this area first."""
     image_min_pixels: PositiveInt | None = None
-    """Enlarge smaller pictures to this area first."""
+    """Enlarge smaller images to this area first."""
     video_max_pixels: PositiveInt | None = None
     """Shrink larger frames to this area first."""
     video_min_pixels: PositiveInt | None = None
@@ -166,7 +166,7 @@ class DataConfig(SourceOptions):
     packing: bool | None = True
     """Fill micro-batches by tokens. False takes `micro_batch_size` samples each."""
     share_starts: bool = True
-    """Compute once what samples of a micro-batch begin with, such as a system text or a picture."""
+    """Compute once what samples of a micro-batch begin with, such as a system text or an image."""
     feature_cache_gib: NonNegativeFloat = 0.0
     """Keep a frozen tower's output in `cache_dir`, up to this size. 0 keeps none."""
     dataloader_type: Literal["cyclic", "single"] = "cyclic"

@@ -102,7 +102,7 @@ class MultimodalConfig:
     freeze_mm_mlp_adapter: bool = False
     """Whether the projectors are frozen."""
     use_im_start_end: bool | None = None
-    """Keep the start and end tokens around a picture's features, rather than overwrite them."""
+    """Keep the start and end tokens around an image's features, rather than overwrite them."""
     use_lita: bool | None = None
     """Pool videos as LITA does, and add time tokens."""
     lita: LitaConfig = field(default_factory=LitaConfig)
@@ -231,7 +231,7 @@ class ModelConfig:
     micro_batch_tokens: PositiveInt | None = None
     """Most tokens per forward pass; a longer sample goes alone. Null is `encoder_seq_length`."""
     micro_batch_frames: PositiveInt = 256
-    """Most pictures and video frames per forward pass; a sample with more goes alone."""
+    """Most images and video frames per forward pass; a sample with more goes alone."""
     encoder_seq_length: PositiveInt = 4096
     """Most tokens per sample, media included."""
 

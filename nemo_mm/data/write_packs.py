@@ -43,7 +43,7 @@ def pack_dataset(
         or data.concat_sampling_probabilities
     ):
         raise ConfigError(
-            "Stored packs hold each sample once, with pictures of one size. They need a vision "
+            "Stored packs hold each sample once, with images of one size. They need a vision "
             "encoder, and rule out model.data.packed_sequence, concat_sampling_probabilities and "
             "image_aspect_ratio=keep."
         )
@@ -119,9 +119,9 @@ def shifted_labels(sample: Sample) -> NDArray[Any]:
     return np.where(sample.labels[1:] == IGNORE_INDEX, -1, sample.labels[1:])
 
 
-def _normalised(pictures: list[NDArray[Any]], tower: VisionSpec) -> NDArray[np.float32]:
-    if not pictures:
+def _normalised(images: list[NDArray[Any]], tower: VisionSpec) -> NDArray[np.float32]:
+    if not images:
         return np.zeros(3 * tower.image_size**2, np.float32)
     mean, std = np.array([tower.mean, tower.std], np.float32)
-    values = (np.concatenate(pictures).astype(np.float32) / 255 - mean) / std
+    values = (np.concatenate(images).astype(np.float32) / 255 - mean) / std
     return values.transpose(0, 3, 1, 2).ravel()

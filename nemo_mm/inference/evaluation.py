@@ -60,7 +60,7 @@ def evaluate(
 ) -> list[Result]:
     """On `data_path`, or else on the run's validation data.
 
-    With `shuffle_media` each record gets another's pictures: what is left is guessed from the text.
+    With `shuffle_media` each record gets another's images: what is left is guessed from the text.
     """
     results = []
     for cases in _cases_by_file(model, data_path):

@@ -65,7 +65,7 @@ class Plan:
 
 
 def typical_sample(config: Config, spec: ModelSpec, tokens: int | None) -> BatchStats:
-    """One picture, or one clip if `num_frames` is set, and some text of which half is trained."""
+    """One image, or one clip if `num_frames` is set, and some text of which half is trained."""
     frames, features, count = 0, 0, config.model.data.num_frames
     if tower := spec.tower:
         frames = _FRAMES if count == -1 else count or 1

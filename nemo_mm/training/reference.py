@@ -68,7 +68,7 @@ def _check_same_inputs(setup: TrainSetup, model: ModelConfig, spec: ModelSpec, k
     if inputs(spec) != inputs(setup.spec) or not theirs.items() <= ours.items():
         raise ConfigError(
             f"{key}={model.restore_from_path} must have the policy's tokenizer, and "
-            "take pictures of the same size for as many tokens."
+            "take images of the same size for as many tokens."
         )
     if setup.dims.fitted_to(spec.decoder, None) != setup.dims:
         raise ConfigError(f"{key} has experts, so set model.sequence_parallel=true.")

@@ -67,7 +67,7 @@ def test_the_runs_folder(demo):
 
 
 def draw(name, colour, shape):
-    synthetic.picture(random.Random(name), colour, shape, 8, 16).save(name)
+    synthetic.draw_shape(random.Random(name), colour, shape, 8, 16).save(name)
 
 
 def test_generate(demo):

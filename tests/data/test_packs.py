@@ -36,9 +36,9 @@ def assert_golden_packs(prefix):
         samples = part.samples(found[tuple(pack["tokens"])])
         assert np.cumsum([0, *(s.length for s in samples)]).tolist() == pack["cu_seqlens"]
         assert np.concatenate([shifted_labels(s) for s in samples]).tolist() == pack["labels"]
-        pictures = [(at, m.source.mean()) for at, s in enumerate(samples) for m in s.media]
+        images = [(at, m.source.mean()) for at, s in enumerate(samples) for m in s.media]
         expected = [(image["sequence"], image["mean"]) for image in pack["images"] if image["file"]]
-        np.testing.assert_allclose(pictures, expected, atol=1e-5)
+        np.testing.assert_allclose(images, expected, atol=1e-5)
 
 
 def test_nevas_packs_are_read_with_each_picture_in_its_place():
@@ -113,7 +113,7 @@ def test_the_same_seed_gives_the_same_bytes(mixed_data):
             "model.mm_cfg.use_im_start_end=true",
             r"blocks have \[4, 4.*needs 6|blocks have \[4\].*needs 6",
         ),
-        ("model.mm_cfg.vision_encoder.crop_size=[42,42]", "no pictures of 42 pixels"),
+        ("model.mm_cfg.vision_encoder.crop_size=[42,42]", "no images of 42 pixels"),
         ("model.encoder_seq_length=100", "packs of up to 180 tokens"),
         ("model.tokenizer.model=null", "which the tokenizer lacks"),
     ],

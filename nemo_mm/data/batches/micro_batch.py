@@ -100,7 +100,7 @@ def collate(
     """Join (item, sample) pairs. Equal names are the same medium within an item's `scope`.
 
     A pair's prompt is computed once. With `share_prefixes`, so is any start that sequences have in
-    common, such as a system text and a picture.
+    common, such as a system text and an image.
     """
     row = _PackedSequence(share_prefixes)
     for item, sample in samples:

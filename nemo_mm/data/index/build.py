@@ -74,7 +74,7 @@ def build_index(reader: RecordReader, folder: Path, data: DataConfig) -> StoredC
 
 
 def _chunks(rows: Iterable[tuple[int, RawRecord]], size: int) -> Iterator[NumberedRecords]:
-    """Bounded in bytes too, since records may hold pictures."""
+    """Bounded in bytes too, since records may hold images."""
     chunk: NumberedRecords = []
     weight = 0
     for index, row in rows:

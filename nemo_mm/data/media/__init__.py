@@ -1,1 +1,1 @@
-"""Pictures, videos and sounds: where they lie, and how they become arrays."""
+"""Images, videos and sounds: where they lie, and how they become arrays."""

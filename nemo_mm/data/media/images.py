@@ -1,4 +1,4 @@
-"""Decode a picture to what a viewer shows: upright, 8-bit RGB."""
+"""Decode an image to what a viewer shows: upright, 8-bit RGB."""
 
 import io
 import struct
@@ -74,7 +74,7 @@ def _what_it_is(head: bytes) -> str:
     if head.startswith(_MARKS):
         return "is truncated or damaged in its header"
     if head[4:10] in (b"ftyphe", b"ftypmi"):
-        return "is a HEIC picture, which cannot be read; convert it to JPEG"
+        return "is a HEIC image, which cannot be read; convert it to JPEG"
     if head.startswith(b"version https://git-lfs"):
         return "is not an image but a Git LFS pointer; run `git lfs pull`"
     return "is not an image" + (" but an HTML or XML page" if head.lstrip()[:1] == b"<" else "")

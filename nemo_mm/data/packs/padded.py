@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nemo_mm.data.batches.micro_batch import ALIGNMENT
 from nemo_mm.data.packs.algorithms import greedy_knapsack
 from nemo_mm.data.sample import IGNORE_INDEX
 
@@ -27,7 +26,7 @@ def neva_collate(
     """
     import torch
 
-    length = -(-max(len(item["tokens"]) for item in instances) // _NEVA_ALIGNMENT) * ALIGNMENT
+    length = -(-max(len(item["tokens"]) for item in instances) // _NEVA_ALIGNMENT) * _NEVA_ALIGNMENT
     tokens, labels = (
         _stack([np.asarray(item[name], np.int64) for item in instances], fill, length)
         for name, fill in (("tokens", 0), ("labels", -1))

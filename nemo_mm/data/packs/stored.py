@@ -59,9 +59,9 @@ class StoredPacks:
         try:
             spans = pairwise(bounds.astype(int))
             samples = [self._sample(tokens[a:b], labels[a:b]) for a, b in spans]
-            # A sample without a picture still uses up one stored image, of zeros.
+            # A sample without an image still uses up one stored image, of zeros.
             if (needed := sum(max(len(s.placeholders), 1) for s in samples)) != len(images):
-                raise DataError(f"its samples need {needed} pictures, but it holds {len(images)}")
+                raise DataError(f"its samples need {needed} images, but it holds {len(images)}")
         except DataError as error:
             raise DataError(f"{self.name}, pack {item}: {error}. {_SAME_SETTINGS}") from error
         for sample in samples:
@@ -91,7 +91,7 @@ class StoredPacks:
         features = self._processor.media.layout(image).num_features
         expected = features + 2 * marks.keeps_ends
         if len(ends) == len(starts) - 1 and len(tokens) - starts[-1] == expected - 1:
-            ends = np.append(ends, len(tokens))  # the shift took the end of a closing picture
+            ends = np.append(ends, len(tokens))  # the shift took the end of a closing image
         if len(starts) != len(ends) or any(ends - starts + 1 != expected):
             found = (ends - starts[: len(ends)] + 1).tolist() if len(starts) >= len(ends) else "?"
             raise DataError(
@@ -104,9 +104,7 @@ class StoredPacks:
 
     def _check_sizes(self, sizes: NDArray[Any], limit: int) -> None:
         if any(sizes[:, 3] % (3 * self._side**2)):
-            raise DataError(
-                f"{self.name} holds no pictures of {self._side} pixels. {_SAME_SETTINGS}"
-            )
+            raise DataError(f"{self.name} holds no images of {self._side} pixels. {_SAME_SETTINGS}")
         if len(sizes) and sizes[:, 1].max() > limit:
             raise DataError(
                 f"{self.name} holds packs of up to {sizes[:, 1].max()} tokens. Raise "
@@ -118,7 +116,7 @@ class StoredPacks:
 
 def image_side(processor: Processor) -> int:
     if processor.spec.tower is None:
-        raise ConfigError("Stored packs hold pictures, so they need a model with a vision encoder.")
+        raise ConfigError("Stored packs hold images, so they need a model with a vision encoder.")
     if len(processor.spec.marks.start) != 1:
         raise ConfigError(
             "Stored packs need NeVA's media tokens. Train this model from the records."

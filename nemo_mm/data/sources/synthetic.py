@@ -1,4 +1,4 @@
-"""The demos' data: coloured shapes, drawn on first use. Validation pictures are unseen ones."""
+"""The demos' data: coloured shapes, drawn on first use. Validation images are unseen ones."""
 
 import json
 import random
@@ -46,7 +46,7 @@ class SyntheticSource(JsonSource):
 
 
 def draw(name: str, split: str, cache: Path) -> Path:
-    """The JSON Lines file of a built-in dataset; its pictures lie beside it."""
+    """The JSON Lines file of a built-in dataset; its images lie beside it."""
     make, size = look_up(_DATASETS, name, "model.data.data_path")
     count = look_up({"train": size, "validation": _VALIDATION_SIZE}, split, "split")
     folder = (
@@ -65,7 +65,7 @@ def draw(name: str, split: str, cache: Path) -> Path:
     return path
 
 
-def picture(rng: random.Random, colour: str, shape: str, x: float, y: float) -> Image.Image:
+def draw_shape(rng: random.Random, colour: str, shape: str, x: float, y: float) -> Image.Image:
     """A shape around (x, y) on a dark ground. Tint, ground and size vary."""
     scale, radius = 4, rng.uniform(6.5, 8)
     ground = tuple(rng.randrange(40) for _ in range(3))
@@ -91,7 +91,7 @@ def _scene(rng: random.Random, stem: Path) -> tuple[str, dict[str, str]]:
         "side": rng.choice(["left", "right"]),
     }
     x = (8 if facts["side"] == "left" else 24) + rng.uniform(-1, 1)
-    image = picture(rng, facts["colour"], facts["shape"], x, rng.uniform(14, 18))
+    image = draw_shape(rng, facts["colour"], facts["shape"], x, rng.uniform(14, 18))
     image.save(stem.with_suffix(".png"))
     return f"{stem.name}.png", facts
 
@@ -106,7 +106,7 @@ def _shapes(rng: random.Random, stem: Path) -> dict[str, Any]:
 
 
 def _shape_pairs(rng: random.Random, stem: Path) -> dict[str, Any]:
-    """Either answer is as often right as wrong, so only the picture tells."""
+    """Either answer is as often right as wrong, so only the image tells."""
     name, facts = _scene(rng, stem)
     wrong = rng.choice([colour for colour in COLOURS if colour != facts["colour"]])
     return {
@@ -134,7 +134,9 @@ def _moving(rng: random.Random, colours: list[str]) -> list[Image.Image]:
     start = rng.uniform(8, 24)
     end = rng.uniform(8, 24)
     step = (end - start) / len(colours)
-    return [picture(rng, colour, shape, start + at * step, 16) for at, colour in enumerate(colours)]
+    return [
+        draw_shape(rng, colour, shape, start + at * step, 16) for at, colour in enumerate(colours)
+    ]
 
 
 def _clips(rng: random.Random, stem: Path) -> dict[str, Any]:

@@ -202,7 +202,7 @@ class Renderer:
 
 
 def content_part(text: str) -> dict[str, str]:
-    """Videos and sounds are written as pictures are."""
+    """Videos and sounds are written as images are."""
     return {"type": "image"} if _PLACEHOLDER.fullmatch(text) else {"type": "text", "text": text}
 
 

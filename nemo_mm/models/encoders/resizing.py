@@ -1,4 +1,4 @@
-"""Bring a picture to the tower's size. It stays bytes; the device normalises it."""
+"""Bring an image to the tower's size. It stays bytes; the device normalises it."""
 
 import math
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Resizer:
     library: str = "pillow"
 
     def input_size(self, width: int, height: int) -> tuple[int, int]:
-        """Height and width of the tower's input, for a picture of this size."""
+        """Height and width of the tower's input, for an image of this size."""
         if self.tower.aspect != "keep":
             return self.tower.image_size, self.tower.image_size
         width, height = self.limited_size(width, height)

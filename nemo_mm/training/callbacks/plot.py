@@ -1,4 +1,4 @@
-"""The loss curves of a run, as a picture that needs no plotting library."""
+"""The loss curves of a run, as an image that needs no plotting library."""
 
 import math
 from collections.abc import Mapping, Sequence
