@@ -1,4 +1,4 @@
-"""From users' files to micro-batches. Nothing here needs weights or a process group."""
+"""Turn users' files into micro-batches. Nothing here needs weights or a process group."""
 
 from nemo_mm.data.conversation import Conversation, Message
 from nemo_mm.data.formats.converters import register_converter

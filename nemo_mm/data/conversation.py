@@ -1,4 +1,4 @@
-"""The normal form that every file format is converted to."""
+"""Define the normal form that every file format is converted to."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ PLACEHOLDERS = {"image": "<image>", "video": "<video>", "audio": "<audio>"}
 
 
 class LeftOutError(DataError):
-    """A sound record that gives no sample: nothing is left to train, or media would be cut."""
+    """A valid record gives no sample: nothing is left to train, or media would be cut."""
 
 
 class Message(NamedTuple):
@@ -32,23 +32,23 @@ class Conversation:
     tools: str = ""
     """Function schemas, as JSON."""
     images: list[Any] = field(default_factory=list)
-    """Names or bytes, in the order of their placeholders."""
+    """The images' names or bytes, in the order of their placeholders."""
     videos: list[Any] = field(default_factory=list)
-    """Names, bytes or lists of frames."""
+    """The videos' names, bytes or lists of frames."""
     audios: list[Any] = field(default_factory=list)
     raw: bool = False
     """The text is used as it stands, without the chat template."""
 
     ratings: list[Any] = field(default_factory=list)
-    """As in `Sample`."""
+    """The numbers that came with a pair, as in `Sample.ratings`."""
 
     @property
     def compares_videos(self) -> bool:
-        """It asks one question about each of two videos, and has ratings but no answer."""
+        """Return whether this asks one question about two videos, with ratings but no answer."""
         return bool(self.ratings) and not self.response
 
     def media(self) -> list[tuple[str, Any]]:
-        """Kind and reference of every medium."""
+        """Return the kind and the reference of every media item."""
         lists = (self.images, self.videos, self.audios)
         return [
             (kind, item) for kind, items in zip(PLACEHOLDERS, lists, strict=True) for item in items

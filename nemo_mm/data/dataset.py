@@ -1,4 +1,4 @@
-"""Several indexed files as one numbered collection, and the run's training and validation sets."""
+"""Join indexed files into one numbered corpus, and split it into training and validation sets."""
 
 import logging
 from collections import Counter
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Part(Protocol):
-    """An indexed file, whose items are samples, or stored packs, whose items are packs."""
+    """A part is an indexed file (its items are samples) or stored packs (its items are packs)."""
 
     name: str
     digest: str
@@ -44,7 +44,7 @@ class Part(Protocol):
 
 
 class Corpus:
-    """Items are numbered through all parts of all datasets."""
+    """Numbers the items of all parts of all datasets consecutively."""
 
     def __init__(self, datasets: Mapping[str, Sequence[Part]]) -> None:
         self.names = list(datasets)
@@ -60,10 +60,11 @@ class Corpus:
         return np.concatenate([np.empty(0, np.int32), *(part.columns[name] for part in self.parts)])
 
     def counts(self, name: str) -> Counter[str]:
-        """The count of `repairs` or of `formats`."""
+        """Sum the parts' counters of one name: `repairs` or `formats`."""
         return sum((Counter(part.metadata.get(name, {})) for part in self.parts), Counter())
 
     def locate(self, item: int) -> tuple[Part, int]:
+        """Return the part that holds an item, and the item's index within that part."""
         at = int(self._part_starts.searchsorted(item, "right")) - 1
         return self.parts[at], int(item - self._part_starts[at])
 
@@ -89,7 +90,10 @@ class RunData:
 
 
 def validation_entries(data: DataConfig) -> list[DatasetConfig]:
-    """A built-in dataset brings its own, unless the settings ask for another."""
+    """Return the validation datasets.
+
+    A built-in dataset brings its own, unless the settings ask for another.
+    """
     if data.val_dataset or data.val_rate or data.valid_size:
         return data.validation_sets()
     drawn = [entry for entry in data.training_sets() if brings_validation(entry)]
@@ -97,7 +101,7 @@ def validation_entries(data: DataConfig) -> list[DatasetConfig]:
 
 
 def open_corpus(data: DataConfig, processor: Processor) -> Corpus:
-    """The training datasets, then those for validation. Bad records do not raise here."""
+    """Open the training datasets, then those for validation. Bad records do not raise here."""
     training, validation = data.training_sets(), validation_entries(data)
     if not training:
         raise ConfigError("There is no data. Set model.data.data_path.")
@@ -134,6 +138,7 @@ def _open_parts(
 
 
 def open_run_data(model: ModelConfig, processor: Processor) -> RunData:
+    """Open the corpus, enforce the limits on bad records, and split off the validation items."""
     data = model.data
     corpus = open_corpus(data, processor)
     bad_records = enforce_limits(corpus.problems(), len(corpus), data)
@@ -162,7 +167,7 @@ def _held_out(total: int, data: DataConfig, seed: int) -> Ids:
 
 
 def enforce_limits(problems: list[Problem], usable: int, data: DataConfig) -> int:
-    """As `count_skipped`, with a warning about what is passed over."""
+    """Return what `count_skipped` does, and warn about the records that are passed over."""
     skipped = count_skipped(problems, usable, data)
     if problems:
         log.warning("Passing over %d record(s):\n%s", len(problems), list_problems(problems))
@@ -170,7 +175,7 @@ def enforce_limits(problems: list[Problem], usable: int, data: DataConfig) -> in
 
 
 def count_skipped(problems: list[Problem], usable: int, data: DataConfig) -> int:
-    """How much of `skip_bad_records` these problems use. Raises if the settings forbid them."""
+    """Count how much of `skip_bad_records` the problems use. Raise if the settings forbid them."""
     bad = [problem for problem in problems if not problem.left_out]
     left_out = [problem for problem in problems if problem.left_out]
     if len(bad) > data.skip_bad_records:

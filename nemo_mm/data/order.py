@@ -1,4 +1,4 @@
-"""The endless stream of samples: a pure function of the seed and the position."""
+"""Order samples into an endless stream that is a pure function of the seed and the position."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,7 +16,10 @@ def permutation(size: int, seed: int, stream: int, epoch: int = 0) -> Ids:
 
 
 class SampleOrder:
-    """Without weights the datasets form one, of which each epoch holds every sample once."""
+    """Draws samples from datasets by weight.
+
+    Without weights the datasets form one, of which each epoch holds every sample once.
+    """
 
     def __init__(
         self, datasets: Sequence[Ids], weights: Sequence[float] | None, seed: int, shuffle: bool
@@ -27,12 +30,12 @@ class SampleOrder:
         self._seed, self._shuffle = seed, shuffle
 
     def take(self, position: int, count: int) -> Ids:
-        """The samples from `position` on; they run on across the end of an epoch."""
+        """Return `count` samples from `position` on, continuing across the end of an epoch."""
         spans = zip(self._drawn(position), self._drawn(position + count), strict=True)
         return np.concatenate([self._from_stream(at, *span) for at, span in enumerate(spans)])
 
     def _drawn(self, position: int) -> list[int]:
-        """How many samples each stream has given. Draw n of a stream is due at (n + ½) / share."""
+        """Count the samples each stream has given. Its draw n is due at (n + ½) / share."""
         counts = np.maximum((position * self._shares).astype(np.int64) - len(self._shares), 0)
         with np.errstate(divide="ignore"):
             for _ in range(position - counts.sum()):
@@ -41,8 +44,9 @@ class SampleOrder:
 
     def _from_stream(self, stream: int, start: int, stop: int) -> Ids:
         items = self._streams[stream]
-        epochs, places = np.divmod(np.arange(start, stop), len(items))
-        for epoch in np.unique(epochs).tolist() if self._shuffle else ():
-            order = permutation(len(items), self._seed, stream, epoch)
-            places[epochs == epoch] = order[places[epochs == epoch]]
-        return items[places]
+        epochs, indices = np.divmod(np.arange(start, stop), len(items))
+        if self._shuffle:
+            for epoch in np.unique(epochs).tolist():
+                order = permutation(len(items), self._seed, stream, epoch)
+                indices[epochs == epoch] = order[indices[epochs == epoch]]
+        return items[indices]

@@ -1,4 +1,4 @@
-"""Two sequences as one sample, for DPO and for reward models."""
+"""Join two sequences into one sample, for DPO and for reward models."""
 
 from dataclasses import replace
 
@@ -23,7 +23,7 @@ def truncate_side(prompt: Ids, answer: Ids, limits: PairLimits) -> tuple[Ids, Id
 
 
 def join_sides(sides: list[Sample], shared: int) -> Sample:
-    """The first `shared` tokens, which then hold all media, are stored once."""
+    """Join a pair's sides. The first `shared` tokens, which then hold all media, are kept once."""
     first, second = sides
     start, media = len(first.tokens), len(first.media)
     moved = [
@@ -31,9 +31,8 @@ def join_sides(sides: list[Sample], shared: int) -> Sample:
         for span in second.placeholders
     ]
     labels = np.concatenate([first.labels, second.labels[shared:]])
-    labels[start] = (
-        labels[start] if shared else IGNORE_INDEX
-    )  # nothing predicts a sequence's first token
+    # Nothing predicts a sequence's first token.
+    labels[start] = labels[start] if shared else IGNORE_INDEX
     return Sample(
         np.concatenate([first.tokens, second.tokens[shared:]]),
         labels,
@@ -45,17 +44,19 @@ def join_sides(sides: list[Sample], shared: int) -> Sample:
 
 
 def mark_scored_tokens(sample: Sample, pooling: str, reward_ids: list[int]) -> Sample:
-    """A reward head reads the rows that have a label after them; a label names the dimension.
+    """Label the tokens that a reward head scores.
 
+    The head reads the tokens that have a label after them; a label names the dimension.
     One more token is appended, since a sequence's last token is not computed.
     """
     labels = np.full(len(sample.tokens) + 1, IGNORE_INDEX)
     if pooling != "special":
         labels[1 if pooling == "mean" else -1 :] = 0
-    for dimension, token in enumerate(reward_ids if pooling == "special" else ()):
-        if len(rows := np.flatnonzero(sample.tokens == token)) != 1:
-            raise DataError(
-                f"the text must hold {REWARD_TOKENS[dimension]} once, not {len(rows)} times"
-            )
-        labels[rows + 1] = dimension
+    else:
+        for dimension, token in enumerate(reward_ids):
+            if len(indices := np.flatnonzero(sample.tokens == token)) != 1:
+                raise DataError(
+                    f"the text must hold {REWARD_TOKENS[dimension]} once, not {len(indices)} times"
+                )
+            labels[indices + 1] = dimension
     return replace(sample, tokens=np.append(sample.tokens, sample.tokens[-1]), labels=labels)

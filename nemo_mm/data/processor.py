@@ -1,4 +1,4 @@
-"""Conversation to sample: render, tokenise, expand media, label and cut."""
+"""Turn a conversation into a sample: render, tokenise, expand media, label and truncate."""
 
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -31,7 +31,7 @@ class _Tokenised(NamedTuple):
 
 
 class Processor:
-    """The same object prepares training samples and prompts for generation."""
+    """Prepares both training samples and prompts for generation."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Processor:
         return MediaLibrary(self.settings.data, self.media, folders, home, sampler)
 
     def identity(self) -> dict[str, Any]:
-        """All that decides which samples come out."""
+        """Return all that decides which samples come out."""
         model, spec = self.settings, self.spec
         return {
             "tokenizer": self.tokenizer.fingerprint(),
@@ -89,7 +89,7 @@ class Processor:
         }
 
     def stop_ids(self) -> set[int]:
-        """The tokens that end an answer."""
+        """Return the ids of the tokens that end an answer."""
         ids, _ = self.tokenizer.encode([Piece(self.template.answer.partition(CONTENT)[2])], True)
         return {self.tokenizer.eos_id, *ids[-1:]}
 
@@ -111,7 +111,7 @@ class Processor:
         )
 
     def render(self, conversation: Conversation, media: list[MediaItem]) -> list[Turn]:
-        """The training text. For a pair, the two answers follow as turns without a source."""
+        """Render the training text. A pair's two answers follow as turns without a source."""
         if conversation.compares_videos:
             return self._with_media(self.renderer.render_prompt(conversation), media[:1])
         if len(conversation.response) == 1:
@@ -121,7 +121,7 @@ class Processor:
 
     def sample(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
         if conversation.compares_videos:
-            sides = [self.for_scoring(conversation, [media_item]) for media_item in media]
+            sides = [self.for_scoring(conversation, [item]) for item in media]
             return replace(pairs.join_sides(sides, shared=0), ratings=conversation.ratings)
         if self.template.name == "auto" and not conversation.raw:
             single = replace(conversation, response=conversation.response[:1])
@@ -140,14 +140,14 @@ class Processor:
         return sample
 
     def prompt(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
-        """The tokens that generation continues."""
+        """Return the tokens that generation continues."""
         whole = self._tokenise(self._with_media(self.renderer.render_prompt(conversation), media))
         labels = np.full_like(whole.tokens, IGNORE_INDEX)
         placeholders = self._place_media(whole, np.arange(len(labels)), labels)
         return Sample(whole.tokens, labels, media, placeholders)
 
     def for_scoring(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
-        """One input of a reward model: a question with its answer, or with none."""
+        """Return one input of a reward model: a question with its answer, or with none."""
         if conversation.response:
             twice = replace(conversation, response=conversation.response[:1] * 2)
             return self._scored(self._sides(self.render(twice, media), media)[0][0])
@@ -167,11 +167,14 @@ class Processor:
         sides, shared = self._sides(turns, media)
         if self.spec.scores:
             sides = [self._scored(side) for side in sides]
-            shared *= self.settings.reward.reward_token == "last"  # the others read the prompt too
-        return pairs.join_sides(sides, shared=shared * self.settings.pair_limits.shared_prompts)
+            if self.settings.reward.reward_token != "last":  # the others read the prompt too
+                shared = 0
+        if not self.settings.pair_limits.shared_prompts:
+            shared = 0
+        return pairs.join_sides(sides, shared=shared)
 
     def _sides(self, turns: list[Turn], media: list[MediaItem]) -> tuple[list[Sample], int]:
-        """Chosen and rejected, each with the prompt; and how many tokens they have in common."""
+        """Return chosen and rejected, each with the prompt, and their shared prefix's length."""
         whole = self._tokenise(turns[:-2])
         rules = self.supervision
         limits = self.settings.pair_limits
@@ -199,7 +202,7 @@ class Processor:
             )
             if not sides[-1].target_count:
                 raise LeftOutError(self._too_long("nothing to learn: no answer is left", whole))
-        return sides, len(cut[0][0]) * np.array_equal(cut[0][0], cut[1][0])
+        return sides, len(cut[0][0]) if np.array_equal(cut[0][0], cut[1][0]) else 0
 
     def _with_media(self, turns: list[Turn], media: list[MediaItem]) -> list[Turn]:
         blocks = [
@@ -212,7 +215,7 @@ class Processor:
         return expand_media(turns, blocks) if blocks else turns
 
     def _tokenise(self, turns: list[Turn]) -> _Tokenised:
-        """A run of equal media tokens passes the tokenizer as one token, and is repeated after."""
+        """Tokenise turns. A run of equal media tokens is encoded once, and then repeated."""
         sides = [[piece for piece in side if piece.text] for turn in turns for side in turn]
         pieces = [piece for side in sides for piece in side]
         ids, bounds = self.tokenizer.encode(pieces)

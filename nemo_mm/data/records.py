@@ -1,4 +1,4 @@
-"""From one file's records to samples, or to the reasons why they give none."""
+"""Turn one file's records into samples, or into the reasons why they give none."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -23,11 +23,11 @@ from nemo_mm.utils.code_identity import code_identity
 class Problem(NamedTuple):
     file: str
     index: int  # type: ignore[assignment]
-    """Of the record in its file, from 0."""
+    """The index of the record in its file, from 0."""
     line: int | None
     message: str
     left_out: bool = False
-    """The record is sound, but has nothing to train or is too long."""
+    """Whether the record is valid, but has nothing to train or is too long."""
 
     def __str__(self) -> str:
         line = f" (line {self.line})" if self.line else ""
@@ -41,7 +41,7 @@ class Usable(NamedTuple):
 
 @dataclass
 class ReadStats:
-    """What was seen on the way through some records."""
+    """Collects what was seen while reading some records."""
 
     repairs: Counter[str] = field(default_factory=Counter)
     formats: Counter[str] = field(default_factory=Counter)
@@ -67,7 +67,7 @@ class RecordReader:
             self._hook = plugins.find_function(name, "model.data.pre_tokenization_hook")
 
     def identity(self) -> dict[str, Any]:
-        """All that decides what comes out of `read`."""
+        """Return all that decides what comes out of `read`."""
         # The path and the folders count by their content; the suffix takes part in the format.
         settings = asdict(self.dataset) | {"path": Path(self.file.name).suffixes}
         for unused in ("name", "image_folder", "video_folder"):
@@ -85,21 +85,23 @@ class RecordReader:
     def records(self) -> Iterator[tuple[int, RawRecord]]:
         return enumerate(islice(self.file.records(), self.dataset.max_samples))
 
-    def read(self, index: int, row: RawRecord, stats: ReadStats) -> list[Usable | Problem]:
-        """One outcome per record, unless the hook makes several records of it, or none."""
+    def read(self, index: int, raw_record: RawRecord, stats: ReadStats) -> list[Usable | Problem]:
+        """Return a record's outcomes: one, unless the hook makes several records of it, or none."""
         try:
-            if row.error:
-                raise DataError(row.error)
-            records = self._apply_hook(row.value)
+            if raw_record.error:
+                raise DataError(raw_record.error)
+            records = self._apply_hook(raw_record.value)
         except DataError as error:
-            return [Problem(self.file.name, index, row.line, str(error))]
+            return [Problem(self.file.name, index, raw_record.line, str(error))]
         outcomes: list[Usable | Problem] = []
         for record in records:
             try:
                 outcomes += self._convert(record, stats)
             except DataError as error:
                 left_out = isinstance(error, LeftOutError)
-                outcomes.append(Problem(self.file.name, index, row.line, str(error), left_out))
+                outcomes.append(
+                    Problem(self.file.name, index, raw_record.line, str(error), left_out)
+                )
         return outcomes
 
     def _apply_hook(self, record: Any) -> list[Any]:
@@ -112,35 +114,32 @@ class RecordReader:
         return [] if result is None else result if isinstance(result, list) else [result]
 
     def _convert(self, record: Any, stats: ReadStats) -> list[Usable]:
-        row = (
+        columns = (
             {column_name(str(k)): v for k, v in record.items()} if isinstance(record, dict) else {}
         )
-        stats.columns.update(self.named_columns.keys() & row.keys())
+        stats.columns.update(self.named_columns.keys() & columns.keys())
         repairs: Counter[str] = Counter()
-        if row.keys() & rated_videos.COLUMNS and not self.dataset.formatting:
-            conversation = self._rated_videos(row, repairs)
+        if columns.keys() & rated_videos.COLUMNS and not self.dataset.formatting:
+            conversation = self._rated_videos(columns, repairs)
             format_name = "rated videos"
         else:
             conversation, format_name = to_conversation(record, self.dataset, repairs)
             if len(conversation.response) == 2:
-                conversation.ratings = _reference_scores(row)
+                conversation.ratings = _reference_scores(columns)
                 format_name = "preference"
         usable = []
         if "dropped a tie" not in repairs:
-            media = [
-                self.library.describe(*media_item, stats.watched)
-                for media_item in conversation.media()
-            ]
+            media = [self.library.describe(*item, stats.watched) for item in conversation.media()]
             usable = [Usable(conversation, self.processor.sample(conversation, media))]
         stats.repairs.update(repairs)
         stats.formats[format_name] += 1
         return usable
 
-    def _rated_videos(self, row: dict[str, Any], repairs: Counter[str]) -> Conversation:
+    def _rated_videos(self, columns: dict[str, Any], repairs: Counter[str]) -> Conversation:
         model = self.processor.settings
         if not self.processor.spec.scores:
             raise DataError("it compares two videos, which needs model.objective=reward")
-        conversation = rated_videos.convert(row, model.reward)
+        conversation = rated_videos.convert(columns, model.reward)
         labels = conversation.ratings[0]
         if count := labels.count(rated_videos.INVALID):
             repairs["ignored a label that is not A, B or same"] += count
@@ -149,9 +148,9 @@ class RecordReader:
         return conversation
 
 
-def _reference_scores(row: dict[str, Any]) -> list[float]:
-    """TRL stores them with the pair."""
-    scores = [row.get(f"ref_{side}_logps") for side in ("chosen", "rejected")]
+def _reference_scores(columns: dict[str, Any]) -> list[float]:
+    """Return the reference model's log-probabilities, which TRL stores with a pair."""
+    scores = [columns.get(f"ref_{side}_logps") for side in ("chosen", "rejected")]
     try:
         return [] if None in scores or "" in scores else [float(str(score)) for score in scores]
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""A tokenised sample: what the index stores and the collator reads."""
+"""Define the tokenised sample, which the index stores and the collator reads."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ IGNORE_INDEX = -100
 
 
 class MediaItem(NamedTuple):
-    """An image, a video or an audio clip, with the size in which its encoder takes it."""
+    """Describes an image, a video or an audio clip, at the size in which its encoder takes it."""
 
     kind: str
     source: Any
@@ -25,7 +25,7 @@ class MediaItem(NamedTuple):
 
 
 class PlaceholderSpan(NamedTuple):
-    """Positions whose embeddings are overwritten by the next features of a medium."""
+    """Marks the tokens whose embeddings are overwritten by the next features of a media item."""
 
     media_index: int
     start: int
@@ -36,7 +36,7 @@ class PlaceholderSpan(NamedTuple):
 class Sample:
     tokens: Ids
     labels: Ids
-    """In line with `tokens`: label i is predicted from the tokens before i."""
+    """The labels, aligned with `tokens`: label i is predicted from the tokens before i."""
     media: list[MediaItem] = field(default_factory=list)
     placeholders: list[PlaceholderSpan] = field(default_factory=list)
     answer_starts: tuple[int, ...] = ()
@@ -46,16 +46,16 @@ class Sample:
     """Numbers that came with a pair: labels and opinion scores, or the reference's scores."""
 
     def sequences(self) -> list[Ids]:
-        """The places in `tokens` of the one sequence, or of the chosen and the rejected one."""
-        places = np.arange(len(self.tokens))
+        """Return the token indices of the one sequence, or of the chosen and the rejected one."""
+        indices = np.arange(len(self.tokens))
         if not self.answer_starts:
-            return [places]
+            return [indices]
         prompt, rejected = self.answer_starts
-        return [places[:rejected], np.delete(places, slice(prompt, rejected))]
+        return [indices[:rejected], np.delete(indices, slice(prompt, rejected))]
 
     @property
     def length(self) -> int:
-        """Positions that the model computes. An answer's last token is a target only."""
+        """Count the positions that the model computes. An answer's last token is a target only."""
         return len(self.tokens) - max(len(self.answer_starts), 1)
 
     @property
@@ -64,4 +64,4 @@ class Sample:
 
     @property
     def frames(self) -> int:
-        return sum(media_item.frames for media_item in self.media)
+        return sum(item.frames for item in self.media)

@@ -1,4 +1,4 @@
-"""`nemo-mm data pack`: write the training data as NeVA's stored packs."""
+"""Write the training data as NeVA's stored packs, for `nemo-mm data pack`."""
 
 import logging
 from collections.abc import Iterator
@@ -57,21 +57,21 @@ def pack_dataset(
     prefix, sizes = folder / "packed_seq_dataset", list[tuple[int, int]]()
     workers = min(data.preprocessing_num_workers or usable_cpus(), len(bins) // 16)
     with Prefetcher(
-        partial(_load, corpus, tower), (items[found].tolist() for found in bins), workers
+        partial(_load, corpus, tower), (items[members].tolist() for members in bins), workers
     ) as loaded:
-        stored.write_packs(prefix, _sound_packs(loaded, corpus, data, sizes), processor)
+        stored.write_packs(prefix, _valid_packs(loaded, corpus, data, sizes), processor)
     return Packed(
         prefix, sum(size[0] for size in sizes), len(sizes), sum(size[1] for size in sizes)
     )
 
 
-def _sound_packs(
+def _valid_packs(
     loaded: Iterator[tuple[Pack, list[Problem]]],
     corpus: Corpus,
     data: DataConfig,
     sizes: list[tuple[int, int]],
 ) -> Iterator[Pack]:
-    """Notes the samples and tokens of each pack in `sizes`."""
+    """Yield the non-empty packs, and append each one's counts of samples and tokens to `sizes`."""
     problems = corpus.problems()
     with counting("Packing", "packs") as advance:
         for pack, broken in loaded:
@@ -95,7 +95,7 @@ def _load(corpus: Corpus, tower: VisionSpec, items: list[int]) -> tuple[Pack, li
         (sample,) = part.samples(local)
         if sample.answer_starts or any(media_item.kind != "image" for media_item in sample.media):
             cause = (
-                "stored packs have no place for pairs, videos or sounds; train from the file itself"
+                "stored packs have no place for pairs, videos or audio; train from the file itself"
             )
             raise DataError(str(corpus.problem(item, cause)))
         try:
@@ -115,7 +115,7 @@ def _load(corpus: Corpus, tower: VisionSpec, items: list[int]) -> tuple[Pack, li
 
 
 def shifted_labels(sample: Sample) -> NDArray[Any]:
-    """As NeVA has them: each is the next token, or -1."""
+    """Return the labels as NeVA has them: each is the next token, or -1."""
     return np.where(sample.labels[1:] == IGNORE_INDEX, -1, sample.labels[1:])
 
 

@@ -1,1 +1,1 @@
-"""Which samples a step takes, and how they become micro-batches."""
+"""Choose the samples of a step, and pack them into micro-batches."""

@@ -1,4 +1,4 @@
-"""One rank's micro-batches for a step, with their media decoded."""
+"""Load one rank's micro-batches for a step, and decode their media."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +19,7 @@ from nemo_mm.errors import DataError
 @dataclass(frozen=True)
 class StepBatch:
     items: Ids
-    """Of the whole step, on all ranks."""
+    """The corpus items of the whole step, on all ranks."""
     micro_batches: list[MicroBatch]
     broken: dict[int, str]
     """Items whose media this rank could not decode, and why. They must be given no weight."""
@@ -32,20 +32,22 @@ class BatchLoader:
     corpus: Corpus
     limits: BatchLimits
     rank: int = 0
-    """Among the data-parallel ranks."""
+    """The index of this rank among the data-parallel ranks."""
     decodes_media: bool = True
     alignment: int = ALIGNMENT
     share_prefixes: bool = False
     features: FeatureCache | None = None
     tp_rank: int = 0
     tp_size: int = 1
-    """Each decodes only the images and videos of which it encodes a frame."""
+    """A tensor-parallel rank decodes only the images and videos of which it encodes a frame."""
 
     def __call__(self, items: Ids) -> StepBatch:
         corpus, broken = self.corpus, dict[int, str]()
         plan = plan_step(corpus.lengths[items], corpus.frames[items], self.limits)
-        batches = [self._micro_batch(items[places].tolist(), broken) for places in plan[self.rank]]
-        first = sum(len(places) for of_rank in plan[: self.rank] for places in of_rank)
+        batches = [
+            self._micro_batch(items[indices].tolist(), broken) for indices in plan[self.rank]
+        ]
+        first = sum(len(indices) for of_rank in plan[: self.rank] for indices in of_rank)
         return StepBatch(items, batches, broken, first)
 
     def _micro_batch(self, items: list[int], broken: dict[int, str]) -> MicroBatch:
@@ -55,7 +57,8 @@ class BatchLoader:
         )
         share = share_frames(batch.media, self.tp_size)[self.tp_rank]
         needed = {frame.media_index for frame in share}
-        for at, owners in enumerate(batch.media_items if self.decodes_media else ()):
+        owners_to_decode = batch.media_items if self.decodes_media else []
+        for at, owners in enumerate(owners_to_decode):
             if at not in needed and batch.media[at].kind != "audio":
                 batch.pixels.append(np.empty(0))
                 continue
@@ -71,12 +74,12 @@ class BatchLoader:
         )
 
     def _load(self, batch: MicroBatch, at: int, library: MediaLibrary) -> NDArray[Any]:
-        media_item = batch.media[at]
-        name = self.features and media_item.kind != "audio" and library.fingerprint(media_item)
+        item = batch.media[at]
+        name = self.features and item.kind != "audio" and library.fingerprint(item)
         if name and self.features and (features := self.features.get(name)) is not None:
             batch.cached[at] = features
             return np.empty(0)
-        pixels = library.load(media_item)
+        pixels = library.load(item)
         if name:
             batch.cache_names[at] = name
         return pixels

@@ -13,10 +13,10 @@ StepPlan = list[list[list[int]]]
 class BatchLimits:
     ranks: int = 1
     tokens: int
-    """Most tokens per micro-batch."""
+    """The maximum number of tokens per micro-batch."""
     frames: int = 256
     samples: int | None = None
-    """With packing off: samples per micro-batch."""
+    """The number of samples per micro-batch, when packing is off."""
     count_multiple: int = 1
     """The number of micro-batches is a multiple of this."""
     attention_cost: float = 0.0
@@ -28,7 +28,7 @@ class BatchLimits:
 
 
 def plan_step(lengths: Ids, frames: Ids, limits: BatchLimits) -> StepPlan:
-    """Every rank gets equally many micro-batches; some may be empty."""
+    """Assign a step's samples to micro-batches. Every rank gets equally many; some may be empty."""
     sizes = list(zip(lengths.tolist(), frames.tolist(), strict=True))
     costs = [limits.cost(*size) for size in sizes]
     shares = _spread(list(range(len(sizes))), costs, limits.ranks)
@@ -44,7 +44,7 @@ def plan_step(lengths: Ids, frames: Ids, limits: BatchLimits) -> StepPlan:
 
 
 def _spread(items: list[int], costs: list[float], count: int) -> list[list[int]]:
-    """The costliest first, each to the group that has the least so far."""
+    """Split items into `count` groups: the costliest first, each to the least loaded group."""
     groups: list[list[int]] = [[] for _ in range(count)]
     loads = [(0.0, at) for at in range(count)]
     for item in sorted(items, key=lambda item: -costs[item]):

@@ -1,10 +1,10 @@
-"""The sizes from which a batch's arithmetic and memory follow."""
+"""Define the sizes that determine a batch's FLOPs and memory."""
 
 from typing import NamedTuple
 
 
 class BatchStats(NamedTuple):
-    """Sums over some samples, or their means."""
+    """Holds sizes summed over some samples, or their means."""
 
     tokens: float
     squared_lengths: float

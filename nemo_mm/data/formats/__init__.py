@@ -1,1 +1,1 @@
-"""Records of many layouts become conversations."""
+"""Convert records of many formats to conversations."""

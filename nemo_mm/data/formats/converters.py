@@ -1,4 +1,4 @@
-"""Strict converters from a record to the normal form. They repair nothing."""
+"""Convert records to the normal form. These converters are strict, and repair nothing."""
 
 import json
 from collections.abc import Callable
@@ -61,7 +61,7 @@ def text(record: Record, columns: Columns) -> Conversation:
 
 
 def fold_tools(messages: list[Any], columns: Columns) -> list[Any]:
-    """OpenAI's `tool_calls` become a function message, and a run of results one observation."""
+    """Turn OpenAI's `tool_calls` into function messages, and runs of results into observations."""
     role, content = columns.role_tag or "from", columns.content_tag or "value"
     observation = columns.observation_tag or "observation"
     folded: list[Any] = []

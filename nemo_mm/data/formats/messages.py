@@ -29,12 +29,12 @@ _IMG_TAG = re.compile(
 
 
 def as_text(value: Any) -> Any:
-    """An answer such as 4 is often stored as a number."""
+    """Convert a number to text, since an answer such as 4 is often stored as a number."""
     return str(value) if type(value) in (int, float) else value
 
 
 def read_turns(messages: Any, columns: Columns, media: dict[str, list[Any]]) -> list[RawMessage]:
-    """One spelling for keys and roles. Media named in content parts are added to `media`."""
+    """Normalise the messages' keys and roles, and add media named in content parts to `media`."""
     if not isinstance(messages, list):
         raise DataError(f"expected a list of messages, not {messages!r:.60}")
     return [_read_turn(message, columns, media) for message in messages]
@@ -59,7 +59,7 @@ def _read_turn(message: Any, columns: Columns, media: dict[str, list[Any]]) -> R
 
 
 def join_parts(parts: Iterable[str]) -> str:
-    """A line each. The chat templates that we export join them in the same way."""
+    """Join content parts, one per line, as the chat templates that we export do."""
     text = ""
     for part in parts:
         is_apart = not text or not part or text.endswith("\n") or part.startswith("\n")

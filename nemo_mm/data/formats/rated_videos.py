@@ -1,4 +1,4 @@
-"""A table's row that compares two videos made for one prompt."""
+"""Convert a table's row that compares two videos made for one prompt."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,10 @@ _RUBRICS = {
 
 
 def question(prompt: str, settings: RewardConfig) -> str:
-    """With the tokens, the prompt comes after the first two, which then cannot depend on it."""
+    """Return the question that a reward model is asked about a video.
+
+    With reward tokens, the prompt comes after the first two, which then cannot depend on it.
+    """
     aspects = " and ".join(_NAMES[name] for name in settings.eval_dim)
     rubrics = list(_RUBRICS.values())
     made_for = f"The video was made for this prompt: {prompt}"
@@ -42,7 +45,10 @@ def question(prompt: str, settings: RewardConfig) -> str:
 
 
 def ratings(row: Mapping[str, Any], dimensions: Sequence[str]) -> list[list[float]]:
-    """Labels, A's opinion scores and B's, each per dimension. The row's names are in lower case."""
+    """Return the labels, A's opinion scores and B's, each per dimension.
+
+    The row's column names are in lower case.
+    """
     columns = []
     for name in map(str.lower, dimensions):
         names = [f"mos_{side}_{name}" for side in "ab"]
@@ -64,7 +70,7 @@ def convert(row: Mapping[str, Any], settings: RewardConfig) -> Conversation:
 
 
 def _score(row: Mapping[str, Any], column: str) -> float:
-    """0 means absent."""
+    """Return the opinion score in a column, or 0 if it is absent."""
     try:
         score = float(str(row[column] or "").strip().replace(",", ".") or 0)
     except ValueError:

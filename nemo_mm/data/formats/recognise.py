@@ -53,14 +53,14 @@ _TIDY_PAIR = replace(_TIDY, ranking=True)
 
 
 def column_name(name: str) -> str:
-    """Letter case and outer white space do not tell columns apart."""
+    """Normalise a column's name: letter case and outer white space do not tell columns apart."""
     return name.strip().lower()
 
 
 def to_conversation(
     record: Any, dataset: DatasetConfig, repairs: Counter[str]
 ) -> tuple[Conversation, str]:
-    """The record's normal form, and the name of its format."""
+    """Return the record's normal form, and the name of its format."""
     if not isinstance(record, dict):
         raise DataError(f"a record must be an object with named fields, not {record!r:.60}")
     if dataset.formatting in converters.CONVERTERS.registered:
@@ -87,7 +87,7 @@ def _call_registered(record: Record, dataset: DatasetConfig) -> Conversation:
 
 
 def _pick_columns(record: Record, dataset: DatasetConfig) -> tuple[Record, dict[str, str]]:
-    """The values by their role, and the name that each had. Other columns are ignored."""
+    """Return the values by role, and the column name that each had. Other columns are ignored."""
     present = {column_name(str(name)): value for name, value in record.items()}
     values: Record = {}
     names: dict[str, str] = {}
@@ -119,7 +119,7 @@ def _tidy_value(value: Any, role: str, name: str) -> Any:
 
 
 def _parse_cell(cell: str) -> Any:
-    """A table keeps a list as JSON, or as Python prints it."""
+    """Parse a table's cell that holds a list, as JSON or as Python prints it."""
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(cell.strip())
@@ -150,13 +150,13 @@ def _convert(
 def _convert_alpaca(
     values: Record, names: dict[str, str], dataset: DatasetConfig, ranking: bool
 ) -> Conversation:
-    """Under the record's own names for its columns, which the errors then use."""
-    own: dict[str, Any] = {
+    """Convert an Alpaca record under its own column names, so that errors use those."""
+    column_names: dict[str, Any] = {
         role: names.get(role) or getattr(dataset, role) or usual[0]
         for role, usual in USUAL_NAMES.items()
     }
-    record = {own[role]: value for role, value in values.items()}
-    return converters.alpaca(record, Columns(**own, ranking=ranking))
+    record = {column_names[role]: value for role, value in values.items()}
+    return converters.alpaca(record, Columns(**column_names, ranking=ranking))
 
 
 def _format_of(values: Record, names: dict[str, str], ranking: bool) -> str:
@@ -233,7 +233,7 @@ def _read_pair(
 
 
 def extract_prompt(chosen: S, rejected: S) -> tuple[S, S, S]:
-    """The common start of two texts or lists, and the rest of each, which is not empty."""
+    """Return the shared prefix of two texts or lists, and the rest of each, which is not empty."""
     pairs = enumerate(zip(chosen, rejected, strict=False))
     shortest = min(len(chosen), len(rejected))
     cut = next((at for at, (left, right) in pairs if left != right), max(shortest - 1, 0))
@@ -250,7 +250,7 @@ def _split_text_pair(values: Record) -> Record:
 
 
 def _names_images_in_text(messages: Any, turns: list[RawMessage], dataset: DatasetConfig) -> bool:
-    """In other records, an `<img>` tag is just a question about HTML."""
+    """Return whether `<img>` tags name images. In other records, they are just HTML in the text."""
     if dataset.formatting:
         return dataset.formatting == "steerlm"
     speakers = {
@@ -262,18 +262,21 @@ def _names_images_in_text(messages: Any, turns: list[RawMessage], dataset: Datas
 
 
 def match_placeholders(conversation: Conversation, repairs: Counter[str]) -> None:
-    """Placeholders count in questions only. A single medium without one goes first."""
+    """Check that placeholders and media items agree in number.
+
+    Placeholders count in questions only. A single media item without one gets it at the start.
+    """
     messages = conversation.prompt or conversation.response
     given = Counter(kind for kind, _ in conversation.media())
     for kind, placeholder in PLACEHOLDERS.items():
         if not conversation.prompt and not given[kind]:
             continue  # a plain text may mention anything
-        found = sum(message.content.count(placeholder) for message in messages[::2])
-        if (found, given[kind]) == (0, 1):
+        num_placeholders = sum(message.content.count(placeholder) for message in messages[::2])
+        if (num_placeholders, given[kind]) == (0, 1):
             messages[0] = messages[0]._replace(content=f"{placeholder}\n{messages[0].content}")
             repairs[f"added a missing {placeholder}"] += 1
-        elif found != given[kind]:
+        elif num_placeholders != given[kind]:
             raise DataError(
-                f"the questions hold {found} {placeholder} placeholder(s), but the record has "
-                f"{given[kind]} {kind}(s)"
+                f"the questions hold {num_placeholders} {placeholder} placeholder(s), but the "
+                f"record has {given[kind]} {kind}(s)"
             )

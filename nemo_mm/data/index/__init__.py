@@ -1,1 +1,1 @@
-"""The on-disk index: every dataset is tokenised once, and then only mapped."""
+"""Keep an on-disk index, so that every dataset is tokenised once and then only memory-mapped."""

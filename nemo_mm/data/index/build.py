@@ -38,6 +38,7 @@ class _Chunk(NamedTuple):
 
 
 def modified(path: Path | str) -> int | None:
+    """Return a path's modification time in nanoseconds, or None if it cannot be read."""
     try:
         return Path(path).stat().st_mtime_ns
     except (OSError, ValueError):
@@ -73,31 +74,31 @@ def build_index(reader: RecordReader, folder: Path, data: DataConfig) -> StoredC
     return writer.finish()
 
 
-def _chunks(rows: Iterable[tuple[int, RawRecord]], size: int) -> Iterator[NumberedRecords]:
-    """Bounded in bytes too, since records may hold images."""
+def _chunks(records: Iterable[tuple[int, RawRecord]], size: int) -> Iterator[NumberedRecords]:
+    """Yield chunks of up to `size` records, bounded in bytes too, since records may hold images."""
     chunk: NumberedRecords = []
-    weight = 0
-    for index, row in rows:
-        chunk.append((index, row))
-        weight += row.size
-        if len(chunk) == size or weight > _CHUNK_BYTES:
+    num_bytes = 0
+    for index, record in records:
+        chunk.append((index, record))
+        num_bytes += record.size
+        if len(chunk) == size or num_bytes > _CHUNK_BYTES:
             yield chunk
-            chunk, weight = [], 0
+            chunk, num_bytes = [], 0
     if chunk:
         yield chunk
 
 
-def _tokenise(reader: RecordReader, rows: NumberedRecords) -> _Chunk:
+def _tokenise(reader: RecordReader, records: NumberedRecords) -> _Chunk:
     stats, columns, problems, encoded = ReadStats(), [], [], []
-    for index, row in rows:
-        for outcome in reader.read(index, row, stats):
+    for index, record in records:
+        for outcome in reader.read(index, record, stats):
             if isinstance(outcome, Problem):
                 problems.append(outcome[1:])  # the file may move; its content is in the key
                 continue
             sample = outcome.sample
             sizes = (sample.length, sample.target_count, sample.frames)
             columns.append(
-                (index, row.line or 0, *sizes, sample.was_cut, bool(sample.answer_starts))
+                (index, record.line or 0, *sizes, sample.was_cut, bool(sample.answer_starts))
             )
             encoded.append(codec.encode(sample))
     table = np.array(columns, np.int64).reshape(-1, len(SAMPLE_COLUMNS))
@@ -109,7 +110,7 @@ def _tokenise(reader: RecordReader, rows: NumberedRecords) -> _Chunk:
         arrays[f"{name}_end"] = np.cumsum([len(item[name]) for item in encoded], dtype=np.int64)
     arrays["problems"] = _json_lines(problems)
     arrays["watched"] = _json_lines([str(path), modified(path)] for path in stats.watched if path)
-    return _Chunk(len(rows), arrays, {name: getattr(stats, name) for name in _COUNTERS})
+    return _Chunk(len(records), arrays, {name: getattr(stats, name) for name in _COUNTERS})
 
 
 def _json_lines(items: Iterable[object]) -> NDArray[np.uint8]:
@@ -127,7 +128,7 @@ def _append(writer: ColumnWriter, chunk: _Chunk) -> None:
 
 
 def _check_named_columns(reader: RecordReader, metadata: dict[str, Any]) -> None:
-    """A misspelt name would otherwise read as a column that is always empty."""
+    """Raise if no record has a named column, as a misspelt name would read as always empty."""
     for name, role in reader.named_columns.items():
         if metadata["total"] and name not in metadata["columns"]:
             raise DataError(

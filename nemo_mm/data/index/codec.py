@@ -1,4 +1,4 @@
-"""How a sample is stored. Runs of equal ids, as of media and untrained labels, become counts."""
+"""Encode samples for storage. Runs of equal ids (media, untrained labels) become counts."""
 
 import base64
 import json
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, PlaceholderSpan, Sample
 
 STREAMS = ("tokens", "labels", "extras")
-"""The ragged columns. A sample has one stretch of each."""
+"""The ragged columns. A sample has one slice of each."""
 
 
 def pack_runs(ids: Ids) -> NDArray[np.int32]:
-    """Ids are shifted to be positive; -n stands for n more of the id before it."""
+    """Run-length encode ids. They are shifted to be positive; -n repeats the last id n times."""
     starts = np.flatnonzero(np.diff(ids, prepend=IGNORE_INDEX - 1))
     pairs = np.empty((len(starts), 2), np.int32)
     pairs[:, 0] = ids[starts] - IGNORE_INDEX + 1

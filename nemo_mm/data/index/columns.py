@@ -1,4 +1,4 @@
-"""A folder of arrays that is appended to, renamed when whole, and then memory-mapped."""
+"""Store arrays in a folder that is appended to, renamed when complete, and then memory-mapped."""
 
 import math
 import os
@@ -23,7 +23,7 @@ class StoredColumns(NamedTuple):
 
 
 def open_columns(folder: Path) -> StoredColumns | None:
-    """None unless every array is there, at its recorded size."""
+    """Memory-map a folder's columns. Return None unless all are there, at their recorded sizes."""
     try:
         manifest = read_json(folder / _MANIFEST)
         if manifest["format"] != FORMAT:
@@ -48,7 +48,10 @@ def _map(folder: Path, column: dict[str, Any]) -> NDArray[Any]:
 
 
 class ColumnWriter:
-    """The caller holds the folder's lock. After a crash, `notes` are those of the last `commit`."""
+    """Appends to the columns of a folder, whose lock the caller holds.
+
+    After a crash, `metadata` is that of the last `commit`.
+    """
 
     def __init__(self, folder: Path, resume: bool = False) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""One file's samples, mapped from the cache. One process builds; the others wait and read."""
+"""Map one file's samples from the cache. One process builds the index; the others wait for it."""
 
 import io
 import json
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 @cache
-def _own_code() -> str:
+def _code_fingerprint() -> str:
     """Hash the code that makes samples: this package, and the families' media processors."""
     folders = (Path(__file__).parents[2] / name for name in ("data", "models"))
     paths = sorted(path for folder in folders for path in folder.rglob("*.py"))
@@ -40,7 +40,9 @@ class FileIndex:
     @classmethod
     def open(cls, reader: RecordReader, data: DataConfig) -> "FileIndex":
         folder = (
-            cache_folder(data.cache_dir) / "index" / fingerprint([_own_code(), reader.identity()])
+            cache_folder(data.cache_dir)
+            / "index"
+            / fingerprint([_code_fingerprint(), reader.identity()])
         )
         not_before = time.time() if data.overwrite_cache else 0
 
@@ -81,7 +83,10 @@ class FileIndex:
         return map(json.loads, io.BytesIO(self.columns[name].tobytes()))
 
     def _media_are_unchanged(self, memo: Path) -> bool:
-        """Files come and go. A folder's time tells when to look, so a warm start looks at none."""
+        """Return whether the media files are still as they were when the index was built.
+
+        A folder's modification time tells when to look, so a warm start looks at no file.
+        """
         times = ((path, then, modified(path)) for path, then in self._json_lines("watched"))
         changed = {path: now for path, then, now in times if now != then}
         if not changed or (memo.exists() and read_json(memo) == changed):

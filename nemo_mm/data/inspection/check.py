@@ -24,7 +24,7 @@ _BARS = 10
 
 
 def check_data(model: ModelConfig, processor: Processor, limits: BatchLimits) -> dict[str, Any]:
-    """The report of `data check --json`."""
+    """Return the report of `data check --json`."""
     corpus = open_corpus(model.data, processor)
     broken = _find_broken(corpus, model.data.preprocessing_num_workers or usable_cpus())
     problems = corpus.problems() + [corpus.problem(item, why) for item, why in broken.items()]
@@ -48,7 +48,7 @@ def check_data(model: ModelConfig, processor: Processor, limits: BatchLimits) ->
 
 
 def _verdict(problems: list[Problem], usable: int, model: ModelConfig) -> str | None:
-    """Why training would stop, with the way out."""
+    """Return why training would stop, with the way out, or None if it would not."""
     try:
         count_skipped(problems, usable, model.data)
     except DataError as error:
@@ -70,14 +70,14 @@ def _find_broken(corpus: Corpus, workers: int) -> dict[int, str]:
         Prefetcher(partial(_decode, corpus), tasks, workers if tasks[1:] else 0) as work,
         counting("Decoding media", "samples") as advance,
     ):
-        for task, found in zip(tasks, work, strict=True):
-            broken |= found
+        for task, broken_in_task in zip(tasks, work, strict=True):
+            broken |= broken_in_task
             advance(len(task))
     return broken
 
 
 def _decode(corpus: Corpus, items: list[int]) -> dict[int, str]:
-    broken, sound = {}, set()
+    broken, intact = {}, set()
     for item in items:
         part, local = corpus.locate(item)
         try:
@@ -85,9 +85,9 @@ def _decode(corpus: Corpus, items: list[int]) -> dict[int, str]:
                 media_item for sample in part.samples(local) for media_item in sample.media
             ):
                 key = (part, media_item) if isinstance(media_item.source, str) else object()
-                if key not in sound:
+                if key not in intact:
                     part.library.load(media_item)
-                    sound.add(key)
+                    intact.add(key)
         except DataError as error:
             broken[item] = str(error)
     return broken

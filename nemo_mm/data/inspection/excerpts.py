@@ -1,4 +1,4 @@
-"""Samples in a form that a person can read."""
+"""Turn samples into a form that a person can read."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -17,26 +17,31 @@ class Span(NamedTuple):
 
 
 def spans(sample: Sample, tokenizer: Tokenizer) -> list[Span]:
-    """Read back from the tokens, so that it shows what the model gets, after any cut."""
+    """Split a sample into styled spans of text.
+
+    They are decoded from the tokens, so they show what the model gets, after any truncation.
+    """
     styles = np.where(sample.labels == IGNORE_INDEX, "plain", "trained").astype(object)
     for start, side in zip(sample.answer_starts, ("chosen", "rejected"), strict=False):
         styles[start:][sample.labels[start:] != IGNORE_INDEX] = side
     styles[0] = "plain"  # nothing predicts the first token
     for span in sample.placeholders:
         styles[span.start : span.start + span.length] = span.media_index
-    found, start = [], 0
+    styled_spans, start = [], 0
     for style, run in groupby(styles):
         stop = start + len(list(run))
         if isinstance(style, int):
-            found.append(Span(f"[{sample.media[style].kind}: {stop - start} tokens]", "media"))
+            styled_spans.append(
+                Span(f"[{sample.media[style].kind}: {stop - start} tokens]", "media")
+            )
         else:
-            found.append(Span(_continuation(sample.tokens, start, stop, tokenizer), style))
+            styled_spans.append(Span(_continuation(sample.tokens, start, stop, tokenizer), style))
         start = stop
-    return found
+    return styled_spans
 
 
 def _continuation(tokens: Ids, start: int, stop: int, tokenizer: Tokenizer) -> str:
-    """Some decoders strip the space that opens a text, so a token is put in front."""
+    """Decode `tokens[start:stop]` after an anchor token, as some decoders strip a leading space."""
     anchor = [tokenizer.eos_id] if start else []
     return tokenizer.decode([*anchor, *tokens[start:stop].tolist()]).removeprefix(
         tokenizer.decode(anchor)

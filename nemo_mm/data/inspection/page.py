@@ -1,4 +1,4 @@
-"""One self-contained HTML page of samples. It has no scripts, and loads nothing."""
+"""Render samples as one self-contained HTML page, which has no scripts and loads nothing."""
 
 import base64
 import io

@@ -1,4 +1,4 @@
-"""Usable records, as the model will see them. They are read from the files, not from the index."""
+"""Show usable records as the model will see them, read from the files and not from the index."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Shown:
     conversation: Conversation
     sample: Sample
     frames: list[list[Image.Image]]
-    """Of each medium."""
+    """The decoded frames of each media item."""
     processor: Processor
 
     @property
@@ -51,14 +51,17 @@ class Shown:
             "file": self.file,
             "text": text_of(turns),
             "trained_text": self._trained_text(turns),
-            **{f"{kind}s": found for kind, found in names.items()},
+            **{f"{kind}s": labels for kind, labels in names.items()},
             "tokens": len(self.sample.tokens),
             **({"chosen": answers[0], "rejected": answers[1]} if len(answers) == 2 else {}),
             **({"ratings": self.sample.ratings} if self.sample.ratings else {}),
         }
 
     def _trained_text(self, turns: list[Turn]) -> list[str]:
-        """In the spelling of `text`, unless the trained tokens are not simply the answers."""
+        """Return the trained texts.
+
+        They are spelt as in `text`, unless the trained tokens are not simply the answers.
+        """
         rules = self.processor.supervision
         if self.conversation.compares_videos:
             return []
@@ -89,23 +92,21 @@ def read_for_showing(
     readers = [
         reader for entry in entries for reader in open_readers(entry, split, data, processor)
     ]
-    found_any = False
+    has_records = False
     for reader in readers:
-        for index, row in islice(reader.records(), max(start, 0), None):
-            found_any = True
-            for outcome in reader.read(index, row, ReadStats()):
+        for index, record in islice(reader.records(), max(start, 0), None):
+            has_records = True
+            for outcome in reader.read(index, record, ReadStats()):
                 if isinstance(outcome, Problem):
                     yield outcome
                     continue
                 try:
-                    frames = [
-                        reader.library.frames(media_item) for media_item in outcome.sample.media
-                    ]
+                    frames = [reader.library.frames(item) for item in outcome.sample.media]
                 except DataError as error:
-                    yield Problem(reader.file.name, index, row.line, str(error))
+                    yield Problem(reader.file.name, index, record.line, str(error))
                 else:
                     yield Shown(reader.file.name, index, *outcome, frames, processor)
-    if not found_any:
+    if not has_records:
         names = ", ".join(reader.file.name for reader in readers)
         cause = f" from index {start} on. Lower --start" if start > 0 else ". Check the file"
         raise DataError(f"There are no records in {names}{cause}.")

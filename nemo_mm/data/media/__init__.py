@@ -1,1 +1,1 @@
-"""Images, videos and sounds: where they lie, and how they become arrays."""
+"""Find images, videos and audio clips, and decode them into arrays."""

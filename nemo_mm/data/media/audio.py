@@ -1,4 +1,4 @@
-"""Decode sound to mono samples at one rate."""
+"""Decode audio to mono samples at one rate."""
 
 from typing import BinaryIO
 
@@ -27,7 +27,7 @@ def decode(file: BinaryIO, name: str, sampling_rate: int) -> NDArray[np.float32]
             parts += resampler.resample(frame)
         parts += resampler.resample(None)
     if not parts:
-        raise DataError(f"{name} holds no sound")
+        raise DataError(f"{name} holds no audio")
     # The mean of the channels: FFmpeg's own mix is louder, and leaves the range -1 to 1.
     return np.concatenate([part.to_ndarray().mean(axis=0) for part in parts])
 

@@ -1,4 +1,4 @@
-"""Open video and sound files with PyAV, and tell a cut-off download from a short clip."""
+"""Open video and audio files with PyAV, and tell a cut-off download from a short clip."""
 
 import os
 import time
@@ -47,7 +47,7 @@ def opened(file: BinaryIO, name: str) -> Iterator[Any]:
 
 
 def check_whole(file: BinaryIO, name: str) -> None:
-    """FFmpeg plays as much of a cut-off file as there is, without a word."""
+    """Raise if a file is empty or truncated. FFmpeg would silently play as much as there is."""
     size = file.seek(0, os.SEEK_END)
     if not size:
         raise DataError(f"{name} is empty (0 bytes)")

@@ -1,4 +1,4 @@
-"""The optional decord reader. It runs in a process of its own, since some files hang it."""
+"""Read videos with the optional decord, in a process of its own, since some files hang it."""
 
 import importlib.util
 import multiprocessing

@@ -1,6 +1,6 @@
-"""A frozen tower's output on disk, a file per medium.
+"""Cache a frozen tower's output on disk, in one file per media item.
 
-Nothing is evicted: with each medium needed once per epoch, whatever is kept is as good as any.
+Nothing is evicted: with each media item needed once per epoch, whatever is kept is as good as any.
 """
 
 import logging
@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 class FeatureCache:
     def __init__(self, cache: Path, tower: str, limit_bytes: float, writers: int) -> None:
-        """`tower` identifies its weights, shape and precision. The limit holds for all towers."""
+        """Open the cache of one tower.
+
+        `tower` identifies its weights, shape and precision. The limit holds for all towers.
+        """
         self._root = cache / "features"
         self._limit = limit_bytes
         self._writers = writers

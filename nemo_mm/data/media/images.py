@@ -27,7 +27,7 @@ def decode(file: BinaryIO, name: str) -> Image.Image:
 
 
 def upright_size(file: BinaryIO, name: str) -> tuple[int, int]:
-    """Width and height, from the header."""
+    """Return the width and height of the upright image, from its header."""
     with _opened(file, name) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         # Pillow's TIFF reader has applied the orientation to the size already.
@@ -92,7 +92,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _scale_deep_grey(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
+    """Scale deep greyscale to 8 bits. Pillow clips at 255, which turns a 16-bit scan white."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
     peak = float(values.max())
     ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)

@@ -1,4 +1,4 @@
-"""One dataset's media: described when indexing, and decoded when training."""
+"""Describe one dataset's media when indexing, and decode them when training."""
 
 import base64
 from dataclasses import asdict, replace
@@ -30,7 +30,7 @@ class MediaLibrary:
         home: Path,
         reward_sampler: str | None = None,
     ) -> None:
-        """Media lie in `home` unless `folders` says otherwise."""
+        """Open the media stores. Media lie in `home` unless `folders` says otherwise."""
         self._media = media
         default = open_media(folders.image_folder or home, data.cache_dir)
         self.stores: dict[str, MediaStore] = {"image": default}
@@ -49,16 +49,17 @@ class MediaLibrary:
             self._decode_video = decord_reader.decode
 
     def identity(self) -> dict[str, Any]:
-        """All that decides how many features a medium gives."""
+        """Return all that decides how many features a media item gives."""
         return {
             "stores": [store.identity() for store in self.stores.values()],
             "sampling": asdict(self.sampling),
         }
 
     def describe(self, kind: str, reference: Any, watched: set[Path | None]) -> MediaItem:
-        """Check that a medium exists. It is opened only if its count of features depends on it.
+        """Check that a media item exists, and return it as the encoder takes it.
 
-        Adds to `watched` the paths whose change would outdate the answer.
+        It is opened only if its number of features depends on its content. The paths whose change
+        would outdate the answer are added to `watched`.
         """
         if kind not in self._media.kinds:
             raise DataError(f"the record has {kind} input, but the model has no encoder for it")
@@ -102,7 +103,7 @@ class MediaLibrary:
         }
 
     def seconds(self, item: MediaItem) -> float:
-        """Of a video."""
+        """Return the duration of a video in seconds."""
         if isinstance(item.source, list):
             return len(item.source) / self.sampling.fps
         with self.stores["video"].open(item.source) as file:
@@ -121,6 +122,7 @@ class MediaLibrary:
         return self._media.preprocess(item, self.frames(item))
 
     def frames(self, item: MediaItem) -> list[Image.Image]:
+        """Decode an item's frames. An audio clip has none, and is only checked by decoding it."""
         store = self.stores[item.kind]
         if item.kind == "audio":
             self.load(item)
@@ -143,9 +145,9 @@ class MediaLibrary:
         if isinstance(source, bytes):
             return source
         store = self.stores[kind]
-        found = store.find(source)
-        watched.add(store.watched(found or source, content=opens))
-        return found or store.require(source)
+        stored_name = store.find(source)
+        watched.add(store.watched(stored_name or source, content=opens))
+        return stored_name or store.require(source)
 
     def _count_frames(self, source: Any) -> int:
         if count := self.sampling.fixed_count:

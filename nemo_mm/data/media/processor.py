@@ -1,4 +1,4 @@
-"""What the data code needs to know about a model's media. Each family gives an implementation."""
+"""Define what the data code needs to know about a model's media. Each family implements it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from nemo_mm.data.text.render import Piece
 
 
 class MediaLayout(NamedTuple):
-    """The tokens that stand in the place of one placeholder, such as `<image>`."""
+    """Holds the tokens that stand in the place of one placeholder, such as `<image>`."""
 
     pieces: list[Piece]
 
@@ -25,7 +25,7 @@ class MediaProcessor:
     """Lays out media as tokens, and prepares them for the encoder. This base class takes none."""
 
     kinds: Sequence[str] = ()
-    """Those of `image`, `video` and `audio` that the model has an encoder for."""
+    """The kinds of media that the model has an encoder for, among `image`, `video` and `audio`."""
     special_tokens: Sequence[str] = ()
     """The tokens that layouts are made of. Typed inside a message, they stay text."""
     num_time_tokens = 0
@@ -43,7 +43,7 @@ class MediaProcessor:
         raise NotImplementedError
 
     def preprocess(self, item: MediaItem, decoded: Any) -> NDArray[Any]:
-        """Turn PIL frames into bytes [frames, height, width, 3], or audio into [windows, samples]."""
+        """Turn PIL frames into bytes [frames, height, width, 3], or audio to [windows, samples]."""
         raise NotImplementedError
 
     def blank(self, item: MediaItem) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Media by name, from a folder, a tar or tar shards."""
+"""Open media files by name, from a folder, a tar or tar shards."""
 
 import glob
 import hashlib
@@ -25,29 +25,29 @@ Location = str | os.PathLike[str]
 
 
 class MediaStore(ABC):
-    """Safe to share between forked processes: no file stays open."""
+    """Finds and decodes media files. No file stays open, so forked processes can share a store."""
 
     @abstractmethod
     def find(self, name: str) -> str | None:
-        """The name under which a file exists, if it does."""
+        """Return the name under which a file exists, or None if it does not."""
 
     @abstractmethod
     def identity(self) -> list[str]:
-        """Part of the key of an index."""
+        """Return what identifies this store in the key of an index."""
 
     @abstractmethod
     def watched(self, name: str, content: bool) -> Path | None:
-        """The path whose time changes if this file comes or goes, or if its `content` changes."""
+        """Return the path whose mtime changes if the file comes, goes or changes its `content`."""
 
     @abstractmethod
     def _open(self, name: str) -> BinaryIO: ...
 
     @abstractmethod
     def _holder(self, name: str) -> Path:
-        """The file that has its content."""
+        """Return the file on disk that holds the content of `name`."""
 
     def stamp(self, source: str | bytes) -> list[Any]:
-        """Changes with the content, but not when the files are copied with their times."""
+        """Return a stamp that changes with the content, but not in a copy that keeps file times."""
         if isinstance(source, bytes):
             return [hashlib.sha256(source).hexdigest()]
         try:
@@ -57,9 +57,9 @@ class MediaStore(ABC):
         return [source, status.st_size, status.st_mtime_ns]
 
     def require(self, name: str) -> str:
-        if (found := self.find(name)) is None:
+        if (stored_name := self.find(name)) is None:
             raise DataError(f"{name} is not found in {self}")
-        return found
+        return stored_name
 
     def open(self, source: str | bytes) -> BinaryIO:
         if isinstance(source, bytes):
@@ -70,23 +70,23 @@ class MediaStore(ABC):
             raise DataError(f"{source} cannot be read: {error.strerror}") from error
 
     def image(self, name: str | bytes) -> Image.Image:
-        """Upright, 8-bit RGB."""
+        """Decode an image to upright, 8-bit RGB."""
         with self.open(name) as file:
             return images.decode(file, label(name))
 
     def video(self, name: str | bytes, num_frames: int) -> list[Image.Image]:
-        """Upright frames, spread evenly over the clip; -1 takes all."""
+        """Decode `num_frames` upright frames, spread evenly over the clip; -1 takes all."""
         with self.open(name) as file:
             return video.decode(file, label(name), video.FrameSampling(num_frames=num_frames))
 
     def audio(self, name: str | bytes, sampling_rate: int = 16000) -> NDArray[np.float32]:
-        """Mono samples from -1 to 1."""
+        """Decode an audio clip to mono samples from -1 to 1."""
         with self.open(name) as file:
             return audio.decode(file, label(name), sampling_rate)
 
 
 def label(source: Any) -> str:
-    """What to call a medium in a message."""
+    """Return what to call a media item in a message."""
     return source if isinstance(source, str) else "(embedded)"
 
 
@@ -158,7 +158,7 @@ class TarStore(MediaStore):
 
 
 class _Section(io.RawIOBase):
-    """A stretch of a file, as a file. A long video is never read whole."""
+    """Presents a byte range of a file as a file, so that a long video is never read whole."""
 
     def __init__(self, path: Path, offset: int, size: int) -> None:
         self._offset, self._size, self._position = offset, size, 0

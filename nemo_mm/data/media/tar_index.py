@@ -30,14 +30,14 @@ _SIDE_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 def member_key(name: str) -> bytes:
-    """Names that reach the same file of an unpacked archive have the same key."""
+    """Hash a member's name. Names that reach the same file once unpacked have the same key."""
     path = posixpath.normpath(unicodedata.normalize("NFC", name.replace("\\", "/"))).lstrip("/")
     digest = hashlib.blake2b(path.encode(errors="surrogatepass"), digest_size=15).digest()
     return digest + b"."  # NumPy would drop trailing zero bytes
 
 
 def index_archives(archives: list[Path], cache: Path) -> tuple[list[Path], NDArray[Any]]:
-    """The files to read members from, and the table of members."""
+    """Return the files to read members from, and the table of members."""
     folder = cache / "archives"
     table = folder / f"{fingerprint([_FORMAT, *map(file_stamp, archives)])}.npy"
     with locked(table.with_suffix(".lock")):
@@ -55,7 +55,7 @@ def index_archives(archives: list[Path], cache: Path) -> tuple[list[Path], NDArr
 
 
 def _decompressed(archive: Path, folder: Path) -> Path:
-    """A compressed stream allows no seeking, so it is unpacked into the cache once."""
+    """Return a seekable tar. A compressed one is not, so it is unpacked into the cache once."""
     with archive.open("rb") as file:
         head = file.read(8)
     opener = next((opener for mark, opener in _COMPRESSIONS.items() if head.startswith(mark)), None)
@@ -72,7 +72,7 @@ def _decompressed(archive: Path, folder: Path) -> Path:
 
 
 def _scan(file: Path, archive: Path) -> dict[bytes, tuple[int, int]]:
-    """Offset and size of each member. As when unpacking, the last of one name counts."""
+    """Return each member's offset and size. As when unpacking, the last of one name counts."""
     places, links = {}, {}
     try:
         with tarfile.open(file, "r:") as tar:

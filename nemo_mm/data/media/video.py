@@ -15,7 +15,7 @@ from nemo_mm.errors import DataError
 MAX_SECONDS = 12 * 3600
 MAX_FRAMES = 3_000_000
 _RUNS, _RUN_FRAMES, _RUN_FPS = 4, 6, 8
-_ATTACHED_PICTURE = 0x400  # the disposition of a sound file's cover
+_ATTACHED_PICTURE = 0x400  # the disposition of an audio file's cover image
 _T = Image.Transpose
 # Signs of the display matrix's upper left corner -> what makes the frame upright.
 _TURNS = {
@@ -32,7 +32,7 @@ _TURNS = {
 @dataclass(frozen=True, kw_only=True)
 class FrameSampling:
     num_frames: int | None = None
-    """-1 takes all, and None goes by `fps`."""
+    """The number of frames to take: -1 takes all, and None goes by `fps`."""
     fps: float = 2.0
     most_frames: int = 128
     single_frame: str | None = None
@@ -40,7 +40,7 @@ class FrameSampling:
 
     @property
     def fixed_count(self) -> int | None:
-        """The number of frames, if it is the same for every clip."""
+        """Return the number of frames, if it is the same for every clip."""
         if self.single_frame:
             return 1
         if self.reward_sampler == "multi_pts":
@@ -48,6 +48,7 @@ class FrameSampling:
         return self.num_frames if self.num_frames != -1 else None
 
     def indices(self, total: int, seconds: float) -> list[int]:
+        """Return which frames to take from a clip of `total` frames that lasts `seconds`."""
         if self.single_frame:
             return [{"first": 0, "middle": total // 2, "last": total - 1}[self.single_frame]]
         if self.reward_sampler == "multi_pts":
@@ -74,14 +75,14 @@ def _runs(total: int, seconds: float) -> list[int]:
 
 class Timeline(NamedTuple):
     stamps: list[int]
-    """Of the frames that are shown, in order; empty if the container does not say."""
+    """The timestamps of the frames shown, in order; empty if the container does not say."""
     key_stamps: list[int]
     total: int
     seconds: float
 
 
 def probe(file: BinaryIO, name: str) -> Timeline:
-    """Read the packets, without decoding them."""
+    """Return a video's timeline, by reading its packets without decoding them."""
     deadline, stamps, keys, total, ticks = Deadline(name), [], [], 0, 0
     with opened(file, name) as container:
         stream = _video_stream(container, name)
@@ -105,16 +106,16 @@ def probe(file: BinaryIO, name: str) -> Timeline:
 def decode(file: BinaryIO, name: str, sampling: FrameSampling) -> list[Image.Image]:
     timeline = probe(file, name)
     indices = sampling.indices(timeline.total, timeline.seconds)
-    found = _by_stamp(file, name, timeline, indices) if timeline.stamps else {}
-    if len(found) < len(set(indices)):  # packets and frames do not pair up: count real frames
+    decoded = _by_stamp(file, name, timeline, indices) if timeline.stamps else {}
+    if len(decoded) < len(set(indices)):  # packets and frames do not pair up: count real frames
         total = sum(1 for _ in _all_frames(file, name))
         if not total:
             raise DataError(f"{name} is damaged: none of its frames can be decoded")
         indices = replace(sampling, num_frames=len(indices)).indices(total, timeline.seconds)
         wanted, frames = set(indices), enumerate(_all_frames(file, name))
-        found = {at: _upright(*frame) for at, frame in frames if at in wanted}
-    size = found[indices[0]].size  # a recorded call may change its size midway
-    return [found[at] if found[at].size == size else found[at].resize(size) for at in indices]
+        decoded = {at: _upright(*frame) for at, frame in frames if at in wanted}
+    size = decoded[indices[0]].size  # a recorded call may change its size midway
+    return [decoded[at] if decoded[at].size == size else decoded[at].resize(size) for at in indices]
 
 
 def _video_stream(container: Any, name: str) -> Any:
@@ -143,8 +144,8 @@ def _all_frames(file: BinaryIO, name: str) -> Iterator[tuple[Any, Any]]:
 def _by_stamp(
     file: BinaryIO, name: str, timeline: Timeline, indices: list[int]
 ) -> dict[int, Image.Image]:
-    """Decode only from the key frame before each wanted frame."""
-    deadline, found, reached = Deadline(name), {}, timeline.stamps[0]
+    """Decode the wanted frames, each starting from the key frame before it."""
+    deadline, decoded, reached = Deadline(name), {}, timeline.stamps[0]
     with opened(file, name) as container:
         stream = _video_stream(container, name)
         frames = container.decode(stream)
@@ -159,8 +160,8 @@ def _by_stamp(
             )
             if frame is None or frame.pts != stamp:
                 break
-            found[index], reached = _upright(frame, stream), stamp
-    return found
+            decoded[index], reached = _upright(frame, stream), stamp
+    return decoded
 
 
 def _upright(frame: Any, stream: Any) -> Image.Image:

@@ -1,1 +1,1 @@
-"""Samples packed ahead of training, in the forms that NeVA and LLaMA-Factory use."""
+"""Pack samples ahead of training, in the forms that NeVA and LLaMA-Factory use."""

@@ -1,4 +1,4 @@
-"""Bin packing. Each function takes lengths and gives bins of their positions; none is empty."""
+"""Pack samples into bins. Each function takes lengths and returns non-empty bins of indices."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -12,7 +12,7 @@ _SHUFFLED_RUN = 20_000
 
 
 def first_fit(lengths: Sequence[int], capacity: int, order: Sequence[int]) -> Bins:
-    """Each sample goes into the earliest bin with room, found in a tree of the bins' room."""
+    """Put each sample into the earliest bin with room, found in a tree of the bins' room."""
     _check(lengths, capacity, order)
     leaves = 1 << len(order).bit_length()
     room, bins = [capacity] * (2 * leaves), list[list[int]]()
@@ -66,7 +66,10 @@ def _check(lengths: Sequence[int], capacity: int, order: Sequence[int]) -> None:
 
 
 def pack(algorithm: str, lengths: Sequence[int], capacity: int, seed: int, group: int) -> Bins:
-    """`group` is the number of neighbouring samples that the knapsack looks at together."""
+    """Pack samples with the named algorithm.
+
+    `group` is the number of neighbouring samples that the knapsack looks at together.
+    """
     in_order = range(len(lengths))
     shuffled = permutation(len(lengths), seed, stream=0).tolist()
     longest_first = sorted(in_order, key=lambda item: -lengths[item])
@@ -79,5 +82,7 @@ def pack(algorithm: str, lengths: Sequence[int], capacity: int, seed: int, group
     fill, order, run = choices[algorithm]
     starts = range(0, len(order), max(run, 1))
     return [
-        found for start in starts for found in fill(lengths, capacity, order[start : start + run])
+        members
+        for start in starts
+        for members in fill(lengths, capacity, order[start : start + run])
     ]

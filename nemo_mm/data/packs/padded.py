@@ -1,4 +1,7 @@
-"""The padded batches of NeVA and LLaMA-Factory, for code that expects them. We train on neither."""
+"""Build NeVA's and LLaMA-Factory's padded batches, for code that expects them.
+
+We train on neither.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -19,7 +22,7 @@ _NEVA_ALIGNMENT = 64
 def neva_collate(
     instances: Sequence[Mapping[str, Any]], eod_mask_loss: bool = False, eos_id: int | None = None
 ) -> dict[str, "Tensor"]:
-    """NeVA's collator.
+    """Collate instances into a padded batch, as NeVA does.
 
     An instance has `tokens`, shifted `labels`, `media`, and if packed `cu_seqlens`.
     `media` is [images, 3, height, width] or [videos, frames, 3, height, width].
@@ -44,15 +47,16 @@ def neva_collate(
     return {name: torch.from_numpy(array) for name, array in batch.items()}
 
 
-def _plain_layout(rows: int, length: int) -> dict[str, Any]:
+def _plain_layout(batch_size: int, length: int) -> dict[str, Any]:
     hidden = np.triu(np.ones((1, 1, length, length), bool), 1)
-    return {"position_ids": np.tile(np.arange(length), (rows, 1)), "attention_mask": hidden}
+    return {"position_ids": np.tile(np.arange(length), (batch_size, 1)), "attention_mask": hidden}
 
 
 def _packed_layout(instances: Sequence[Mapping[str, Any]], length: int) -> dict[str, Any]:
     bounds = [np.union1d(item["cu_seqlens"], [length]).astype(np.int32) for item in instances]
     positions = [
-        np.concatenate([np.arange(stop - start) for start, stop in pairwise(row)]) for row in bounds
+        np.concatenate([np.arange(stop - start) for start, stop in pairwise(cu_seqlens)])
+        for cu_seqlens in bounds
     ]
     return {
         "position_ids": np.array(positions, np.int64),
@@ -64,7 +68,10 @@ def _packed_layout(instances: Sequence[Mapping[str, Any]], length: int) -> dict[
 def knapsack_rows(
     samples: Sequence[Mapping[str, Any]], cutoff_len: int, pad_id: int, neat_packing: bool = True
 ) -> dict[str, Any]:
-    """LLaMA-Factory's rows of `cutoff_len + 1`, from samples with `input_ids` and `labels`."""
+    """Pack samples into LLaMA-Factory's packed sequences of `cutoff_len + 1` tokens.
+
+    Each sample has `input_ids` and `labels`.
+    """
     lengths = [len(sample["input_ids"]) for sample in samples]
     bins = greedy_knapsack(lengths, cutoff_len, range(len(samples)))
     columns = {  # each with its padding; a sample's first token is no target of the one before
@@ -78,7 +85,7 @@ def knapsack_rows(
     }
     return {
         name: _stack(
-            [np.concatenate([of(at, n) for n, at in enumerate(row, 1)]) for row in bins],
+            [np.concatenate([of(at, n) for n, at in enumerate(members, 1)]) for members in bins],
             fill,
             cutoff_len + 1,
         )

@@ -1,4 +1,7 @@
-"""NeVA's packed IndexedDataset. A document is a pack: bounds, tokens, labels and pixels."""
+"""Read and write NeVA's packed IndexedDataset.
+
+A document is a pack: bounds, tokens, labels and pixels.
+"""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -65,14 +68,16 @@ class StoredPacks:
         except DataError as error:
             raise DataError(f"{self.name}, pack {item}: {error}. {_SAME_SETTINGS}") from error
         for sample in samples:
-            own = [images.pop(0) for _ in range(max(len(sample.placeholders), 1))][
+            sample_images = [images.pop(0) for _ in range(max(len(sample.placeholders), 1))][
                 : len(sample.placeholders)
             ]
-            sample.media = [MediaItem("image", image, 1, self._side, self._side) for image in own]
+            sample.media = [
+                MediaItem("image", image, 1, self._side, self._side) for image in sample_images
+            ]
         return samples
 
     def _sample(self, stored_tokens: NDArray[Any], stored_labels: NDArray[Any]) -> Sample:
-        """Undo the shift. The last token is no input, so only its label matters."""
+        """Undo the label shift. The last token is no input, so only its label matters."""
         tokens = np.append(stored_tokens, stored_labels[-1]).clip(0).astype(np.int64)
         labels = np.append(-1, stored_labels).astype(np.int64)
         labels[labels < 0] = IGNORE_INDEX
@@ -81,21 +86,23 @@ class StoredPacks:
             len(processor.tokenizer), processor.spec.decoder.vocab_size
         ):
             raise DataError(f"it holds the id {tokens.max()}, which the tokenizer lacks")
-        return Sample(tokens, labels, placeholders=self._slots(tokens[:-1]))
+        return Sample(tokens, labels, placeholders=self._placeholder_spans(tokens[:-1]))
 
-    def _slots(self, tokens: Ids) -> list[PlaceholderSpan]:
-        """The format records no places, so here alone media are found by their tokens."""
+    def _placeholder_spans(self, tokens: Ids) -> list[PlaceholderSpan]:
+        """Find the placeholder spans by their tokens, as this format alone records no positions."""
         marks, find = self._processor.spec.marks, self._processor.tokenizer.token_id
         starts, ends = (np.flatnonzero(tokens == find(m)) for m in (marks.start[0], marks.end[0]))
         image = MediaItem("image", None, 1, self._side, self._side)
         features = self._processor.media.layout(image).num_features
-        expected = features + 2 * marks.keeps_ends
+        expected = features + 2 if marks.keeps_ends else features
         if len(ends) == len(starts) - 1 and len(tokens) - starts[-1] == expected - 1:
             ends = np.append(ends, len(tokens))  # the shift took the end of a closing image
         if len(starts) != len(ends) or any(ends - starts + 1 != expected):
-            found = (ends - starts[: len(ends)] + 1).tolist() if len(starts) >= len(ends) else "?"
+            block_lengths = (
+                (ends - starts[: len(ends)] + 1).tolist() if len(starts) >= len(ends) else "?"
+            )
             raise DataError(
-                f"its media blocks have {found} tokens, but this model needs {expected}"
+                f"its media blocks have {block_lengths} tokens, but this model needs {expected}"
             )
         return [
             PlaceholderSpan(at, int(start) + marks.keeps_ends, features)
@@ -152,7 +159,7 @@ def _open(prefix: str) -> Any:
 
 
 def write_packs(prefix: Path, packs: Iterable[list[NDArray[Any]]], processor: Processor) -> None:
-    """The index is renamed last, and the reader checks the data's size against it."""
+    """Write packs. The index is renamed last, and the reader checks the data's size against it."""
     import torch
 
     with atomic_path(Path(f"{prefix}.idx")) as index, atomic_path(Path(f"{prefix}.bin")) as data:
@@ -179,7 +186,7 @@ def _indexed_dataset() -> Any:
 
 
 def _settings(processor: Processor) -> dict[str, Any]:
-    """NeVA's files record none of this, so a mismatch would train in silence."""
+    """Return the settings to store: NeVA's files hold none, so a mismatch would train silently."""
     tower = processor.spec.tower
     vocabulary = processor.tokenizer.pretrained.get_vocab()
     assert tower is not None
@@ -191,7 +198,7 @@ def _settings(processor: Processor) -> dict[str, Any]:
 
 
 def _check_settings(path: Path, processor: Processor) -> None:
-    """Packs that NeVA wrote have no such file."""
+    """Raise if the packs were written with other settings. NeVA's own have no settings file."""
     if not path.exists():
         return
     try:

@@ -1,1 +1,1 @@
-"""One file per kind of data source. `find.py` asks each whether a path is its own."""
+"""Read records, with one file per kind of data source. `find.py` picks the source for a path."""

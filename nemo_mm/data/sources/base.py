@@ -1,4 +1,4 @@
-"""The interface of a data source, which turns a dataset's path into shards of records."""
+"""Define the interface of a data source, which turns a dataset's path into shards of records."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,18 +12,18 @@ from nemo_mm.utils.registry import Registry, check_subclass, subclasses_in
 
 
 class RawRecord(NamedTuple):
-    """A record as read, or the reason why it cannot be."""
+    """Holds a record as read, or the reason why it cannot be read."""
 
     line: int | None
     value: Any = None
     error: str | None = None
     size: int = 0
-    """Roughly its bytes."""
+    """The record's approximate size in bytes."""
 
 
 @dataclass(frozen=True)
 class DataShard:
-    """A part of a dataset that is read and indexed as one: most often a file."""
+    """Describes a part of a dataset that is read and indexed as one: most often a file."""
 
     name: str
     home: Path
@@ -37,7 +37,10 @@ class DataShard:
 
 
 class DataSource:
-    """A format of files needs `suffixes` and `records`; a place needs `claims` and `shards`."""
+    """Reads records from a file format or from a location.
+
+    A file format needs `suffixes` and `records`; a location needs `claims` and `shards`.
+    """
 
     suffixes: ClassVar[tuple[str, ...]] = ()
     """The endings of its files in lower case, such as `.json`. A folder's files go by them."""

@@ -23,7 +23,7 @@ _HEADER_WITHIN_LINES = 30
 
 
 class CsvSource(DataSource):
-    """Spreadsheets are saved under all sorts of names, so it takes whatever no other source has."""
+    """Reads CSV. Spreadsheets are saved under any name, so it takes what no other source does."""
 
     suffixes = (".csv", ".tsv")
 
@@ -38,7 +38,7 @@ class CsvSource(DataSource):
 
 
 def _read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[RawRecord]:
-    """The header is the early line with the most `known` column names."""
+    """Yield a table's records. The header is the early line with the most `known` column names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with open_text(path, encoding) as file:
         skipped, separator, spaced = _find_header(file, path, known)
@@ -52,7 +52,7 @@ def _read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Itera
             for cells in reader:
                 names = [column_name(cell.lstrip("\ufeff")) for cell in cells]
                 if any(name.strip("\x1a") for name in names) and names != header:
-                    yield _row(line, header, cells, separator)
+                    yield _record(line, header, cells, separator)
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
             raise DataError(
@@ -62,7 +62,7 @@ def _read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Itera
 
 
 def _find_header(file: TextIO, path: Path, known: Collection[str]) -> tuple[int, str, bool]:
-    """Lines before the header, the separator, and whether a space follows each separator."""
+    """Return the number of lines before the header, the separator, and whether spaces follow it."""
     best, choice = (-1, 0), (0, ",", False)
     for number, line in enumerate(islice(bounded_lines(file, path), _HEADER_WITHIN_LINES)):
         if not line.strip() or line.lower().lstrip('"').startswith("sep="):  # Excel's own hint
@@ -84,7 +84,7 @@ def _check_header(cells: list[str], path: Path) -> list[str]:
     return header
 
 
-def _row(line: int, header: list[str], cells: list[str], separator: str) -> RawRecord:
+def _record(line: int, header: list[str], cells: list[str], separator: str) -> RawRecord:
     named = max((at + 1 for at, name in enumerate(header) if name), default=0)
     if any(cell.strip() for cell in cells[named:]):
         cause = f"the row has more cells than the header; put text with {separator!r} in quotes"

@@ -39,17 +39,17 @@ def read_table(table: Any, name: str) -> Iterator[RawRecord]:
 
 
 def load_split(name: str, split: str, subset: str | None = None, from_disk: bool = False) -> Any:
-    """One split of a dataset on the hub, or of one written by `save_to_disk`."""
+    """Load one split of a dataset on the hub, or of one written by `save_to_disk`."""
     import datasets
 
     try:
-        found = datasets.load_from_disk(name) if from_disk else datasets.load_dataset(name, subset)
+        loaded = datasets.load_from_disk(name) if from_disk else datasets.load_dataset(name, subset)
     except Exception as error:  # its own errors, the hub client's and Arrow's
         raise DataError(f"Cannot load the dataset {name}: {first_line(error)}") from error
-    if not isinstance(found, datasets.DatasetDict):
-        return found
+    if not isinstance(loaded, datasets.DatasetDict):
+        return loaded
     spellings = ("validation", "valid", "val") if split.startswith("val") else ()
     for spelling in (split, *spellings):
-        if spelling in found:
-            return found[spelling]
-    raise DataError(f"The dataset {name} has no split {split!r}, only {', '.join(found)}.")
+        if spelling in loaded:
+            return loaded[spelling]
+    raise DataError(f"The dataset {name} has no split {split!r}, only {', '.join(loaded)}.")

@@ -53,7 +53,7 @@ class _Decoder:
         return built
 
     def raw_records(self, text: str, start: int, line: int) -> tuple[list[RawRecord], int]:
-        """The records of the value at `start`, and where it ends."""
+        """Return the records of the value at `start`, and where it ends."""
         self._repeated = None
         value, end = self._json.raw_decode(text, start)
         source = text[start:end]
@@ -83,7 +83,7 @@ def _is_too_deep(value: Any) -> bool:
 
 
 def _unwrap(value: Any) -> list[Any]:
-    """Some exports put all records under one key, as in {"data": [...]}."""
+    """Return a value's records. Some exports put them all under one key, as in {"data": [...]}."""
     if isinstance(value, dict):
         lists = [key for key, item in value.items() if isinstance(item, list)]
         if len(lists) == 1 and lists[0] in _WRAPPERS and not value.keys() & {"text", "output"}:
@@ -122,7 +122,7 @@ def _cause(error: ValueError) -> str:
 
 
 class _Stream:
-    """Records in an array, or one after another. After a syntax error nothing can be trusted."""
+    """Reads records in an array, or one after another. A syntax error ends the whole file."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path, self._decoder = file, path, _Decoder()

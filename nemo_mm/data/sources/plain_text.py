@@ -9,7 +9,7 @@ from nemo_mm.data.sources.text_files import bounded_lines, encoding_problem, ope
 
 
 class TextSource(DataSource):
-    """It names no suffix, so that a folder's notes and licences are not taken for data."""
+    """Reads plain text. It names no suffix, so that a folder's notes and licences are not data."""
 
     priority = 1
 

@@ -1,4 +1,4 @@
-"""The demos' data: coloured shapes, drawn on first use. Validation images are unseen ones."""
+"""Draw the demos' data, coloured shapes, on first use. Validation images are unseen ones."""
 
 import json
 import random
@@ -46,7 +46,7 @@ class SyntheticSource(JsonSource):
 
 
 def draw(name: str, split: str, cache: Path) -> Path:
-    """The JSON Lines file of a built-in dataset; its images lie beside it."""
+    """Return a built-in dataset's JSON Lines file, drawn on first use. Its images lie beside it."""
     make, size = look_up(_DATASETS, name, "model.data.data_path")
     count = look_up({"train": size, "validation": _VALIDATION_SIZE}, split, "split")
     folder = (
@@ -66,7 +66,7 @@ def draw(name: str, split: str, cache: Path) -> Path:
 
 
 def draw_shape(rng: random.Random, colour: str, shape: str, x: float, y: float) -> Image.Image:
-    """A shape around (x, y) on a dark ground. Tint, ground and size vary."""
+    """Draw a shape around (x, y) on a dark ground. Tint, ground and size vary."""
     scale, radius = 4, rng.uniform(6.5, 8)
     ground = tuple(rng.randrange(40) for _ in range(3))
     fill = tuple(level + rng.randint(-20, 20) for level in COLOURS[colour])
@@ -85,34 +85,34 @@ def draw_shape(rng: random.Random, colour: str, shape: str, x: float, y: float) 
 
 
 def _scene(rng: random.Random, stem: Path) -> tuple[str, dict[str, str]]:
-    facts = {
+    attributes = {
         "colour": rng.choice(list(COLOURS)),
         "shape": rng.choice(SHAPES),
         "side": rng.choice(["left", "right"]),
     }
-    x = (8 if facts["side"] == "left" else 24) + rng.uniform(-1, 1)
-    image = draw_shape(rng, facts["colour"], facts["shape"], x, rng.uniform(14, 18))
+    x = (8 if attributes["side"] == "left" else 24) + rng.uniform(-1, 1)
+    image = draw_shape(rng, attributes["colour"], attributes["shape"], x, rng.uniform(14, 18))
     image.save(stem.with_suffix(".png"))
-    return f"{stem.name}.png", facts
+    return f"{stem.name}.png", attributes
 
 
 def _shapes(rng: random.Random, stem: Path) -> dict[str, Any]:
-    name, facts = _scene(rng, stem)
+    name, attributes = _scene(rng, stem)
     turns: list[dict[str, str]] = []
     for topic in rng.sample(list(QUESTIONS), len(QUESTIONS)):
         question = ("" if turns else "<image>\n") + QUESTIONS[topic]
-        turns += [{"from": "human", "value": question}, {"from": "gpt", "value": facts[topic]}]
+        turns += [{"from": "human", "value": question}, {"from": "gpt", "value": attributes[topic]}]
     return {"image": name, "conversations": turns}
 
 
 def _shape_pairs(rng: random.Random, stem: Path) -> dict[str, Any]:
-    """Either answer is as often right as wrong, so only the image tells."""
-    name, facts = _scene(rng, stem)
-    wrong = rng.choice([colour for colour in COLOURS if colour != facts["colour"]])
+    """Make a preference pair. Either answer is as often right as wrong, so only the image tells."""
+    name, attributes = _scene(rng, stem)
+    wrong = rng.choice([colour for colour in COLOURS if colour != attributes["colour"]])
     return {
         "image": name,
         "conversations": [{"from": "human", "value": f"<image>\n{QUESTIONS['colour']}"}],
-        "chosen": {"from": "gpt", "value": facts["colour"]},
+        "chosen": {"from": "gpt", "value": attributes["colour"]},
         "rejected": {"from": "gpt", "value": wrong},
     }
 
@@ -140,7 +140,7 @@ def _moving(rng: random.Random, colours: list[str]) -> list[Image.Image]:
 
 
 def _clips(rng: random.Random, stem: Path) -> dict[str, Any]:
-    """Two colours are shown equally long, so only the order of the frames tells."""
+    """Make a clip that shows two colours equally long, so only the order of the frames tells."""
     first, second = rng.sample(list(COLOURS), 2)
     name = write_clip(stem.with_suffix(".mp4"), _moving(rng, [first, first, second, second]))
     turns = [
@@ -151,20 +151,21 @@ def _clips(rng: random.Random, stem: Path) -> dict[str, Any]:
 
 
 def _rated_clips(rng: random.Random, stem: Path) -> dict[str, Any]:
-    """A clip may be washed out (VQ), and may lose frames (MQ)."""
-    row, flaws = {"prompt": "a shape on the move"}, []
+    """Make two rated clips. A clip may be washed out (VQ), and may lose frames (MQ)."""
+    record, flaws = {"prompt": "a shape on the move"}, []
     for side in "AB":
         frames = _moving(rng, [rng.choice(list(COLOURS))] * 4)
         is_pale, flickers = rng.random() < 0.5, rng.random() < 0.5
-        for at in rng.sample(range(4), 2) if flickers else ():
-            frames[at] = Image.new("RGB", frames[at].size)
+        if flickers:
+            for at in rng.sample(range(4), 2):
+                frames[at] = Image.new("RGB", frames[at].size)
         grey = Image.new("RGB", frames[0].size, "grey")
-        frames = [Image.blend(frame, grey, 0.5 * is_pale) for frame in frames]
-        row[f"path_{side}"] = write_clip(stem.with_name(f"{stem.name}{side}.mp4"), frames)
+        frames = [Image.blend(frame, grey, 0.5 if is_pale else 0.0) for frame in frames]
+        record[f"path_{side}"] = write_clip(stem.with_name(f"{stem.name}{side}.mp4"), frames)
         flaws.append((is_pale, flickers))
     for name, a, b in zip(("VQ", "MQ"), *flaws, strict=True):
-        row[name] = "same" if a == b else "B" if a else "A"
-    return row
+        record[name] = "same" if a == b else "B" if a else "A"
+    return record
 
 
 # A name -> what makes a record, and how many there are to train on.

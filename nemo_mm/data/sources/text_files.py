@@ -1,4 +1,4 @@
-"""Open text files as people save them, and the limits that every reader shares."""
+"""Open text files as people save them, and define the limits that every reader shares."""
 
 import gzip
 import io
@@ -19,7 +19,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 @contextmanager
 def open_binary(path: Path) -> Iterator[BinaryIO]:
-    """Unpacks gzip, whatever the file's name."""
+    """Open a file for reading, and unpack gzip whatever the file's name."""
     try:
         with path.open("rb") as file:
             yield (
@@ -35,7 +35,10 @@ def open_binary(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """Every kind of line end reads as a newline. See `encoding_problem` for undecodable bytes."""
+    """Open a text file, in which every kind of line end reads as a newline.
+
+    See `encoding_problem` for undecodable bytes.
+    """
     with open_binary(path) as file:
         detected = json.detect_encoding(file.read(4))
         file.seek(0)
@@ -58,7 +61,10 @@ def opening_text(head: bytes) -> str:
 
 
 def encoding_problem(text: str) -> str | None:
-    """Old encodings cannot be told apart, so none is guessed."""
+    """Describe the first undecodable byte in a text, or return None.
+
+    Old encodings cannot be told apart, so none is guessed.
+    """
     if text.isascii() or not (match := _UNDECODED.search(text)):
         return None
     return (

@@ -1,1 +1,1 @@
-"""Conversations become text, and text becomes tokens."""
+"""Render conversations as text, and tokenise the text."""

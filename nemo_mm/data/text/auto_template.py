@@ -1,4 +1,4 @@
-"""`conv_template=auto`: derive a template record from the tokenizer's own Jinja template."""
+"""Derive a template record from the tokenizer's own Jinja template, for `conv_template=auto`."""
 
 import re
 from collections.abc import Sequence
@@ -97,9 +97,11 @@ class _Probe:
     def _render(
         self, contents: Sequence[str | list[str]], system: str = "", prompt: bool = False
     ) -> str:
-        roles = ["system"] * bool(system) + ["user", "assistant"] * len(contents)
+        roles = ["user", "assistant"] * len(contents)
+        if system:
+            roles, contents = ["system", *roles], [system, *contents]
         messages = []
-        for role, content in zip(roles, [*[system] * bool(system), *contents], strict=False):
+        for role, content in zip(roles, contents, strict=False):
             parts = map(content_part, [content] if isinstance(content, str) else content)
             messages.append(
                 {"role": role, "content": list(parts) if self._takes_parts else content}
@@ -131,17 +133,22 @@ class _Probe:
         )
 
     def with_system(self, template: Template) -> Template:
-        """A template that rejects system texts, or moves them, fails the check of such a record."""
+        """Add the pattern for system texts.
+
+        A template that rejects system texts, or moves them, fails the check of such a record.
+        """
         try:
             text = self._render(_MARKERS[1:3], system=_MARKERS[0])
         except DataError:
             return template
-        before, found, after = text.partition(_MARKERS[1])[0].partition(_MARKERS[0])
-        if not found:
+        before, marker, after = text.partition(_MARKERS[1])[0].partition(_MARKERS[0])
+        if not marker:
             return template
-        own = re.fullmatch(f"{re.escape(before)}(.+){re.escape(after)}", template.start, re.DOTALL)
+        default = re.fullmatch(
+            f"{re.escape(before)}(.+){re.escape(after)}", template.start, re.DOTALL
+        )
         return replace(
-            template, system=before + CONTENT + after, default_system=own[1] if own else ""
+            template, system=before + CONTENT + after, default_system=default[1] if default else ""
         )
 
     def with_media(self, template: Template) -> Template:
@@ -155,7 +162,7 @@ class _Probe:
         return replace(template, image=image, media_first=opening == closing, joins_media=joins)
 
     def with_bos(self, template: Template) -> Template:
-        """A processor lets the tokenizer add its BOS to a text that opens with none."""
+        """Add the BOS that a processor's tokenizer puts before a text that opens with none."""
         tokenizer = self._tokenizer
         adds_bos = self._takes_parts and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
         if not adds_bos or template.start.startswith(tokenizer.bos_token):
@@ -166,7 +173,7 @@ class _Probe:
 
 
 def _end_marker(after_answer: str, closing: str, tokenizer: Any) -> str:
-    """What follows every answer, up to and with its first special token."""
+    """Return what follows every answer, up to and including its first special token."""
     tokens = [token for token in tokenizer.get_added_vocab() if token.strip() and token in closing]
     ends = [closing.index(token) + len(token) for token in tokens]
     marker = closing[: min(ends, default=0)]

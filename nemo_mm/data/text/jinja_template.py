@@ -1,4 +1,4 @@
-"""A template record as a Jinja chat template, for transformers and for servers."""
+"""Write a template record as a Jinja chat template, for transformers and for servers."""
 
 import json
 from typing import Any
@@ -51,7 +51,10 @@ _BODY = """
 
 
 def jinja_template(renderer: Renderer, tokenizer: Any, image: str, leading_space: bool) -> str:
-    """`image` is what a processor expands. Tools and records' SteerLM labels are left out."""
+    """Return the Jinja source of the renderer's template.
+
+    `image` is what a processor expands. Tools and records' SteerLM labels are left out.
+    """
     template: Template = renderer.template
 
     def spelt(text: str) -> str:
@@ -61,8 +64,9 @@ def jinja_template(renderer: Renderer, tokenizer: Any, image: str, leading_space
         return spelt(pattern).split(CONTENT) if pattern else []
 
     has_label = template.label and template.default_label
+    has_prompt_thought = template.reasoning and renderer.enable_thinking is False
     texts = {
-        "leading_space": " " * leading_space,
+        "leading_space": " " if leading_space else "",
         "image": image,
         "default_system": template.default_system,
         **{name: spelt(getattr(template, name)) for name in ("start", "separator", "end")},
@@ -72,8 +76,7 @@ def jinja_template(renderer: Renderer, tokenizer: Any, image: str, leading_space
         "strips": [template.strips_questions, template.strips_answers],
         "is_caption": template.layout == "caption",
         "media_in_front": renderer.sep_image_conv_front,
-        "thought": EMPTY_THOUGHT * template.reasoning,
-        "prompt_thought": EMPTY_THOUGHT
-        * (template.reasoning and renderer.enable_thinking is False),
+        "thought": EMPTY_THOUGHT if template.reasoning else "",
+        "prompt_thought": EMPTY_THOUGHT if has_prompt_thought else "",
     }
     return f"{{%- set t = {json.dumps(texts, ensure_ascii=False)} -%}}{_BODY}"

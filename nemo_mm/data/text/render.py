@@ -1,4 +1,4 @@
-"""The one renderer. It notes what is trained as it writes, so nothing is searched for later."""
+"""Render conversations, marking what is trained on the way, so nothing is searched for later."""
 
 import re
 from collections.abc import Iterator
@@ -20,14 +20,14 @@ EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 class Piece(NamedTuple):
     text: str
     typed: bool = False
-    """From a record, not from the template: protected tokens in it stay text."""
+    """Whether the text is from a record, not the template. Protected tokens in it stay text."""
     holds_media: bool = False
-    """Placeholders in it count."""
+    """Whether placeholders in the text stand for media items."""
     media_index: int | None = None
-    """For a token of a media block: which medium. `text` is then that one token."""
+    """For a token of a media block, the index of its media item. `text` is then that one token."""
     repeat: int = 1
     overwritten: bool = False
-    """Features take the place of its embeddings."""
+    """Whether media features take the place of its embeddings."""
 
 
 class Turn(NamedTuple):
@@ -47,14 +47,14 @@ class Renderer:
     sep_image_conv_front: bool = False
 
     def render(self, conversation: Conversation) -> list[Turn]:
-        """Every round of a conversation with one last answer."""
+        """Render every round of a conversation with one last answer."""
         if conversation.raw:
             return self._render_raw(conversation)
         turns = self._rounds(conversation, conversation.response[0], train_history=True)
         return [*turns, Turn([Piece(self.template.end)], [])] if self.template.end else turns
 
     def render_prompt(self, conversation: Conversation, label: str | None = None) -> list[Turn]:
-        """The text that a model continues: a prefix of the training text."""
+        """Render the text that a model continues, which is a prefix of the training text."""
         if self.template.layout == "document":
             return self._render_raw(replace(conversation, response=[]))
         # Only a thought that every answer gets belongs in the prompt.
@@ -63,7 +63,7 @@ class Renderer:
         return [*turns, Turn(last.source, [])]
 
     def render_pair(self, conversation: Conversation) -> tuple[list[Turn], list[list[Piece]]]:
-        """The shared prompt, and the chosen and the rejected answer."""
+        """Render the shared prompt, and the chosen and the rejected answer."""
         renderer = self
         if self.enable_thinking is None and any(
             "<think>" in a.content for a in conversation.response
@@ -79,7 +79,7 @@ class Renderer:
         return [*history, Turn(last.source, [])], [side[-1].target for side in sides]
 
     def chat_messages(self, conversation: Conversation) -> list[dict[str, Any]]:
-        """The conversation with its tools written out, as `apply_chat_template` takes it."""
+        """Return the conversation with its tools written out, as `apply_chat_template` takes it."""
         system = self._system_text(conversation)
         messages = [("system", [system])] if system else []
         for position, message in enumerate([*conversation.prompt, *conversation.response[:1]]):
@@ -169,7 +169,7 @@ class Renderer:
         return self.tool_format or self.template.tool_format
 
     def _question(self, message: Message, position: int) -> tuple[str, str]:
-        """The pattern for a question, and its content."""
+        """Return the pattern for a question, and its content."""
         template, content = self.template, message.content
         if message.role == "observation":
             if template.observation and self._tool_format == template.tool_format:
@@ -191,7 +191,7 @@ class Renderer:
         return message.content.strip() if self.template.strips_answers else message.content
 
     def _think(self, answer: str, keep_thoughts: bool) -> tuple[str, str]:
-        """The untrained thought that ends the source, and the answer to train."""
+        """Return the untrained thought that ends the source, and the answer to train."""
         if not self.template.reasoning:
             return "", answer
         if not keep_thoughts or self.enable_thinking is False:
@@ -202,7 +202,7 @@ class Renderer:
 
 
 def content_part(text: str) -> dict[str, str]:
-    """Videos and sounds are written as images are."""
+    """Return a text or a placeholder as a content part. Videos and audio are written as images."""
     return {"type": "image"} if _PLACEHOLDER.fullmatch(text) else {"type": "text", "text": text}
 
 
@@ -216,7 +216,7 @@ def _fill(pattern: str, content: str, holds_media: bool = False) -> list[Piece]:
 
 
 def expand_media(turns: list[Turn], blocks: list[tuple[str, list[Piece]]]) -> list[Turn]:
-    """Put each medium's block, given with its kind, in the place of its placeholder."""
+    """Put each media item's block, given with its kind, in the place of its placeholder."""
     waiting = {
         placeholder: [block for its_kind, block in reversed(blocks) if its_kind == kind]
         for kind, placeholder in PLACEHOLDERS.items()

@@ -1,4 +1,4 @@
-"""Which template a run uses."""
+"""Choose the chat template that a run uses."""
 
 from dataclasses import replace
 from typing import Any

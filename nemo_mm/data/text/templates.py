@@ -1,4 +1,4 @@
-"""Chat templates, as data for the one renderer."""
+"""Define chat templates, as data for the one renderer."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,16 +12,16 @@ BOS, EOS = "<extra_id_6>", "<extra_id_7>"  # NeVA's stand-ins for the tokenizer'
 
 @dataclass(frozen=True, kw_only=True)
 class Template:
-    """Each pattern holds `{content}` once. Other braces are plain text."""
+    """Describes a chat format. Each pattern holds `{content}` once; other braces are plain text."""
 
     name: str
     start: str = ""
-    """Opens a conversation that has no system text."""
+    """The text that opens a conversation without a system text."""
     system: str | None = None
-    """Opens one that has. None ignores the system text."""
+    """The pattern that opens a conversation with a system text. None ignores the system text."""
     default_system: str = ""
     user: str = CONTENT
-    """A question, with all that comes before the answer."""
+    """The pattern for a question, with all that comes before the answer."""
     first_user: str | None = None
     observation: str | None = None
     """A tool's result in the template's own tool format. None writes it as a question."""
@@ -29,14 +29,14 @@ class Template:
     """The untrained line of SteerLM attributes before an answer."""
     default_label: str = ""
     answer: str = CONTENT
-    """Trained, with its end marker."""
+    """The pattern for an answer, which is trained together with its end marker."""
     separator: str = ""
-    """Between an answer and the next question."""
+    """The text between an answer and the next question."""
     trains_separator: bool = False
     end: str = ""
     """Untrained text after the last answer."""
     special_tokens: tuple[str, ...] = ()
-    """Added to a tokenizer that lacks them."""
+    """The tokens that are added to a tokenizer that lacks them."""
     strips_questions: bool = False
     strips_answers: bool = False
     tool_format: str = "default"
@@ -47,15 +47,15 @@ class Template:
     layout: str = "chat"
     """`caption` is one round whose question shrinks to its media; `document` is one plain text."""
     zero_patch_id: bool = False
-    """NeVA stores id 0 at the positions of patches."""
+    """Whether the positions of patches hold id 0, as NeVA stores them."""
 
     image: str | None = None
     """For a template that takes a message in parts: how it writes `<image>`. Line ends beside
     a placeholder then only part it from the text."""
     media_first: bool = False
-    """Such a template writes a message's media before all of its text."""
+    """Whether a template that takes parts writes a message's media before all of its text."""
     joins_media: bool = False
-    """Such a template drops the space before a message that opens with a medium."""
+    """Whether a template that takes parts drops the space before a message's opening media item."""
 
     @classmethod
     def from_record(cls, values: dict[str, Any]) -> "Template":
@@ -172,7 +172,7 @@ _BUILT_IN = {
 }
 TEMPLATES: Registry[Template] = Registry(f"{__name__}:TEMPLATES", lambda: _BUILT_IN)
 RAW = Template(name="raw", answer=CONTENT + EOS)
-"""For records that are used without a chat template."""
+"""The template for records that are used without a chat template."""
 
 
 def register_template(template: Template) -> None:

@@ -1,4 +1,4 @@
-"""LITA's time tokens, which divide a clip evenly from its start to its end."""
+"""Convert times to and from LITA's time tokens, which divide a clip evenly from start to end."""
 
 import re
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Clock:
     tokens: int
 
     def encode(self, text: str) -> str:
-        """`<12.5s>`, `12.5s` and `12.5 seconds` become tokens. Later times mean the clip's end."""
+        """Turn `<12.5s>`, `12.5s` and `12.5 seconds` into tokens, capped at the clip's end."""
 
         def token(time: re.Match[str]) -> str:
             seconds = min(float(time[1] or time[2]), self.duration)

@@ -44,7 +44,7 @@ class Tokenizer:
     """
 
     def __init__(self, pretrained: Any, markup: str, recognised: Iterable[str] = ()) -> None:
-        """Added tokens that occur in `markup` are protected; `recognised` ones are not."""
+        """Protect the added tokens that occur in `markup`, but not the `recognised` ones."""
         if pretrained.eos_token_id is None:
             raise ConfigError(
                 "The tokenizer has no EOS token. Name another in model.tokenizer.type."
@@ -53,7 +53,7 @@ class Tokenizer:
         self.eos_id: int = pretrained.eos_token_id
         self._leading_space = " " if pretrained.init_kwargs.get(LEADING_SPACE) else ""
         self.original_size: int = pretrained.init_kwargs.get(ORIGINAL_SIZE, len(pretrained))
-        """Later ids are ours, from this run or an earlier one."""
+        """The size before we added tokens. Later ids are ours, from this run or an earlier one."""
         secret = secrets.token_hex(4)
         self._protected = _protected_tokens(pretrained, markup, set(recognised))
         self._names = {token: f"<{secret}{at}>" for at, token in enumerate(self._protected)}
@@ -80,7 +80,7 @@ class Tokenizer:
     def encode(
         self, pieces: Sequence[Piece], continues: bool = False
     ) -> tuple[list[int], list[int]]:
-        """The ids, and for each piece and the end the number of tokens that start before it.
+        """Return the ids, and for each piece and the end how many tokens start before it.
 
         With `continues`, the text does not open a sequence, so it gets no leading space.
         """
@@ -105,7 +105,7 @@ class Tokenizer:
 
     @cached_property
     def backend(self) -> Any:
-        """The private copy. It is made on first use, which a warm start never comes to."""
+        """Return the private copy. It is made on first use, which a warm start never reaches."""
         from tokenizers import Tokenizer as Backend
 
         state = json.loads(self.pretrained.backend_tokenizer.to_str())
@@ -138,7 +138,10 @@ def _protected_tokens(pretrained: Any, markup: str, recognised: set[str]) -> lis
 
 
 def rename_tokens(state: dict[str, Any], names: dict[str, str]) -> None:
-    """Special tokens may stand in the model's own vocabulary too, where text could reach them."""
+    """Rename tokens in a tokenizer's JSON state.
+
+    Special tokens may stand in the model's own vocabulary too, where text could reach them.
+    """
     for token in state["added_tokens"]:
         token["content"] = names.get(token["content"], token["content"])
     model = state["model"]

@@ -23,7 +23,7 @@ left right top bottom up down Describe first"""
 
 
 def load_tokenizer(settings: TokenizerConfig, of_model: ModelFiles | None) -> Any:
-    """A tokenizer of transformers, backed by the `tokenizers` library."""
+    """Load a tokenizer of transformers, backed by the `tokenizers` library."""
     if settings.model:
         return from_sentencepiece(Path(settings.model).expanduser())
     if settings.library == "megatron" and not of_model:

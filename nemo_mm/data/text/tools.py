@@ -1,4 +1,4 @@
-"""How function schemas, calls and results are written."""
+"""Read function schemas and calls, and write them and their results in each tool format."""
 
 import json
 from collections.abc import Callable
@@ -11,7 +11,7 @@ Schema = dict[str, Any]
 
 class ToolFormat(NamedTuple):
     describe: Callable[[list[Schema]], str]
-    """The text that joins the system text."""
+    """Writes the description of the tools that joins the system text."""
     write_calls: Callable[[list[Schema]], str]
     write_result: Callable[[str], str]
 
@@ -64,7 +64,7 @@ def _describe_default(schemas: list[Schema]) -> str:
 
 
 def _describe_qwen(schemas: list[Schema]) -> str:
-    """Qwen's models are trained on exactly this wording."""
+    """Describe the tools in exactly the wording that Qwen's models are trained on."""
     listed = "\n".join(map(_json, _wrapped(schemas)))
     return (
         "# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"

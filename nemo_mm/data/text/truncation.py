@@ -1,4 +1,4 @@
-"""Which tokens of a long sample stay, and which of them are trained."""
+"""Decide which tokens of a long sample stay, and which of them are trained."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from nemo_mm.data.sample import IGNORE_INDEX, Ids
 
 
 def infer_seqlen(source: int, target: int, budget: int) -> tuple[int, int]:
-    """A short side survives whole, and two long sides shrink in proportion."""
+    """Split a token budget: a short side survives whole, and two long ones shrink in proportion."""
     if 2 * target < budget:
         cap = budget
     elif 2 * source < budget:
@@ -22,7 +22,7 @@ def infer_seqlen(source: int, target: int, budget: int) -> tuple[int, int]:
 @dataclass(frozen=True, kw_only=True)
 class Supervision:
     limit: int
-    """Most tokens that a sample keeps."""
+    """The maximum number of tokens that a sample keeps."""
     eos_id: int
     proportional: bool = False
     train_on_prompt: bool = False
@@ -30,7 +30,7 @@ class Supervision:
     efficient_eos: bool = False
 
     def apply(self, tokens: Ids, turns: list[tuple[int, int]]) -> tuple[Ids, Ids, Ids]:
-        """Tokens and labels after the cut, and where each kept token stood.
+        """Return the tokens and labels after truncation, and each kept token's original index.
 
         `turns` holds the lengths of each round's source and target.
         """

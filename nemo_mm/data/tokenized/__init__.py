@@ -1,1 +1,1 @@
-"""Fixed-length tokenised tables and an endless loader, in the manner of TorchRL, over our store."""
+"""Provide TorchRL-style fixed-length tokenised tables and an endless loader, over our store."""

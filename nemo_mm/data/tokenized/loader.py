@@ -1,4 +1,4 @@
-"""Shuffled batches of a tokenised table, without end, for any number of ranks."""
+"""Load shuffled batches of a tokenised table, without end, for any number of ranks."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -52,11 +52,11 @@ class EndlessLoader:
     def __iter__(self) -> Iterator[Any]:
         epoch_end = (self.consumed // self.batches_per_epoch + 1) * self.batches_per_epoch
         numbers = count(self.consumed) if self._infinite else iter(range(self.consumed, epoch_end))
-        for batch in self._ahead(numbers) if self._prefetch else map(self._batch, numbers):
+        for batch in self._prefetched(numbers) if self._prefetch else map(self._batch, numbers):
             self.consumed += 1
             yield batch
 
-    def _ahead(self, numbers: Iterator[int]) -> Iterator[Any]:
+    def _prefetched(self, numbers: Iterator[int]) -> Iterator[Any]:
         with ThreadPoolExecutor(self._prefetch) as pool:
             pending: deque[Future[Any]] = deque(
                 pool.submit(self._batch, n) for n in islice(numbers, self._prefetch)

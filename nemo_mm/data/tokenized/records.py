@@ -1,4 +1,4 @@
-"""Record types for the endless loader. Each knows how to load its dataset."""
+"""Define record types for the endless loader. Each knows how to load its dataset."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,13 +24,14 @@ class _PromptTokenizer(TextTokenizer):
         )
         return whole | {
             "prompt_rindex": prompts["attention_mask"].sum(1) - 1,
-            "valid_sample": whole["attention_mask"][:, -1] == 0,  # a full row may have been cut
+            "valid_sample": whole["attention_mask"][:, -1]
+            == 0,  # a full-length sequence may have been cut
         }
 
 
 @dataclass(frozen=True)
 class PromptData:
-    """From the columns `prompt` and `label`."""
+    """Holds a batch made from the columns `prompt` and `label`."""
 
     default_dataset: ClassVar[str] = "CarperAI/openai_summarize_tldr"
     input_ids: "Tensor"
@@ -59,7 +60,10 @@ def _chosen_then_rejected(dataset: Any) -> Any:
 
 @dataclass(frozen=True)
 class ComparisonData:
-    """From the columns `prompt`, `chosen` and `rejected`. Equal or short answers are dropped."""
+    """Holds a batch made from the columns `prompt`, `chosen` and `rejected`.
+
+    Pairs with equal or short answers are dropped.
+    """
 
     default_dataset: ClassVar[str] = "CarperAI/openai_summarize_comparisons"
     chosen_input_ids: "Tensor"

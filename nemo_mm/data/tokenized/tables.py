@@ -24,7 +24,10 @@ _DROPPED = ("text", "prompt", "label", "valid_sample")
 
 @dataclass
 class TextTokenizer:
-    """The stock `tokenizer_fn`: the column `key`, a text or a list of them, padded with EOS."""
+    """Tokenises the column `key`, a text or a list of them, and pads with EOS.
+
+    This is the default `tokenizer_fn`.
+    """
 
     tokenizer: Any
     max_length: int
@@ -54,7 +57,7 @@ def tokenized_dataset(
     tokenizer_class: Any = None,
     tokenizer_model_name: str = "openai-community/gpt2",
 ) -> Table:
-    """One read-only array per numeric column.
+    """Tokenise a dataset, or load it from the cache, as one read-only array per numeric column.
 
     `tokenizer_fn(tokenizer, max_length)` gives the function that tokenises a batch of rows. Rows
     whose `valid_sample` is false are dropped.
@@ -69,8 +72,8 @@ def tokenized_dataset(
     code = [Hasher.hash(tokenizer), *map(code_identity, (tokenizer_fn, pre_tokenization_hook))]
     folder = cache / "tables" / fingerprint([FORMAT, content, split, size, max_length, code])
     with locked(folder.with_suffix(".lock")):
-        if found := open_columns(folder):
-            return found.columns
+        if stored := open_columns(folder):
+            return stored.columns
         dataset = dataset.select(range(size)) if size < len(dataset) else dataset
         dataset = pre_tokenization_hook(dataset) if pre_tokenization_hook else dataset
         tokenise = tokenizer_fn(tokenizer, max_length)
@@ -104,9 +107,9 @@ def store_table(
 
 
 def load_table(folder: Location, prefix: Sequence[str] = ()) -> Table:
-    if (found := open_columns(Path(folder, *prefix, "table"))) is None:
+    if (stored := open_columns(Path(folder, *prefix, "table"))) is None:
         raise DataError(f"{Path(folder, *prefix)} holds no whole table. Store it again.")
-    return found.columns
+    return stored.columns
 
 
 def _load_tokenizer(name: str, tokenizer_class: Any) -> Any:
