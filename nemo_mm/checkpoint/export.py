@@ -1,4 +1,4 @@
-"""`nemo-mm export`. It builds no model, and holds one file's worth of tensors at a time."""
+"""Run `nemo-mm export`. It builds no model, and holds one file's worth of tensors at a time."""
 
 import shutil
 import uuid
@@ -43,7 +43,10 @@ Named = Iterator[tuple[str, Tensor]]
 def export_model(
     saved: SavedModel, folder: Path, as_adapter: bool = False, dtype: str | None = None
 ) -> str:
-    """The folder appears whole or not at all. Returns how to load it."""
+    """Write the export, and return a note on how to load it.
+
+    The folder appears whole or not at all.
+    """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{folder} exists already. Choose a new or empty folder.")
     if as_adapter and not saved.processor.spec.lora:
@@ -65,10 +68,10 @@ def export_model(
 class _Exporter:
     def __init__(self, saved: SavedModel, dtype: str | None) -> None:
         self._saved, self._weights, self._asked_dtype = saved, saved.weights, dtype
-        found = saved.processor.spec
-        self._shapes = list_weights(found, replace(saved.vocabulary, trained_ids=())).all()
+        original = saved.processor.spec
+        self._shapes = list_weights(original, replace(saved.vocabulary, trained_ids=())).all()
         self._spec = replace(
-            found, decoder=replace(found.decoder, vocab_size=saved.vocabulary.size)
+            original, decoder=replace(original.decoder, vocab_size=saved.vocabulary.size)
         )
         self._lacking = unexportable(self._spec)
         # The base class renames nothing, which suits a model that only we can load.
@@ -76,7 +79,7 @@ class _Exporter:
         self._names = self._family.weight_map(self._spec)
         self._tokenizer = exported_tokenizer(saved.processor, self._family)
         if token := self._family.image_token:
-            self._spec = replace(self._spec, marks=replace(found.marks, patch=token))
+            self._spec = replace(self._spec, marks=replace(original.marks, patch=token))
         norm = "decoder.final_layernorm.weight"
         stored = (
             saved.checkpoint.manifest["precision"]
@@ -102,7 +105,10 @@ class _Exporter:
         return usage
 
     def adapter(self, folder: Path, shown: Path) -> str:
-        """Where no model of transformers has all other weights, one is written beside it."""
+        """Write a PEFT adapter, and return a note on how to load it.
+
+        Where no model of transformers has all other weights, one is written beside it.
+        """
         if self._lacking:
             raise ConfigError(
                 f"transformers has no class for {self._lacking}, so PEFT could not load the "
@@ -160,7 +166,7 @@ class _Exporter:
         }
 
     def _named(self, key: str, merges: bool) -> Named:
-        """One of our weights, as the tensors of transformers."""
+        """Yield one of our weights as the named tensors of transformers."""
         shape = self._shapes[key]
         tensor = self._weights.merged(key, shape, adapters=merges)
         if self._asked_dtype or self._weights.is_changed(key):
@@ -176,11 +182,11 @@ class _Exporter:
         return reader if isinstance(reader, TransformersReader) else None
 
     def _unused_names(self) -> dict[str, str]:
-        """What a frozen tower's files hold after the layer that we read: our name -> theirs."""
+        """Map our names to the stored ones, for a frozen tower's weights past the layer in use."""
         if not (reader := self._tower_files()):
             return {}
         prefix = reader.prefixes["tower"]
-        found = {
+        stored_names = {
             f"tower.{name.removeprefix(prefix)}": name
             for name in reader.files.names()
             if name.startswith(prefix)
@@ -188,12 +194,15 @@ class _Exporter:
         family = family_of(self._spec)
         return {
             key: name
-            for key, name in found.items()
+            for key, name in stored_names.items()
             if family.is_unused(key) and key not in self._shapes
         }
 
     def _with_unused_layers(self, spec: ModelSpec) -> tuple[ModelSpec, Named]:
-        """Without such files, the exported tower ends at that layer."""
+        """Return the spec to export, and the tower's weights past the layer in use.
+
+        If no files of transformers hold those weights, the exported tower ends at that layer.
+        """
         tower, reader = spec.tower, self._tower_files()
         if tower is None:
             return spec, iter(())

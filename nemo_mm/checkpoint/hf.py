@@ -21,7 +21,7 @@ _ANCHORS = {
 
 
 def hf_rows(spec: ModelSpec, key: str, rows: int) -> list[RowMapping]:
-    """Say which tensors hold one of our weights, by the names that a `WeightMap` takes."""
+    """Return the row mappings of one of our weights, by the names that a `WeightMap` takes."""
     if part_of(key) in ("llm", "adapter"):
         return language_family_of(spec.decoder).decoder_rows(spec.decoder, key, rows)
     return whole_tensor(key, rows)
@@ -61,7 +61,9 @@ class TransformersReader(Reader):
         maps = [self._map, *(family().weight_map(spec) for family in FAMILIES.built_in.values())]
 
         def find(name: str) -> str | None:
-            return self.files.find(*(found for table in maps for found in table.spellings(name)))
+            return self.files.find(
+                *(spelling for table in maps for spelling in table.spellings(name))
+            )
 
         depth = spec.projector.linear_layers + spec.projector.norm
         if surplus := find(f"projector.{2 * depth}.weight"):
@@ -73,7 +75,7 @@ class PeftReader(TransformersReader):
     file_patterns = ("adapter_model.safetensors",)
 
     def holds(self, key: str) -> bool:
-        """The other weights are in the model that the adapters belong to."""
+        """Return whether the file has the weight. The others are in the adapters' base model."""
         if part_of(key) == "projector":
             return self._projector_name(key) is not None
         return part_of(key) == "adapter"

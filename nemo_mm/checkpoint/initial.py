@@ -1,4 +1,4 @@
-"""Random initial weights. They follow from the seed and the name, so no layout changes them."""
+"""Draw random initial weights from the seed and the name, so that no parallelism changes them."""
 
 import hashlib
 import math
@@ -17,7 +17,7 @@ def normal(key: str, shape: Shape, seed: int) -> Tensor:
 
 
 def initial_value(key: str, shape: Shape, spec: ModelSpec, settings: ModelConfig) -> Tensor:
-    """The whole tensor."""
+    """Return the initial value of the whole tensor, not of one rank's shard."""
     part, decoder = part_of(key), spec.decoder
     if key.endswith("bias") or part == "new_rows":
         return torch.zeros(shape)
@@ -25,10 +25,10 @@ def initial_value(key: str, shape: Shape, spec: ModelSpec, settings: ModelConfig
         return torch.full(
             shape, float(not (part == "llm" and decoder.normalization == "layernorm1p"))
         )
-    return normal(key, shape, settings.seed).mul_(_spread(key, shape, decoder.num_layers, settings))
+    return normal(key, shape, settings.seed).mul_(_std(key, shape, decoder.num_layers, settings))
 
 
-def _spread(key: str, shape: Shape, layers: int, settings: ModelConfig) -> float:
+def _std(key: str, shape: Shape, layers: int, settings: ModelConfig) -> float:
     part, lora = part_of(key), settings.peft.lora_tuning
     if part == "adapter":
         method = lora.column_init_method if key.endswith("down") else lora.row_init_method
@@ -36,6 +36,6 @@ def _spread(key: str, shape: Shape, layers: int, settings: ModelConfig) -> float
     if part == "llm":  # the residual stream adds up all layers' outputs
         is_output = key.endswith(("linear_proj.weight", "linear_fc2.weight"))
         return settings.init_method_std / math.sqrt(2 * layers if is_output else 1)
-    if "position" in key:  # as strong as the patches, or places are learnt very late
+    if "position" in key:  # as strong as the patches, or positions are learnt very late
         return 1.0
     return 1 / math.sqrt(math.prod(shape[1:] or shape))

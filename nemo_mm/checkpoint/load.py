@@ -1,4 +1,4 @@
-"""Fill one rank's share of a model."""
+"""Load the weights of one rank's share of a model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,13 +13,14 @@ from nemo_mm.engine.shards import Placement, Shard
 
 @dataclass
 class OmittedWeights:
-    """The frozen weights that a checkpoint leaves out, and the digests of their origins."""
+    """A checkpoint leaves out these frozen weights, and records their weight sources' digests."""
 
     keys: set[str] = field(default_factory=set)
     digests: dict[str, str] = field(default_factory=dict)
 
 
 def load_weights(placements: Mapping[Tensor, Placement], weights: WeightLoader) -> OmittedWeights:
+    """Fill the parameters, and return the frozen weights that checkpoints may leave out."""
     from_checkpoint, others = list[Shard](), list[Shard]()
     omitted = OmittedWeights()
     digest = cache(lambda reader: reader.digest())

@@ -34,7 +34,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
-        """Raises `IncompleteError` unless every file is there at its recorded size."""
+        """Open a checkpoint. Raise `IncompleteError` unless every file has its recorded size."""
         try:
             manifest = read_json(folder / MANIFEST)
             if manifest["format"] > FORMAT:
@@ -43,9 +43,9 @@ class Checkpoint:
                     f"up to {FORMAT}. Upgrade nemo_mm."
                 )
             for name, size in manifest["files"].items():
-                if (found := (folder / name).stat().st_size) != size:
+                if (actual := (folder / name).stat().st_size) != size:
                     raise IncompleteError(
-                        f"{folder} is not whole: {name} has {found} of {size} bytes."
+                        f"{folder} is not whole: {name} has {actual} of {size} bytes."
                     )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise IncompleteError(f"{folder} is not whole: {error}.") from error
@@ -88,7 +88,7 @@ def seal(partial: Path, folder: Path, manifest: dict[str, Any]) -> None:
 
 
 def checkpoint_folders(run: Path) -> list[Path]:
-    """The newest first."""
+    """Return the run's checkpoint folders, the newest first."""
     folders = [path for path in run.glob("checkpoints/*") if _FOLDER.fullmatch(path.name)]
     return sorted(folders, key=lambda path: -int(path.name.removeprefix("step_")))
 
@@ -113,14 +113,14 @@ def is_run(location: str | Path) -> bool:
 
 
 def find_checkpoint(location: str | Path) -> Checkpoint:
-    """A checkpoint's own folder, or a run's folder for its newest."""
+    """Open the checkpoint in this folder, or the newest one if it is a run's folder."""
     path = Path(location).expanduser()
     if (path / MANIFEST).exists() or _FOLDER.fullmatch(path.name):
         return Checkpoint.open(path)
-    if (found := newest_checkpoint(path)) is None:
+    if (newest := newest_checkpoint(path)) is None:
         cause = "holds no checkpoint" if path.exists() else "does not exist"
         raise WeightsError(f"{path} {cause}. Give a run's folder, or one of its checkpoints.")
-    return found
+    return newest
 
 
 def export_manifest(source: ModelFiles) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""The README of a run or an export."""
+"""Write the model card, which is the README of a run or an export."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -14,13 +14,20 @@ TRACKER_LINK = "tracker_link.txt"
 
 
 def model_card(config: Config, spec: ModelSpec, step: int | None, usage: str = "") -> str:
-    """Local files are given by name only. `step` is None for a model that we did not train."""
+    """Return the card's Markdown, in which local files appear by name only.
+
+    `step` is None for a model that we did not train.
+    """
     model, manager = config.model, config.exp_manager
     bases = list(
         dict.fromkeys(origin.source.name for origin in spec.origins if origin.source.revision)
     )
     datasets = [entry.name or Path(entry.path).name for entry in model.data.training_sets()]
-    tags = ["nemo_mm", *[model.objective] * bool(step), *["lora"] * bool(spec.lora)]
+    tags = ["nemo_mm"]
+    if step:
+        tags.append(model.objective)
+    if spec.lora:
+        tags.append("lora")
     header = {"tags": tags} | ({"base_model": bases} if bases else {})
     objective = OBJECTIVES.get(model.objective)  # its plugin may be absent
     method = (objective and objective.description) or _code(model.objective)

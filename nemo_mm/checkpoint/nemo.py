@@ -1,4 +1,4 @@
-"""What a `.nemo` archive says about its model. Its `model_config.yaml` is NeVA's `model` tree."""
+"""Read how a `.nemo` archive describes its model. `model_config.yaml` is NeVA's `model` tree."""
 
 from dataclasses import fields, replace
 from pathlib import Path
@@ -16,9 +16,9 @@ from nemo_mm.models.lora_targets import resolve_lora
 from nemo_mm.utils.files import cache_folder
 from nemo_mm.utils.hub import ModelFiles, locate, locate_file
 
-_SHAPE_KEYS = (*(option.name for option in fields(DecoderSpec)), "seq_len_interpolation_factor")
+_DECODER_KEYS = (*(option.name for option in fields(DecoderSpec)), "seq_len_interpolation_factor")
 _READ = (
-    *_SHAPE_KEYS,
+    *_DECODER_KEYS,
     "encoder_seq_length",
     "override_vocab_size",
     "mm_cfg.",
@@ -39,7 +39,7 @@ def is_archive(location: str) -> bool:
 
 class Archive:
     def __init__(self, location: str, key: str, model: ModelConfig) -> None:
-        """`model` has the user's settings, and `self.settings` the archive's."""
+        """Open the archive. `model` has the user's settings, and `self.settings` the archive's."""
         self.source, self._user = locate_file(location, key), model
         path, cache = Path(self.source.name), cache_folder(model.data.cache_dir)
         self._folder = nemo_unpacking.unpack_description(path, cache)
@@ -54,15 +54,18 @@ class Archive:
         return WeightSource(kind="nemo", source=self.source, parts=parts)
 
     def decoder(self) -> DecoderSpec:
-        shape = resolve_decoder(self.settings, None, self.source.name)
-        return replace(shape, vocab_size=self.settings.override_vocab_size or self._token_count())
+        decoder = resolve_decoder(self.settings, None, self.source.name)
+        return replace(decoder, vocab_size=self.settings.override_vocab_size or self._token_count())
 
     def lora(self, decoder: DecoderSpec) -> LoraSpec | None:
         peft = self.settings.peft
         return resolve_lora(peft.lora_tuning, decoder) if peft.peft_scheme else None
 
     def tokenizer(self) -> ModelFiles:
-        """The user's, if one is named: paths in an archive are often those of another machine."""
+        """Locate the tokenizer: the user's if one is named, else the archive's.
+
+        The user's wins because paths in an archive are often those of another machine.
+        """
         for settings in (self._user.tokenizer, self.settings.tokenizer):
             name = settings.model or settings.type or ""
             if name.startswith("nemo:"):
@@ -79,7 +82,7 @@ class Archive:
         )
 
     def _token_count(self) -> int:
-        """The stored embedding has more rows, which are padding."""
+        """Count the tokenizer's tokens. The stored embedding has more rows, which are padding."""
         from sentencepiece import SentencePieceProcessor
         from transformers import AutoTokenizer
 

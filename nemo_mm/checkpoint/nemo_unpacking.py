@@ -15,7 +15,7 @@ _PER_RANK = re.compile(r"(mp|tp)_rank_\d+")
 
 
 def unpack_description(archive: Path, cache: Path) -> Path:
-    """The configuration and the tokenizer."""
+    """Unpack the configuration and the tokenizer, and return their folder."""
     folder = _unpack(archive, cache, "description", lambda name: not _is_weights(name))
     if not (folder / CONFIG).is_file():
         raise WeightsError(f"{archive} holds no {CONFIG}, so it is no .nemo archive.")
@@ -66,7 +66,7 @@ def _checked_name(member: tarfile.TarInfo, archive: Path) -> PurePosixPath:
             f"{archive} is refused: {member.name!r} is a link, or points outside it."
         )
     layouts = {"zarr": name.name == ".zarray", "per-rank": _PER_RANK.match(str(name))}
-    for layout in (layout for layout, is_found in layouts.items() if is_found):
+    for layout in (layout for layout, is_present in layouts.items() if is_present):
         raise WeightsError(
             f"{archive} has its weights in the {layout} layout, which is not supported. Save it "
             "again with NeMo as `torch_dist`, or convert it to transformers."

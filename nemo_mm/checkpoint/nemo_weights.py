@@ -70,10 +70,10 @@ class NemoReader(Reader):
     def _read(self, key: str, shape: Shape, slices: Slices) -> Tensor:
         if (name := self._names.get(key)) is None:
             raise WeightsError(f"The weight {key} is missing from {self._name}.")
-        found = self._stored.shape(name)
+        stored_shape = self._stored.shape(name)
         if key in (EMBEDDING, OUTPUT):  # with padding rows
-            found = (min(found[0], shape[0]), *found[1:])
-        check_shape(name, found, shape, self._name)
+            stored_shape = (min(stored_shape[0], shape[0]), *stored_shape[1:])
+        check_shape(name, stored_shape, shape, self._name)
         return self._stored.read(name, slices)
 
 

@@ -65,7 +65,10 @@ def open_clip_tower(values: dict[str, Any], origin: str) -> VisionSpec:
 
 
 def find_open_clip_model(name: str, key: str) -> tuple[ModelFiles, dict[str, Any] | None]:
-    """The tag is one of OpenCLIP's, or a file of weights."""
+    """Return the files and the configuration of OpenCLIP's model `architecture/tag`.
+
+    The tag is one of OpenCLIP's, or a file of weights.
+    """
     if importlib.util.find_spec("open_clip") is None:
         raise ConfigError(
             f"{key} has one of OpenCLIP's own names, which needs `pip install "

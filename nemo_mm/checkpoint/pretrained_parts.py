@@ -1,4 +1,4 @@
-"""What a `from_pretrained` names: the part's shape, and the origin of its weights."""
+"""Resolve a `from_pretrained` setting to the part's spec and its weight source."""
 
 from nemo_mm.checkpoint import nemo
 from nemo_mm.checkpoint.open_clip import find_open_clip_model, open_clip_tower
@@ -17,7 +17,7 @@ _TOWER_KEY = "model.mm_cfg.vision_encoder.from_pretrained"
 def language_model(
     name: str | None, model: ModelConfig
 ) -> tuple[DecoderSpec | None, list[WeightSource], ModelFiles | None]:
-    """With its tokenizer."""
+    """Return the named language model's spec, weight sources and tokenizer files."""
     if not name:
         return None, [], None
     if nemo.is_archive(name):
@@ -29,6 +29,7 @@ def language_model(
 
 
 def vision_encoder(name: str | None) -> tuple[VisionSpec | None, list[WeightSource]]:
+    """Return the named vision encoder's spec and weight sources."""
     if not name:
         return None, []
     if nemo.is_archive(name):
@@ -51,6 +52,7 @@ def vision_encoder(name: str | None) -> tuple[VisionSpec | None, list[WeightSour
 
 
 def audio_encoder(name: str | None) -> tuple[AudioSpec | None, list[WeightSource]]:
+    """Return the named audio encoder's spec and weight sources."""
     if not name:
         return None, []
     source = locate(name, "model.mm_cfg.audio_encoder.from_pretrained")

@@ -19,19 +19,19 @@ class Reader(ABC):
     def __init__(self, origin: WeightSource, spec: ModelSpec, cache: Path) -> None:
         self.origin, self._spec, self._cache = origin, spec, cache
         self.known_tokens = spec.decoder.vocab_size
-        """The rows of the embedding that it has."""
+        """The number of vocab rows in this weight source's embedding."""
 
     def digest(self) -> str:
         source = self.origin.source
         return source.digest(source.weight_files(self.file_patterns), self._cache)
 
     def holds(self, key: str) -> bool:
-        """False lets the next origin have its turn."""
+        """Return whether this weight source has the weight. If not, the next one is tried."""
         return True
 
     @abstractmethod
     def read(self, key: str, shape: Shape, slices: Slices) -> Tensor:
-        """A box of the weight that has this name and whole shape, in the type it is stored in."""
+        """Read a slice of the weight with this name and whole shape, in its stored dtype."""
 
     def _files(self) -> WeightFiles:
         source = self.origin.source

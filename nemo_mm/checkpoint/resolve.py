@@ -1,4 +1,4 @@
-"""From the settings to an `ModelSpec`. It fetches configuration files, but no weights."""
+"""Resolve the settings to a `ModelSpec`. This fetches configuration files, but no weights."""
 
 import logging
 from dataclasses import replace
@@ -23,20 +23,20 @@ log = logging.getLogger(__name__)
 
 
 def resolve_model(model: ModelConfig, resumed: Checkpoint | None = None) -> ModelSpec:
-    """Settle every null key. A resumed run does not need the run that it once started from."""
+    """Resolve every null key. A resumed run does not need the run that it once started from."""
     load_plugins(model.data.plugins)
     if resumed and any(starts := _starts(model)) and starts == _starts(resumed.config.model):
         tokenizer = ModelFiles(str(resumed.folder / "tokenizer"))
-        found = replace(resumed.spec, tokenizer=tokenizer)
-        return _apply_settings(model, found, str(resumed.folder))
+        base = replace(resumed.spec, tokenizer=tokenizer)
+        return _apply_settings(model, base, str(resumed.folder))
     if not (location := model.restore_from_path):
-        found = _from_parts(model)
+        base = _from_parts(model)
     elif nemo.is_archive(location):
-        found = whole_models.resolve_archive(location, model)
+        base = whole_models.resolve_archive(location, model)
     else:
-        found = whole_models.resolve_whole_model(location)
-        _note_replaced_parts(model, found)
-    spec = _apply_settings(model, found, location or "the settings")
+        base = whole_models.resolve_whole_model(location)
+        _note_replaced_parts(model, base)
+    spec = _apply_settings(model, base, location or "the settings")
     extra = whole_models.projector_origins(model) + whole_models.adapter_origins(model, spec)
     return replace(spec, origins=extra + spec.origins)
 
@@ -48,43 +48,43 @@ def _starts(model: ModelConfig) -> list[str | None]:
 
 def _from_parts(model: ModelConfig) -> ModelSpec:
     settings, llm = model.mm_cfg, model.mm_cfg.llm
-    found, origins, tokenizer = pretrained_parts.language_model(llm.from_pretrained, model)
+    pretrained, origins, tokenizer = pretrained_parts.language_model(llm.from_pretrained, model)
     return ModelSpec(
-        decoder=resolve_decoder(model, found, llm.from_pretrained or "the shape"),
+        decoder=resolve_decoder(model, pretrained, llm.from_pretrained or "the shape"),
         marks=ImageTokens.of_neva(llm.model_type, bool(settings.use_im_start_end)),
         origins=origins,
         tokenizer=tokenizer,
     )
 
 
-def _note_replaced_parts(model: ModelConfig, found: ModelSpec) -> None:
-    known = " ".join(origin.source.name for origin in found.origins)
+def _note_replaced_parts(model: ModelConfig, base: ModelSpec) -> None:
+    known = " ".join(origin.source.name for origin in base.origins)
     for name in (
         model.mm_cfg.llm.from_pretrained,
-        found.tower and model.mm_cfg.vision_encoder.from_pretrained,
+        base.tower and model.mm_cfg.vision_encoder.from_pretrained,
     ):
         if name and name.strip("./") not in known:
             log.warning("model.restore_from_path takes the place of %s.", name)
 
 
-def _apply_settings(model: ModelConfig, found: ModelSpec, origin: str) -> ModelSpec:
-    """What was found must agree with the settings. They may add parts that it lacks."""
-    decoder = resolve_decoder(model, found.decoder, origin)
+def _apply_settings(model: ModelConfig, base: ModelSpec, origin: str) -> ModelSpec:
+    """Check the base model against the settings, and add the parts that only they describe."""
+    decoder = resolve_decoder(model, base.decoder, origin)
     is_lora = model.peft.peft_scheme
     spec = replace(
-        _with_audio(model, _with_tower(model, found, origin), origin),
+        _with_audio(model, _with_tower(model, base, origin), origin),
         decoder=decoder,
-        lita=found.lita if model.mm_cfg.use_lita is None else resolve_lita(model),
-        lora=resolve_lora(model.peft.lora_tuning, decoder) if is_lora else found.lora,
+        lita=base.lita if model.mm_cfg.use_lita is None else resolve_lita(model),
+        lora=resolve_lora(model.peft.lora_tuning, decoder) if is_lora else base.lora,
         scores=make_objective(model).num_scores,
     )
     if spec.tower or spec.audio:
         spec = replace(spec, family=spec.family or ASSEMBLED)
-    if found.lora and found.lora != spec.lora:
+    if base.lora and base.lora != spec.lora:
         raise ConfigError(
-            f"{origin} has other adapters than model.peft.lora_tuning asks for: {found.lora}."
+            f"{origin} has other adapters than model.peft.lora_tuning asks for: {base.lora}."
         )
-    if model.mm_cfg.use_im_start_end not in (None, found.marks.keeps_ends):
+    if model.mm_cfg.use_im_start_end not in (None, base.marks.keeps_ends):
         raise _conflict("use_im_start_end", origin)
     check_projector(spec)
     check_lita(spec, model)
@@ -97,37 +97,37 @@ def _conflict(name: str, origin: str) -> ConfigError:
     )
 
 
-def _with_tower(model: ModelConfig, found: ModelSpec, origin: str) -> ModelSpec:
+def _with_tower(model: ModelConfig, base: ModelSpec, origin: str) -> ModelSpec:
     settings, name = model.mm_cfg.vision_encoder, model.mm_cfg.mm_mlp_adapter_type
-    projector = projector_spec(name) if name else found.projector
-    if found.tower:
-        tower = resolve_tower(settings, found.tower, origin)
+    projector = projector_spec(name) if name else base.projector
+    if base.tower:
+        tower = resolve_tower(settings, base.tower, origin)
         origins = list[WeightSource]()
-        if projector != found.projector:
+        if projector != base.projector:
             raise _conflict("mm_mlp_adapter_type", origin)
-        if tower != found.tower:
+        if tower != base.tower:
             raise _conflict("vision_encoder.vision_select_layer or vision_select_feature", origin)
     else:
         pretrained, origins = pretrained_parts.vision_encoder(settings.from_pretrained)
         tower = resolve_tower(settings, pretrained, settings.from_pretrained or "a square tower")
     if tower and model.data.image_aspect_ratio:
         tower = replace(tower, aspect=model.data.image_aspect_ratio)
-    return replace(found, tower=tower, projector=projector, origins=found.origins + origins)
+    return replace(base, tower=tower, projector=projector, origins=base.origins + origins)
 
 
-def _with_audio(model: ModelConfig, found: ModelSpec, origin: str) -> ModelSpec:
-    settings, projector = model.mm_cfg.audio_encoder, found.audio_projector
+def _with_audio(model: ModelConfig, base: ModelSpec, origin: str) -> ModelSpec:
+    settings, projector = model.mm_cfg.audio_encoder, base.audio_projector
     if settings.adapter_type:
         projector = projector_spec(settings.adapter_type, "model.mm_cfg.audio_encoder.adapter_type")
     if projector.merged_side > 1 or not projector.linear_layers:
         raise ConfigError("model.mm_cfg.audio_encoder.adapter_type is `linear` or `mlp{N}x_gelu`.")
-    if found.audio:
-        if (resolve_audio(settings, found.audio, origin), projector) != (
-            found.audio,
-            found.audio_projector,
+    if base.audio:
+        if (resolve_audio(settings, base.audio, origin), projector) != (
+            base.audio,
+            base.audio_projector,
         ):
             raise _conflict("audio_encoder.adapter_type or stack", origin)
-        return found
+        return base
     pretrained, origins = pretrained_parts.audio_encoder(settings.from_pretrained)
     audio = resolve_audio(settings, pretrained, str(settings.from_pretrained))
-    return replace(found, audio=audio, audio_projector=projector, origins=found.origins + origins)
+    return replace(base, audio=audio, audio_projector=projector, origins=base.origins + origins)

@@ -1,4 +1,4 @@
-"""Read stretches of safetensors files, and of pickles that hold only tensors."""
+"""Read slices of safetensors files, and of pickles that hold only tensors."""
 
 import pickle
 import zipfile
@@ -20,7 +20,7 @@ Slices = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class _InFile:
-    """A tensor that is mapped anew for each use.
+    """This tensor is memory-mapped anew for each use.
 
     In one lasting map, every page that was read would count as this process's memory, and so the
     model would count twice.
@@ -55,10 +55,15 @@ class WeightFiles:
                 ) from error
 
     def find(self, *endings: str, without: str = "\0") -> str | None:
-        """The shortest name with the first of these endings: prefixes vary with the class."""
+        """Return the shortest name with the first of these endings that any name has.
+
+        Names are matched by their endings because prefixes vary with the model's class.
+        """
         for ending in endings:
-            found = (name for name in self._tensors if f".{name}".endswith(f".{ending}"))
-            if name := min((name for name in found if without not in name), key=len, default=None):
+            matches = (name for name in self._tensors if f".{name}".endswith(f".{ending}"))
+            if name := min(
+                (name for name in matches if without not in name), key=len, default=None
+            ):
                 return name
         return None
 
@@ -78,7 +83,7 @@ class WeightFiles:
         return self._tensors[name][slices or ...]
 
     def gather(self, mappings: list[RowMapping], shape: Shape, slices: Slices) -> Tensor:
-        """A box of one of our tensors. Only its own rows and columns are read."""
+        """Assemble a slice of one of our tensors, reading only that slice's rows and columns."""
         wanted, *others = slices
         pieces, whole = {}, cache(self.read)  # mapped, so that nothing is read yet
         for mapping in mappings:
@@ -92,13 +97,15 @@ class WeightFiles:
         return torch.cat([pieces[first] for first in sorted(pieces)])
 
 
-def check_shape(name: str, found: Shape, expected: Shape, origin: str) -> None:
-    if found != expected:
-        raise WeightsError(f"In {origin}, the weight {name} has the shape {found}, not {expected}.")
+def check_shape(name: str, actual: Shape, expected: Shape, origin: str) -> None:
+    if actual != expected:
+        raise WeightsError(
+            f"In {origin}, the weight {name} has the shape {actual}, not {expected}."
+        )
 
 
 def _open(path: Path) -> dict[str, Any]:
-    """Lazy tensors by name."""
+    """Return the file's tensors by name, to be read lazily."""
     if path.suffix != ".safetensors":
         stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         stored = stored.get("state_dict", stored)

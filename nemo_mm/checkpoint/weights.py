@@ -1,4 +1,4 @@
-"""Every weight of one model, by our names: from a checkpoint, an origin, or the seed."""
+"""Read any weight of a model by our name, from a checkpoint, a weight source or the seed."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ _MAY_START_AFRESH = ("new_rows", "head")
 
 
 class WeightLoader:
-    """Nothing is opened before it is needed, and only the box that is asked for is read."""
+    """The loader opens no file before it is needed, and reads only the slice that is asked for."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class WeightLoader:
         return self.stored is not None and key in self.stored.shapes
 
     def reader(self, key: str) -> Reader | None:
-        """None for a weight that is in the checkpoint, or that starts at random."""
+        """Return the weight's reader, or None if it is in the checkpoint or starts at random."""
         if self.is_stored(key):
             return None
         part = part_of(key)
@@ -97,11 +97,11 @@ class WeightLoader:
             list(threads.map(draw, to_draw.values()))
 
     def is_changed(self, key: str) -> bool:
-        """Whether the checkpoint has this weight, or something to merge into it."""
+        """Return whether the checkpoint has this weight, or something to merge into it."""
         return any(map(self.is_stored, (key, *_addends(key))))
 
     def merged(self, key: str, shape: Shape, slices: Slices = (), adapters: bool = True) -> Tensor:
-        """With its adapter and its new rows' changes added."""
+        """Read a weight with its LoRA adapter and its new tokens' embedding deltas added."""
         slices = slices or tuple(slice(0, size) for size in shape)
         values, lora = self.read(key, shape, slices), self.spec.lora
         up, changes = _addends(key)
@@ -119,7 +119,7 @@ class WeightLoader:
         return values
 
     def identity(self, parts: set[str] | None = None) -> str:
-        """Changes whenever a weight of these parts would."""
+        """Return a fingerprint that changes whenever a weight of these parts would."""
         parts = parts or set(self.spec.parts())
         numbers = [at for at, origin in enumerate(self._origins) if parts & set(origin.parts)]
         digests = [[self._origins[at].parts, self._reader(at).digest()] for at in numbers]
@@ -155,7 +155,10 @@ class WeightLoader:
 
 
 def reference_name(origin: WeightSource, part: str) -> str:
-    """The key of an origin's digest in a checkpoint. It holds no path, so files may move."""
+    """Return the key of a weight source's digest in a checkpoint.
+
+    It holds no path, so files may move.
+    """
     return f"{part} from {origin.kind}"
 
 
@@ -175,7 +178,10 @@ def _is_adapted(key: str, spec: ModelSpec) -> bool:
 
 
 def _with_new_rows(reader: Reader, key: str, shape: Shape, slices: Slices) -> Tensor:
-    """New tokens start near the mean row, where they hardly disturb the softmax."""
+    """Read a slice of an embedding that may have more vocab rows than its weight source.
+
+    New tokens start near the mean vocab row, where they hardly disturb the softmax.
+    """
     known, (wanted, columns) = reader.known_tokens, slices
 
     def old_rows(start: int, stop: int) -> Tensor:
@@ -184,18 +190,19 @@ def _with_new_rows(reader: Reader, key: str, shape: Shape, slices: Slices) -> Te
     if wanted.stop <= known:
         return old_rows(wanted.start, wanted.stop)
     blocks = (old_rows(at, at + _ROWS_AT_ONCE).double() for at in range(0, known, _ROWS_AT_ONCE))
-    mean, squares = sum(torch.stack([b.sum(0), b.square().sum(0)]) for b in blocks) / known  # type: ignore[misc]
-    spread = (squares - mean.square()).clamp(min=0).sqrt()
+    sums = sum(torch.stack([b.sum(0), b.square().sum(0)]) for b in blocks)
+    mean, squares = sums / known  # type: ignore[misc]
+    std = (squares - mean.square()).clamp(min=0).sqrt()
     new_ids = range(max(wanted.start, known), wanted.stop)
     noise = torch.stack(
         [initial.normal(f"{key} {token}", shape[1:], 0)[columns] for token in new_ids]
     )
     old = [old_rows(wanted.start, known)] if wanted.start < known else []
-    return torch.cat([*old, (mean + 0.01 * spread * noise).float()])  # noise tells them apart
+    return torch.cat([*old, (mean + 0.01 * std * noise).float()])  # noise tells them apart
 
 
 class RunReader(Reader):
-    """Another run's weights, with its adapters merged."""
+    """This reads another run's weights, with its adapters merged."""
 
     def __init__(self, origin: WeightSource, spec: ModelSpec, cache: Path) -> None:
         super().__init__(origin, spec, cache)
@@ -210,7 +217,7 @@ class RunReader(Reader):
         if self._weights.is_changed(key):
             return True
         if part_of(key) in self._weights.spec.parts() and key != OUTPUT:
-            self._weights.reader(key)  # checks that the origin is still what that run used
+            self._weights.reader(key)  # checks that the weight source is still what that run used
         return part_of(key) == "projector"
 
     def read(self, key: str, shape: Shape, slices: Slices) -> Tensor:
@@ -223,7 +230,7 @@ class RunReader(Reader):
 
 
 class RunAdapterReader(RunReader):
-    """Another run's adapters as they are, and what trained beside them."""
+    """This reads another run's adapters unmerged, and what trained beside them."""
 
     def holds(self, key: str) -> bool:
         return self._weights.is_stored(key)

@@ -24,54 +24,62 @@ _KEY = "model.restore_from_path"
 
 
 def resolve_whole_model(location: str) -> ModelSpec:
-    """Adapters that the model has count as merged into it."""
+    """Return the spec of a run, an export or a model of transformers.
+
+    Adapters that the model has count as merged into it.
+    """
     if is_run(location):
         return _from_run(location)
     source = locate(location, _KEY)
     if manifest := export_manifest(source):
-        found = stored_spec(manifest)
-        found = replace(found, template=_for_chats(manifest["template"]))
+        spec = stored_spec(manifest)
+        spec = replace(spec, template=_for_chats(manifest["template"]))
     else:
-        found = _from_transformers(source)
-    if found.lora:
+        spec = _from_transformers(source)
+    if spec.lora:
         raise ConfigError(
             f"{location} holds only adapters. Give it as model.peft.restore_from_path, and the "
             f"model that they belong to as {_KEY}."
         )
-    origin = WeightSource(kind="transformers", source=source, parts=found.parts())
-    return replace(found, origins=[origin], tokenizer=source)
+    origin = WeightSource(kind="transformers", source=source, parts=spec.parts())
+    return replace(spec, origins=[origin], tokenizer=source)
 
 
 def resolve_archive(location: str, model: ModelConfig) -> ModelSpec:
-    """An archive lacks what was frozen. There, the user's `from_pretrained` wins over its own."""
+    """Return the spec of a `.nemo` archive's model.
+
+    An archive lacks what was frozen. For those parts, the user's `from_pretrained` wins over the
+    archive's.
+    """
     archive = nemo.Archive(location, _KEY, model)
-    own, user = archive.settings.mm_cfg, model.mm_cfg
+    archived, user = archive.settings.mm_cfg, model.mm_cfg
     decoder, origins = None, list[WeightSource]()
-    if own.llm.freeze or archive.settings.peft.peft_scheme:
-        name = user.llm.from_pretrained or own.llm.from_pretrained
+    if archived.llm.freeze or archive.settings.peft.peft_scheme:
+        name = user.llm.from_pretrained or archived.llm.from_pretrained
         decoder, origins, _ = pretrained_parts.language_model(name, model)
     decoder = decoder or archive.decoder()
-    tower, more = None, list[WeightSource]()
-    if own.vision_encoder.from_pretrained is not None:
-        name = user.vision_encoder.from_pretrained or own.vision_encoder.from_pretrained
-        tower, more = pretrained_parts.vision_encoder(name)
-    if tower := resolve_tower(own.vision_encoder, tower, location):
+    tower, tower_origins = None, list[WeightSource]()
+    if archived.vision_encoder.from_pretrained is not None:
+        name = user.vision_encoder.from_pretrained or archived.vision_encoder.from_pretrained
+        tower, tower_origins = pretrained_parts.vision_encoder(name)
+    if tower := resolve_tower(archived.vision_encoder, tower, location):
         tower = replace(tower, aspect=archive.settings.data.image_aspect_ratio or "square")
     template = archive.settings.data.conv_template
-    found = ModelSpec(
+    spec = ModelSpec(
         decoder=decoder,
         tower=tower,
-        projector=projector_spec(own.mm_mlp_adapter_type or "linear"),
-        marks=ImageTokens.of_neva(own.llm.model_type, bool(own.use_im_start_end)),
+        projector=projector_spec(archived.mm_mlp_adapter_type or "linear"),
+        marks=ImageTokens.of_neva(archived.llm.model_type, bool(archived.use_im_start_end)),
         lita=resolve_lita(archive.settings),
         lora=archive.lora(decoder),
         tokenizer=archive.tokenizer(),
-        template=own.llm.model_type if template in (None, "plain") else template,
+        template=archived.llm.model_type if template in (None, "plain") else template,
     )
-    return replace(found, origins=[archive.origin(found.parts()), *origins, *more])
+    return replace(spec, origins=[archive.origin(spec.parts()), *origins, *tower_origins])
 
 
 def projector_origins(model: ModelConfig) -> list[WeightSource]:
+    """Return the weight source that `pretrain_mm_mlp_adapter` names, if any."""
     key, location = "model.mm_cfg.pretrain_mm_mlp_adapter", model.mm_cfg.pretrain_mm_mlp_adapter
     if not location:
         return []
@@ -84,21 +92,22 @@ def projector_origins(model: ModelConfig) -> list[WeightSource]:
 
 
 def adapter_origins(model: ModelConfig, spec: ModelSpec) -> list[WeightSource]:
+    """Return the weight source that `peft.restore_from_path` names, if any."""
     key, location = "model.peft.restore_from_path", model.peft.restore_from_path
     return [adapter_origin(location, key, model, spec)] if location else []
 
 
 def adapter_origin(location: str, key: str, model: ModelConfig, spec: ModelSpec) -> WeightSource:
-    """Adapters, with the small parts that trained beside them."""
-    found: LoraSpec | None
+    """Return the weight source of adapters, and of the small parts that trained beside them."""
+    stored_lora: LoraSpec | None
     if is_run(location):
         kind, source = "run_adapter", _pinned(location)
-        found = find_checkpoint(source.name).spec.lora
+        stored_lora = find_checkpoint(source.name).spec.lora
     elif nemo.is_archive(location):
         archive = nemo.Archive(location, key, model)
         kind = "nemo"
         source = archive.source
-        found = archive.lora(spec.decoder)
+        stored_lora = archive.lora(spec.decoder)
     else:
         kind, source = "peft", locate(location, key)
         if not (manifest := export_manifest(source)):
@@ -107,10 +116,10 @@ def adapter_origin(location: str, key: str, model: ModelConfig, spec: ModelSpec)
                 "share one down matrix for q, k and v, and others do not: merge those with PEFT, "
                 f"and give the result as {_KEY}."
             )
-        found = stored_spec(manifest).lora
-    if found is None or found != spec.lora:
+        stored_lora = stored_spec(manifest).lora
+    if stored_lora is None or stored_lora != spec.lora:
         raise ConfigError(
-            f"{key}={location} has {found or 'no adapters'}, but model.peft asks for "
+            f"{key}={location} has {stored_lora or 'no adapters'}, but model.peft asks for "
             f"{spec.lora or 'none'}. Set peft_scheme=lora, and lora_tuning to match."
         )
     small = [part for part in spec.parts() if part.endswith(("projector", "head"))]
@@ -122,18 +131,18 @@ def _pinned(run: str) -> ModelFiles:
 
 
 def _from_run(location: str) -> ModelSpec:
-    """What that run only referred to keeps its origin."""
+    """Return a run's spec. Frozen weights left out of its checkpoint keep their weight source."""
     source = _pinned(location)
     saved = find_checkpoint(source.name)
-    found = replace(saved.spec, lora=None)
-    lasting = [origin for origin in found.origins if origin.is_persistent]
+    spec = replace(saved.spec, lora=None)
+    persistent = [origin for origin in spec.origins if origin.is_persistent]
     return replace(
-        found,
+        spec,
         origins=[
-            WeightSource(kind="run", source=source, parts=found.parts()),
+            WeightSource(kind="run", source=source, parts=spec.parts()),
             *(
-                replace(o, parts=[part for part in o.parts if part in found.parts()])
-                for o in lasting
+                replace(o, parts=[part for part in o.parts if part in spec.parts()])
+                for o in persistent
             ),
         ],
         tokenizer=ModelFiles(str(saved.folder / "tokenizer")),
@@ -142,7 +151,7 @@ def _from_run(location: str) -> ModelSpec:
 
 
 def _for_chats(template: dict[str, Any]) -> dict[str, Any] | None:
-    """The `plain` of a first stage would drop the questions of the second."""
+    """Keep only a chat template: a first stage's `plain` would drop the second's questions."""
     return template if template["layout"] == "chat" else None
 
 

@@ -1,1 +1,1 @@
-"""All that knows Megatron's runtime. Importing the package itself imports nothing."""
+"""The layer that drives Megatron's runtime. Importing the package itself imports nothing."""

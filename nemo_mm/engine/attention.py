@@ -1,6 +1,6 @@
-"""Attention over the segments of one flat row. Each kernel aligns its causal mask bottom right.
+"""Attention over the segments of a packed sequence, with the causal mask aligned bottom right.
 
-T queries, K keys, H heads, G key heads, D per head.
+In shapes, T counts the queries, K the keys, H the heads and G the key heads. D is a head's width.
 """
 
 import inspect
@@ -24,7 +24,10 @@ from nemo_mm.engine.key_value_cache import KeyValueCache
 
 @dataclass
 class Segments(PackedSeqParams):
-    """`qkv_format` stays unset: with `thd`, Megatron would derive positions of its own."""
+    """This describes the segments of a packed sequence to every attention layer.
+
+    `qkv_format` stays unset: with `thd`, Megatron would derive positions of its own.
+    """
 
     query_lengths: list[int] = field(default_factory=list)
     key_lengths: list[int] = field(default_factory=list)
@@ -33,7 +36,7 @@ class Segments(PackedSeqParams):
     """Cosines and sines [2, T, 1, half the rotating width]. Megatron makes them in each layer."""
     cache: KeyValueCache | None = None
     batch: DeviceBatch | None = None
-    """Passed on here, it reaches a layer that is recomputed too."""
+    """The micro-batch. It is passed on here so that it also reaches a recomputed layer."""
 
     @classmethod
     def of(cls, batch: DeviceBatch, rotation: Tensor | None = None) -> "Segments":
@@ -43,7 +46,7 @@ class Segments(PackedSeqParams):
         cu_seqlens_q = batch.put(host.cu_seqlens_q)
         return cls(
             cu_seqlens_q=cu_seqlens_q,
-            # Equal bounds need only one copy.
+            # Equal `cu_seqlens` need only one copy to the device.
             cu_seqlens_kv=cu_seqlens_q if queries == keys else batch.put(host.cu_seqlens_kv),
             max_seqlen_q=max(queries),
             max_seqlen_kv=max(keys),
@@ -69,7 +72,7 @@ class AttentionSettings:
 
 
 class PackedAttention(torch.nn.Module):
-    """Megatron's `core_attention`, with and without Transformer Engine."""
+    """This serves as Megatron's `core_attention`, with and without Transformer Engine."""
 
     def __init__(self, settings: AttentionSettings, config: Any, layer_number: int, **_: Any):
         super().__init__()
@@ -117,7 +120,7 @@ class PackedAttention(torch.nn.Module):
             else nullcontext()
         ):
             return plain_attention(
-                query, key, value, segments, self.settings, self._dropout * self.training
+                query, key, value, segments, self.settings, self._dropout if self.training else 0.0
             )
 
 
@@ -154,7 +157,7 @@ def plain_attention(
     settings: AttentionSettings,
     dropout: float = 0.0,
 ) -> Tensor:
-    """SDPA, one segment at a time: the CPU's kernel, and the reference for the others."""
+    """Run SDPA one segment at a time. It is the CPU's kernel, and the reference for the others."""
     lengths = (segments.query_lengths, segments.key_lengths, segments.key_lengths)
     parts = (
         x.transpose(0, 1)[None].split(n, 2)
@@ -171,7 +174,7 @@ def plain_attention(
 
 
 def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor | None:
-    """None where SDPA's own causal mask will do; that one is aligned top left."""
+    """Return the mask [queries, keys], or None where SDPA's top-left causal mask will do."""
     if queries == keys <= (window or keys):
         return None
     mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
@@ -202,7 +205,7 @@ def _varlen_kernel() -> tuple[Callable[..., Any], bool]:
 
 
 def _te_attention(settings: AttentionSettings, config: Any, layer_number: int) -> Any:
-    """Megatron's wrapper cannot ask for the bottom-right mask, so we use TE's class itself."""
+    """Build TE's attention directly: Megatron's wrapper cannot ask for the bottom-right mask."""
     from transformer_engine.pytorch import DotProductAttention
 
     return DotProductAttention(

@@ -1,4 +1,4 @@
-"""Small functions that a GPU runs as one kernel. On a CPU, compiling costs more than it gains."""
+"""Compile small functions into one GPU kernel. On a CPU, compiling costs more than it gains."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -10,9 +10,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compiled_on_gpus(function: Function) -> Function:
-    """Compile a function whose tensors, the first argument among them, have a row per token.
+    """Compile a function whose tensors, the first argument among them, are [tokens, ...].
 
-    It gives no gradients, so call it inside an `autograd.Function`. Only the number of rows is
+    It gives no gradients, so call it inside an `autograd.Function`. Only the number of tokens is
     symbolic, and the tensors are detached: Dynamo would else compile again for each kind of view.
     """
 

@@ -38,7 +38,7 @@ class _Patched(ModuleType):
 
 
 class _InOrder:
-    """Stands for streams and events: work on a CPU is done when its call returns."""
+    """This stands in for streams and events: work on a CPU is done when its call returns."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         pass
@@ -48,7 +48,7 @@ class _InOrder:
 
 
 class _DeviceClass(type):
-    """`torch.device` is used both to make devices and in `isinstance`."""
+    """This metaclass lets a stand-in for `torch.device` make devices and serve `isinstance`."""
 
     def __call__(cls, kind: Any, *index: Any) -> torch.device:
         return DEVICE if kind == "cuda" else torch.device(kind, *index)
@@ -79,9 +79,9 @@ def _for_callers_in(
 
 
 def _matmul(left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Tensor:
-    """Without instructions for 16 bits, a product in float32 is up to 50 times as fast.
+    """Multiply in float32 on a CPU without 16-bit instructions. That is up to 50 times as fast.
 
-    Its result is the same, since a 16-bit product adds up in float32 too.
+    The result is the same, since a 16-bit product adds up in float32 too.
     """
     if options or not left.is_cpu or _multiplies_natively(left.dtype):
         return torch.matmul(left, right, **options)
@@ -94,15 +94,15 @@ def _multiplies_natively(dtype: torch.dtype) -> bool:
     return name is None or getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 
 
-def _gather_unequal(outputs: list[torch.Tensor], own: torch.Tensor, group: Any) -> None:
-    """Gloo gathers equal sizes only, and experts get unequal numbers of tokens."""
-    outputs[group.rank()].copy_(own)
+def _gather_unequal(outputs: list[torch.Tensor], local: torch.Tensor, group: Any) -> None:
+    """All-gather unequal sizes, which gloo cannot. Experts get unequal numbers of tokens."""
+    outputs[group.rank()].copy_(local)
     for rank, output in enumerate(outputs):
         torch.distributed.broadcast(output, group=group, group_src=rank)
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """For one rank's buffer in place there is nothing to do, but gloo would copy it twice."""
+    """Skip an in-place collective in a group of one rank, where gloo would copy the data twice."""
 
     def run(output: torch.Tensor, given: torch.Tensor, *, group: Any, **options: Any) -> Any:
         if group.size() > 1 or options["async_op"] or output.data_ptr() != given.data_ptr():

@@ -19,7 +19,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 @dataclass(eq=False)
 class DeviceBatch:
-    """Each pipeline stage moves only the arrays that it asks for."""
+    """A micro-batch on its way to the device. Each stage copies only the arrays that it needs."""
 
     host: MicroBatch
     device: torch.device
@@ -27,9 +27,9 @@ class DeviceBatch:
     outputs: frozenset[str] = frozenset({"log_probs"})
     """The fields of `HeadOutput` to compute."""
     num_loss_items: int = 0
-    """Its share of the step's divisor, such as its trained tokens or its pairs."""
+    """This micro-batch's share of the step's loss divisor, such as its trained tokens or pairs."""
     reference_log_probs: Tensor | None = None
-    """[sequences], on the last stage, for an objective that has a reference model."""
+    """The reference model's log-probabilities [sequences], on the last stage, if there is one."""
     tower_output: dict[int, Tensor] | None = None
     """If given, a frozen tower's output for each media item is kept here, and used from here."""
     aux_losses: dict[int, Tensor] = field(default_factory=dict)

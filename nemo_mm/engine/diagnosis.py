@@ -1,4 +1,4 @@
-"""What is installed, and what a run on this machine would use."""
+"""Report what is installed, and what a run on this machine would use."""
 
 import importlib.metadata
 import platform
@@ -26,6 +26,7 @@ _PACKAGES = (
 
 
 def diagnose(config: Config) -> Iterator[tuple[str, str]]:
+    """Yield a label and a value for each line of the report."""
     yield "nemo_mm", __version__
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     for name in _PACKAGES:

@@ -8,7 +8,7 @@ def has_delayed_scales(config: Any) -> bool:
 
 
 def update_delayed_scales() -> None:
-    """Derive the scales from the largest values seen so far. All ranks of a stage must call this.
+    """Derive the scales from the largest values seen so far. All ranks of a stage call this.
 
     Transformer Engine does it by itself only while gradients are on. Until then every scale is 1,
     and values above 448 are clipped.

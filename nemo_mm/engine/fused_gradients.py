@@ -15,7 +15,7 @@ from nemo_mm.utils.patching import Patches
 
 
 def add_weight_gradient(inputs: Tensor, upstream: Tensor, total: Tensor) -> None:
-    """`inputs` [..., in] and `upstream` [..., out] are added to `total` [out, in]."""
+    """Add the product of `upstream` [..., out] and `inputs` [..., in] to `total` [out, in]."""
     if not inputs.numel():  # an expert may get no tokens
         return
     if total.is_cpu:  # which has no product from 16 bits into 32
@@ -25,12 +25,15 @@ def add_weight_gradient(inputs: Tensor, upstream: Tensor, total: Tensor) -> None
 
 
 def _adds_in_place(weight: Tensor, is_fused: bool) -> bool:
-    """`is_fused` is Megatron's `gradient_accumulation_fusion`, which a CPU can do without."""
+    """Return whether the weight's gradient is added straight into its `main_grad`.
+
+    `is_fused` is Megatron's `gradient_accumulation_fusion`, which a CPU can do without.
+    """
     return hasattr(weight, "main_grad") and (is_fused or weight.is_cpu)
 
 
 class WeightGradient:
-    """The place where a backward pass of our own adds up one weight's gradient."""
+    """A custom backward pass accumulates one weight's gradient in this object's `total`."""
 
     def __init__(self, weight: Tensor, is_fused: bool) -> None:
         self._weight, self._is_in_place = weight, _adds_in_place(weight, is_fused)
@@ -39,7 +42,7 @@ class WeightGradient:
         )
 
     def for_autograd(self) -> Tensor:
-        """Return what the backward pass should, once all has been added to `total`."""
+        """Return the gradient to hand to autograd, once everything has been added to `total`."""
         if not self._is_in_place:
             return self.total
         # Megatron's hook must still get a gradient, to start the reduction. This one has no memory.
@@ -49,7 +52,7 @@ class WeightGradient:
 
 
 def look_up(weight: Tensor, rows: Tensor, is_fused: bool) -> Tensor:
-    """Return these rows of an embedding. Only they are touched in the backward pass, if fused.
+    """Return these vocab rows of an embedding. If fused, the backward pass touches only them.
 
     A weight that is tied to the head must be fused in both places or in neither: once one of them
     has added in place, Megatron drops whatever gradient autograd brings.
@@ -74,7 +77,7 @@ class _LookUp(torch.autograd.Function):
 
 
 def install(patches: Patches) -> None:
-    """Megatron's linear layers know Apex's kernel only, so ours takes its name."""
+    """Register our kernel under the name of Apex's, the only one that Megatron's layers call."""
     if not layers._grad_accum_fusion_available:
         kernels = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
         patches.set(layers, "_grad_accum_fusion_available", True)

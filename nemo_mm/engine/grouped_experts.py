@@ -1,6 +1,6 @@
-"""A rank's experts as grouped matrix products, without Transformer Engine.
+"""Run a rank's experts as grouped matrix products, without Transformer Engine.
 
-E experts on this rank, T tokens in the order of their experts.
+In shapes, E counts this rank's experts and T the tokens, which are sorted by expert.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from nemo_mm.engine.fused_gradients import WeightGradient, add_weight_gradient
 
 
 class GroupedExperts(nn.Module):
-    """Takes the place of Megatron's `SequentialMLP`. Its dispatcher does all the communication."""
+    """This replaces Megatron's `SequentialMLP`. Megatron's dispatcher does all communication."""
 
     def __init__(self, experts: int, config: Any, **_: Any) -> None:
         super().__init__()
@@ -28,7 +28,10 @@ class GroupedExperts(nn.Module):
     def forward(
         self, hidden: Tensor, tokens_per_expert: Tensor, probabilities: Tensor, **_: Any
     ) -> tuple[Tensor, None]:
-        """`hidden` is [T, width], and `probabilities` [T]. The counts [E] are on the host."""
+        """Apply the experts to `hidden` [T, width], weighted by `probabilities` [T].
+
+        `tokens_per_expert` [E] is on the host.
+        """
         counts = tokens_per_expert.tolist()
         ends = to_device(torch.tensor(counts).cumsum(0, dtype=torch.int32), hidden.device)
         inner = self._activate(self.linear_fc1(hidden, counts, ends), probabilities[:, None])
@@ -65,10 +68,10 @@ def grouped_linear(
     return _GroupedProduct.apply(hidden, weight, counts, ends, is_fused)
 
 
-def _product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    if not len(rows):
-        return rows.new_empty(0, matrices.shape[2])
-    return F.grouped_mm(rows.contiguous(), matrices, offs=ends)
+def _product(tokens: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    if not len(tokens):
+        return tokens.new_empty(0, matrices.shape[2])
+    return F.grouped_mm(tokens.contiguous(), matrices, offs=ends)
 
 
 class _GroupedProduct(torch.autograd.Function):

@@ -1,6 +1,7 @@
-"""Log-probabilities of the targets, from a vocabulary that is split over the tensor ranks.
+"""Compute the targets' log-probabilities from a vocabulary that is split over the tensor ranks.
 
-N targets, D wide, V vocabulary rows on this rank. The logits exist one chunk at a time.
+In shapes, N counts the targets, D is the hidden size and V counts this rank's vocab rows. The
+logits exist for one chunk of n targets at a time.
 """
 
 from dataclasses import dataclass
@@ -14,17 +15,17 @@ from nemo_mm.engine.compiling import compiled_on_gpus
 from nemo_mm.engine.fused_gradients import WeightGradient, add_weight_gradient
 
 CHUNK_LOGITS = 1 << 26
-"""Most logits at once: 256 MiB in float32."""
+"""The largest number of logits that exist at once: 256 MiB in float32."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class VocabularyShard:
     first: int
-    """The id of this rank's first row."""
+    """The token id of this rank's first vocab row."""
     real_rows: int
-    """The rows after these are padding, and enter no softmax."""
+    """The number of vocab rows before the padding, which enters no softmax."""
     size: int
-    """Of the whole vocabulary."""
+    """The size of the whole vocabulary."""
     group: Any
     extra_columns: Tensor | None = None
     """The columns to which `extra` logits are added."""
@@ -38,6 +39,7 @@ class VocabularyShard:
         return logits
 
     def reduce(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
+        """All-reduce the values over the tensor ranks, in place."""
         if self.group.size() > 1:
             dist.all_reduce(values, operation, group=self.group)
         return values
@@ -51,10 +53,12 @@ def target_log_probs(
     extra: Tensor | None = None,
     with_statistics: bool = False,
 ) -> Tensor:
-    """[N], in float32. The gradient of `hidden` is this rank's part of the sum.
+    """Return each target's log-probability [N], in float32.
 
-    With statistics [3, N]: also the mean logit and the log of the sum of squared probabilities,
-    which have no gradient.
+    The gradient of `hidden` is this rank's part of the sum.
+
+    With statistics the result is [3, N]. It then also holds the mean logit and the log of the sum
+    of squared probabilities, which have no gradient.
     """
     statistics = (
         hidden.new_empty((2, len(hidden)), dtype=torch.float32) if with_statistics else None
@@ -64,17 +68,21 @@ def target_log_probs(
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    rows = max(CHUNK_LOGITS // len(weight), 1)
-    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+    size = max(CHUNK_LOGITS // len(weight), 1)
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
-def _part(extra: Tensor | None, rows: slice) -> Tensor | None:
-    return None if extra is None else extra[rows]
+def _part(extra: Tensor | None, chunk: slice) -> Tensor | None:
+    return None if extra is None else extra[chunk]
 
 
 @compiled_on_gpus
 def summarise_logits(logits: Tensor, real_rows: int, with_statistics: bool) -> Tensor:
-    """[2 or 4, n]: the peak; the sums of exponentials below it, of their squares, of logits."""
+    """Reduce this rank's logits [n, V] to [2, n], or with statistics to [4, n].
+
+    The entries are the maximum and the sum of exp(logit - maximum). The statistics are the sum of
+    those exponentials' squares, and the sum of the logits.
+    """
     is_padding = torch.arange(logits.shape[1], device=logits.device) >= real_rows
     values = logits.to(torch.float32, copy=True).masked_fill_(is_padding, 0)
     sums = [values.sum(1)] if with_statistics else []
@@ -89,7 +97,7 @@ def summarise_logits(logits: Tensor, real_rows: int, with_statistics: bool) -> T
 def logit_gradients(
     logits: Tensor, real_rows: int, normalisers: Tensor, targets: Tensor, upstream: Tensor
 ) -> Tensor:
-    """`targets` are columns, and may lie on another rank."""
+    """Return the logits' gradient [n, V]. `targets` are columns, and may lie on another rank."""
     columns = torch.arange(logits.shape[1], device=logits.device)
     probabilities = (logits - normalisers[:, None]).exp_().masked_fill_(columns >= real_rows, 0)
     is_target = columns == targets[:, None]
@@ -113,19 +121,23 @@ class _TargetLogProbs(torch.autograd.Function):
         is_here = (local >= 0) & (local < len(weight))
         columns = local.clamp(0, len(weight) - 1)
         chosen, normalisers = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
-        for rows in chunks:
-            logits = shard.logits(hidden[rows], weight, _part(extra, rows))
-            own = logits.gather(1, columns[rows, None])[:, 0].float().where(is_here[rows], 0)
-            own_peak, total, *more = summarise_logits(
+        for chunk in chunks:
+            logits = shard.logits(hidden[chunk], weight, _part(extra, chunk))
+            target_logits = (
+                logits.gather(1, columns[chunk, None])[:, 0].float().where(is_here[chunk], 0)
+            )
+            local_peak, total, *more = summarise_logits(
                 logits, shard.real_rows, statistics is not None
             )
-            peak = shard.reduce(own_peak.clone(), dist.ReduceOp.MAX)
-            scale = (own_peak - peak).exp()
+            peak = shard.reduce(local_peak.clone(), dist.ReduceOp.MAX)
+            scale = (local_peak - peak).exp()
             more = [more[0] * scale.square(), more[1]] if more else []
-            chosen[rows], total, *more = shard.reduce(torch.stack([own, total * scale, *more]))
-            normalisers[rows] = peak + total.log()
+            chosen[chunk], total, *more = shard.reduce(
+                torch.stack([target_logits, total * scale, *more])
+            )
+            normalisers[chunk] = peak + total.log()
             if statistics is not None:
-                statistics[:, rows] = torch.stack(
+                statistics[:, chunk] = torch.stack(
                     [more[1] / shard.size, more[0].log() - 2 * total.log()]
                 )
         ctx.shard, ctx.weight = shard, weight  # as a saved tensor it may lose its `main_grad`
@@ -140,17 +152,17 @@ class _TargetLogProbs(torch.autograd.Function):
         for_hidden = torch.empty_like(hidden)
         gradient = WeightGradient(weight, shard.fuses_gradient) if ctx.needs_input_grad[1] else None
         for_extra = None if extra is None else torch.empty_like(extra)
-        for rows in _chunks(hidden, weight):
+        for chunk in _chunks(hidden, weight):
             logits = (
-                shard.logits(hidden[rows], weight, _part(extra, rows)) if kept is None else kept
+                shard.logits(hidden[chunk], weight, _part(extra, chunk)) if kept is None else kept
             )
             for_logits = logit_gradients(
-                logits, shard.real_rows, normalisers[rows], local[rows], upstream[rows]
+                logits, shard.real_rows, normalisers[chunk], local[chunk], upstream[chunk]
             )
-            for_hidden[rows] = for_logits @ weight
+            for_hidden[chunk] = for_logits @ weight
             if gradient is not None:
-                add_weight_gradient(hidden[rows], for_logits, gradient.total)
+                add_weight_gradient(hidden[chunk], for_logits, gradient.total)
             if for_extra is not None:
-                for_extra[rows] = for_logits[:, shard.extra_columns]
+                for_extra[chunk] = for_logits[:, shard.extra_columns]
         for_weight = gradient.for_autograd() if gradient else None
         return for_hidden, for_weight, for_extra, None, None, None

@@ -16,10 +16,13 @@ OUTPUTS = STATISTICS | {"log_probs", "logits"}
 
 @dataclass(frozen=True)
 class HeadOutput:
-    """A target is a trained token. Of a pair, the chosen sequence comes just before the rejected."""
+    """The head's results for each target, which is a trained token.
+
+    In a preference pair, the chosen sequence comes just before the rejected one.
+    """
 
     sequence_index: Tensor
-    """[N], the sequence that each target belongs to, in rising order."""
+    """The sequence that each target belongs to [N], in rising order."""
     num_sequences: int
     computed: Mapping[str, Tensor]
 
@@ -40,7 +43,7 @@ class HeadOutput:
 
     @property
     def log_sum_squared_probs(self) -> Tensor:
-        """Return the log of the sum of squared probabilities at each target [N], likewise."""
+        """Return the log of the sum of squared probabilities per target [N], with no gradient."""
         return self._field("log_sum_squared_probs")
 
     @property
@@ -59,7 +62,7 @@ class HeadOutput:
         return self.sum_per_sequence(torch.ones_like(self.sequence_index, dtype=torch.float32))
 
     def sum_per_sequence(self, values: Tensor) -> Tensor:
-        """Add up [N, ...] to [S, ...]. A loss that sums only this way holds under every layout."""
+        """Sum [N, ...] to [S, ...]. A loss that sums only this way holds under any parallelism."""
         sums = values.new_zeros(self.num_sequences, *values.shape[1:])
         return sums.index_add(0, self.sequence_index, values)
 

@@ -22,34 +22,37 @@ _TOLERANCE = 0.03  # bf16 rounding gives about 0.005, and a misaligned mask abou
 
 Call = tuple[Any, ...]
 """A compiled function, followed by its arguments."""
-_ROWS = 500  # Inductor tunes a kernel for the size of its first call, so this is no toy's
+_TOKENS = 500  # Inductor tunes a kernel for the size of its first call, so this is realistic
 
 
 def rotation_calls(
     config: Any, rotation: Callable[[Tensor], Tensor], device: torch.device
 ) -> Iterator[Call]:
+    """Yield the forward and backward calls of `rotate`, with the strides that training has."""
     groups, width = config.num_query_groups // config.tensor_model_parallel_size, config.kv_channels
     queries = config.num_attention_heads // config.num_query_groups * width
     # Megatron cuts the heads out of one product, and Dynamo compiles for their strides.
-    joined = _noise((_ROWS, groups, queries + 2 * width), device, config.params_dtype)
+    joined = _noise((_TOKENS, groups, queries + 2 * width), device, config.params_dtype)
     query, key, _ = joined.split([queries, width, width], 2)
-    heads = [query.reshape(_ROWS, -1, width), key]
+    heads = [query.reshape(_TOKENS, -1, width), key]
     dense = [tensor.contiguous() for tensor in heads]
-    cos, sin = rotation(torch.arange(_ROWS, device=device))
+    cos, sin = rotation(torch.arange(_TOKENS, device=device))
     yield rotate, *(dense if config.qk_layernorm else heads), cos, sin, 1
     yield rotate, *dense, cos, sin, -1
 
 
 def head_calls(weight: Tensor, shard: VocabularyShard) -> Iterator[Call]:
-    logits = _noise((_ROWS, len(weight)), weight.device, weight.dtype)
-    upstream = _noise((_ROWS,), weight.device, torch.float32)
-    targets = torch.arange(_ROWS, device=weight.device)
+    """Yield calls of the LM head's compiled functions, for this rank's vocab rows."""
+    logits = _noise((_TOKENS, len(weight)), weight.device, weight.dtype)
+    upstream = _noise((_TOKENS,), weight.device, torch.float32)
+    targets = torch.arange(_TOKENS, device=weight.device)
     yield summarise_logits, logits, shard.real_rows, False
     yield summarise_logits, logits, shard.real_rows, True
     yield logit_gradients, logits, shard.real_rows, upstream.exp() + 3, targets, upstream
 
 
 def check_compiled(calls: Iterable[Call]) -> None:
+    """Raise `ConfigError` unless each compiled function agrees with its eager version."""
     for function, *arguments in calls:
         try:
             _assert_close(function(*arguments), function.__wrapped__(*arguments))
@@ -61,16 +64,17 @@ def check_compiled(calls: Iterable[Call]) -> None:
 
 
 def check_grouped_products(device: torch.device, dtype: torch.dtype) -> None:
+    """Raise `ConfigError` unless the grouped GEMM agrees with one product per expert."""
     counts = [5, 0, 1, 19]  # odd numbers of tokens, and an expert with none
     hidden = _noise((sum(counts), 24), device, dtype).requires_grad_()
     weight = _noise((len(counts) * 40, 24), device, dtype) / 8
     ends = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
     pairs = zip(hidden.split(counts), weight.chunk(len(counts)), strict=True)
-    expected = torch.cat([rows @ matrix.T for rows, matrix in pairs])
+    expected = torch.cat([tokens @ matrix.T for tokens, matrix in pairs])
     try:
-        found = grouped_linear(hidden, weight, counts, ends, is_fused=False)
-        _assert_close(found, expected)
-        _assert_close(*(torch.autograd.grad(y, hidden, expected) for y in (found, expected)))
+        actual = grouped_linear(hidden, weight, counts, ends, is_fused=False)
+        _assert_close(actual, expected)
+        _assert_close(*(torch.autograd.grad(y, hidden, expected) for y in (actual, expected)))
     except (RuntimeError, AssertionError) as failure:
         raise ConfigError(
             f"The experts' grouped product fails here ({first_line(failure)}). Set "
@@ -82,11 +86,12 @@ def _noise(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> 
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
 
-def _assert_close(found: Any, expected: Any) -> None:
-    torch.testing.assert_close(found, expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+def _assert_close(actual: Any, expected: Any) -> None:
+    torch.testing.assert_close(actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE)
 
 
 def check_gradient_sums(device: torch.device, dtype: torch.dtype) -> None:
+    """Raise `ConfigError` unless fused gradient accumulation agrees with a plain sum."""
     values = _noise((3, 16, 16), device, dtype)
     total, inputs, upstream = values.float().clone()
     expected = total + upstream.T @ inputs
@@ -101,6 +106,7 @@ def check_gradient_sums(device: torch.device, dtype: torch.dtype) -> None:
 
 
 def check_attention(settings: AttentionSettings, config: Any, device: torch.device) -> None:
+    """Raise `ConfigError` unless the chosen attention kernel agrees with plain SDPA."""
     way_out = (
         "model.transformer_engine=false"
         if settings.kernel == "te"
@@ -121,7 +127,10 @@ def check_attention(settings: AttentionSettings, config: Any, device: torch.devi
 
 
 def attention_error(settings: AttentionSettings, config: Any, device: torch.device) -> float:
-    """The largest relative error of output and gradients, on a pack with a shared prompt."""
+    """Return the largest relative error of the output and the gradients against SDPA.
+
+    The test input is a packed sequence with a shared prefix.
+    """
     settings = replace(settings, window=settings.window and 16)
     config = copy(config)
     # With dropout Transformer Engine takes another kernel. This rate selects it, and drops nothing.
@@ -141,10 +150,10 @@ def attention_error(settings: AttentionSettings, config: Any, device: torch.devi
         for count in (*heads, heads[0])
     ]
     batch = DeviceBatch(pack, device)
-    found = _run(PackedAttention(settings, config, 1), inputs, batch)
+    actual = _run(PackedAttention(settings, config, 1), inputs, batch)
     reference = PackedAttention(replace(settings, kernel="sdpa"), config, 1).eval()
     expected = _run(reference, [tensor.float() for tensor in inputs], batch)
-    errors = [(a.float() - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
+    errors = [(a.float() - b).norm() / b.norm() for a, b in zip(actual, expected, strict=True)]
     return torch.stack(errors).max().item()
 
 

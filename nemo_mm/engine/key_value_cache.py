@@ -1,16 +1,17 @@
-"""What generation remembers between its steps."""
+"""The KV cache that generation keeps between its steps."""
 
 import torch
 from torch import Tensor
 
 
 class KeyValueCache:
-    """The keys and values of all rows so far, per layer. A batch's `kv_indices` point into them."""
+    """It holds each layer's keys and values of all tokens so far, which `kv_indices` index."""
 
     def __init__(self) -> None:
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Append the new tokens' keys and values, and return those of all tokens so far."""
         if earlier := self._layers.get(layer):
             key = torch.cat([earlier[0], key])
             value = torch.cat([earlier[1], value])

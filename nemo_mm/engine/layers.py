@@ -1,4 +1,4 @@
-"""Megatron's configuration and layer spec for a decoder shape, a layout and a machine."""
+"""Build Megatron's `TransformerConfig` and layer spec for a decoder on a given machine."""
 
 import logging
 from collections.abc import Sequence
@@ -28,7 +28,10 @@ _ACTIVATIONS = {"swiglu": F.silu, "squared-relu": squared_relu, "gelu": F.gelu}
 
 
 class Norm(torch.nn.Module):
-    """Megatron's own norms without TE know neither sequence parallelism nor `layernorm1p`."""
+    """This is RMSNorm or LayerNorm, for runs without Transformer Engine.
+
+    Without it, Megatron's own norms support neither sequence parallelism nor `layernorm1p`.
+    """
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()
@@ -53,22 +56,25 @@ def block_spec(
     config: TransformerConfig,
     machine: Machine,
 ) -> TransformerBlockSubmodules:
-    shape, norm = spec.decoder, Norm
+    """Return Megatron's spec for a block of `layers` layers that use `PackedAttention`."""
+    decoder, norm = spec.decoder, Norm
     if machine.transformer_engine:
-        from megatron.core.extensions.transformer_engine import TENorm as norm  # type: ignore[no-redef]
+        from megatron.core.extensions.transformer_engine import TENorm
+
+        norm = TENorm
     # An adapter needs the output of the norm, which TE's spec fuses into the next linear layer.
     if machine.transformer_engine and not spec.lora:
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-            num_experts=shape.num_moe_experts,
+            num_experts=decoder.num_moe_experts,
             moe_grouped_gemm=config.moe_grouped_gemm,
-            qk_layernorm=shape.qk_norm,
+            qk_layernorm=decoder.qk_norm,
         )
     else:
         layer = gpt_layer_specs.get_gpt_layer_local_spec(
-            num_experts=shape.num_moe_experts, moe_grouped_gemm=False
+            num_experts=decoder.num_moe_experts, moe_grouped_gemm=False
         )
         layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
-        if shape.qk_norm:
+        if decoder.qk_norm:
             inside = layer.submodules.self_attention.submodules
             inside.q_layernorm = inside.k_layernorm = norm
         if config.moe_grouped_gemm and machine.grouped_mm:
@@ -78,18 +84,18 @@ def block_spec(
 
 
 def megatron_config(
-    shape: DecoderSpec,
+    decoder: DecoderSpec,
     model: ModelConfig,
     dims: ParallelDims,
     layers: Sequence[int],
     machine: Machine,
 ) -> TransformerConfig:
-    """`layers` holds the number of layers in each pipeline chunk."""
+    """Build Megatron's configuration. `layers` has the number of layers in each pipeline chunk."""
     return TransformerConfig(
-        **_shape_options(shape),
-        **_layout_options(dims, layers),
+        **_decoder_options(decoder),
+        **_parallel_options(dims, layers),
         **_recompute_options(model, machine),
-        **_speed_options(shape, model, dims, machine),
+        **_speed_options(decoder, model, dims, machine),
         **model.fp8_options(),
         hidden_dropout=model.hidden_dropout,
         attention_dropout=model.attention_dropout,
@@ -104,11 +110,14 @@ def megatron_config(
 
 
 def _reduce_gradients(models: list[Any], num_tokens: Tensor, **options: Any) -> None:
-    """Megatron would also divide by the tokens. The optimizer does that without another pass."""
+    """All-reduce the gradients, without Megatron's division by the number of tokens.
+
+    The optimizer divides them, which takes no extra pass.
+    """
     finalize_model_grads(models, None, **options)
 
 
-def _shape_options(shape: DecoderSpec) -> dict[str, Any]:
+def _decoder_options(decoder: DecoderSpec) -> dict[str, Any]:
     same = (
         "num_layers",
         "hidden_size",
@@ -116,23 +125,25 @@ def _shape_options(shape: DecoderSpec) -> dict[str, Any]:
         "num_attention_heads",
         "num_query_groups",
     )
-    return {name: getattr(shape, name) for name in (*same, "kv_channels", "layernorm_epsilon")} | {
-        "normalization": "RMSNorm" if shape.normalization == "rmsnorm" else "LayerNorm",
-        "layernorm_zero_centered_gamma": shape.normalization == "layernorm1p",
-        "activation_func": _ACTIVATIONS[shape.activation],
-        "gated_linear_unit": shape.gated,
-        "add_bias_linear": shape.bias,
-        "add_qkv_bias": shape.qkv_bias,
-        "qk_layernorm": shape.qk_norm,
-        "num_moe_experts": shape.num_moe_experts,
-        "moe_router_topk": shape.moe_router_topk,
-        "moe_router_pre_softmax": shape.moe_router_topk == 1,  # else it would get no gradient
+    return {
+        name: getattr(decoder, name) for name in (*same, "kv_channels", "layernorm_epsilon")
+    } | {
+        "normalization": "RMSNorm" if decoder.normalization == "rmsnorm" else "LayerNorm",
+        "layernorm_zero_centered_gamma": decoder.normalization == "layernorm1p",
+        "activation_func": _ACTIVATIONS[decoder.activation],
+        "gated_linear_unit": decoder.gated,
+        "add_bias_linear": decoder.bias,
+        "add_qkv_bias": decoder.qkv_bias,
+        "qk_layernorm": decoder.qk_norm,
+        "num_moe_experts": decoder.num_moe_experts,
+        "moe_router_topk": decoder.moe_router_topk,
+        "moe_router_pre_softmax": decoder.moe_router_topk == 1,  # else it would get no gradient
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",  # ours knows padding and the step's divisor
     }
 
 
-def _layout_options(dims: ParallelDims, layers: Sequence[int]) -> dict[str, Any]:
+def _parallel_options(dims: ParallelDims, layers: Sequence[int]) -> dict[str, Any]:
     stages = [["decoder"] * count for count in layers]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
@@ -169,15 +180,15 @@ def _recompute_options(model: ModelConfig, machine: Machine) -> dict[str, Any]:
 
 
 def _speed_options(
-    shape: DecoderSpec, model: ModelConfig, dims: ParallelDims, machine: Machine
+    decoder: DecoderSpec, model: ModelConfig, dims: ParallelDims, machine: Machine
 ) -> dict[str, Any]:
     fusion = model.gradient_accumulation_fusion
-    can_fuse = shape.gated and (model.compile_kernels or not machine.on_gpu)  # Triton needs gcc
+    can_fuse = decoder.gated and (model.compile_kernels or not machine.on_gpu)  # Triton needs gcc
     return {
         # The fused SwiGLU keeps only its input, which spares a CPU memory too. Megatron has none
         # for experts with a bias.
-        "bias_activation_fusion": can_fuse and not (shape.num_moe_experts and shape.bias),
-        "bias_dropout_fusion": machine.on_gpu and bool(shape.bias or model.hidden_dropout),
+        "bias_activation_fusion": can_fuse and not (decoder.num_moe_experts and decoder.bias),
+        "bias_dropout_fusion": machine.on_gpu and bool(decoder.bias or model.hidden_dropout),
         "gradient_accumulation_fusion": machine.on_gpu if fusion == "auto" else fusion,
-        "moe_grouped_gemm": model.moe_grouped_gemm and dims.can_group_experts(shape),
+        "moe_grouped_gemm": model.moe_grouped_gemm and dims.can_group_experts(decoder),
     }

@@ -17,14 +17,17 @@ from nemo_mm.config.model_spec import LoraSpec
 
 
 class LoraAdapter(nn.Module):
-    """It is split as its layer is: `up` by rows beside a column-parallel one, else `down`."""
+    """An adapter is split as its layer is: `up` beside a column-parallel layer, else `down`.
 
-    def __init__(self, linear: Any, shape: LoraSpec, dropout: float) -> None:
+    `up` is split by rows, and `down` by columns.
+    """
+
+    def __init__(self, linear: Any, lora: LoraSpec, dropout: float) -> None:
         super().__init__()
         outputs, inputs = linear.weight.shape
-        self.down = nn.Parameter(torch.empty(shape.rank, inputs))
-        self.up = nn.Parameter(torch.empty(outputs, shape.rank))
-        self._scale, self._dropout = shape.scale, dropout
+        self.down = nn.Parameter(torch.empty(lora.rank, inputs))
+        self.up = nn.Parameter(torch.empty(outputs, lora.rank))
+        self._scale, self._dropout = lora.scale, dropout
         is_column = isinstance(linear, tensor_parallel.ColumnParallelLinear)
         is_scattered = linear.config.sequence_parallel
         self._exchange = {
@@ -39,7 +42,7 @@ class LoraAdapter(nn.Module):
     def forward(
         self, layer: Callable[[Tensor], tuple[Tensor, Any]], hidden: Tensor
     ) -> tuple[Tensor, Any]:
-        """Run the layer on `hidden` [tokens, 1, inputs], and add the adapter's output to its."""
+        """Run the layer on `hidden` [tokens, 1, inputs], and add the adapter's output."""
         if hidden.requires_grad and not (self._dropout and self.training):
             hidden, middle = _Down.apply(hidden, self.down)
         else:
@@ -48,16 +51,16 @@ class LoraAdapter(nn.Module):
         return _AddUp.apply(output, self._exchange(middle * self._scale), self.up), bias
 
 
-def add_adapters(block: Any, shape: LoraSpec, dropout: float) -> None:
-    """The layers keep their classes and their weights' names."""
-    for layer in (layer for layer in block.layers if layer.layer_number - 1 in shape.layers):
-        for linear in map(layer.get_submodule, shape.targets):
-            linear.lora = LoraAdapter(linear, shape, dropout)
+def add_adapters(block: Any, lora: LoraSpec, dropout: float) -> None:
+    """Attach adapters to the target layers, which keep their classes and their weights' names."""
+    for layer in (layer for layer in block.layers if layer.layer_number - 1 in lora.layers):
+        for linear in map(layer.get_submodule, lora.targets):
+            linear.lora = LoraAdapter(linear, lora, dropout)
             linear.forward = partial(linear.lora, linear.forward)
 
 
 class _Down(torch.autograd.Function):
-    """Hands the input on to the layer beside the middle, so that both gradients come back here."""
+    """This applies `down` and also passes the input on, so that both gradients come back here."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,16 +9,17 @@ from nemo_mm.config.model_schema import ModelConfig
 
 
 class LossScaler:
-    """Our losses are sums, while the settings and Megatron's floor of 1 are meant for a mean.
+    """The scaler multiplies a summed loss, so that fp16 gradients do not underflow.
 
-    So both are divided by the tokens of a full micro-batch, rounded up to a power of two.
+    The initial scale in the settings and Megatron's floor of 1 are meant for a mean loss. So both
+    are divided by the tokens of a full micro-batch, rounded up to a power of two.
     """
 
     scale: Tensor
     _growth: Tensor
-    """Steps since the last overflow or doubling."""
+    """The number of steps since the last overflow or doubling."""
     _allowance: Tensor
-    """Overflows left before the scale halves."""
+    """The number of overflows left before the scale halves."""
 
     def __init__(self, model: ModelConfig, device: torch.device) -> None:
         tokens = max(model.micro_batch_tokens or 0, model.encoder_seq_length)

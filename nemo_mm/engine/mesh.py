@@ -9,7 +9,7 @@ from nemo_mm.engine.shards import Placement
 
 @dataclass
 class MeshPosition:
-    """The defaults describe a process that holds the whole model."""
+    """A rank's coordinates in the device mesh. By default it holds the whole model."""
 
     machine: Machine
     dims: ParallelDims = field(default_factory=ParallelDims)
@@ -25,7 +25,7 @@ class MeshPosition:
 
     @property
     def is_first_replica(self) -> bool:
-        """Return whether it belongs to the first copy of the model, experts aside."""
+        """Return whether this rank belongs to the first data-parallel replica, experts aside."""
         return self.dp_rank == 0
 
     def owns(self, placement: Placement) -> bool:

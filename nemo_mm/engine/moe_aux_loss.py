@@ -12,7 +12,10 @@ from nemo_mm.engine.device_batch import DeviceBatch
 
 
 class MoEAuxLoss:
-    """Megatron's own would weigh it by all tokens, while we divide by trained tokens or pairs."""
+    """This hooks the auxiliary loss into one layer's router.
+
+    Megatron's own would weigh it by all tokens, while we divide by trained tokens or pairs.
+    """
 
     def __init__(self, layer: Any, coefficient: float) -> None:
         self._number, self._coefficient = layer.layer_number, coefficient
@@ -28,15 +31,20 @@ class MoEAuxLoss:
         assert batch is not None
         weights, chosen = routing  # each [tokens, experts]
         hidden = inputs[0][:, 0]
-        real = len(batch.host.tokens) - batch.host.padding
+        num_real_tokens = len(batch.host.tokens) - batch.host.padding
         is_scattered = router.config.sequence_parallel
-        first = len(hidden) * parallel_state.get_tensor_model_parallel_rank() * is_scattered
-        rows = slice(max(real - first, 0))  # the padding comes last
-        probs = F.linear(hidden[rows].float(), router.weight.float()).softmax(1)
-        sums = torch.stack([chosen[rows].sum(0).float(), probs.sum(0)])
+        first = len(hidden) * parallel_state.get_tensor_model_parallel_rank() if is_scattered else 0
+        unpadded = slice(max(num_real_tokens - first, 0))  # the padding comes last
+        probs = F.linear(hidden[unpadded].float(), router.weight.float()).softmax(1)
+        sums = torch.stack([chosen[unpadded].sum(0).float(), probs.sum(0)])
         if is_scattered:
             sums = tensor_parallel.reduce_from_tensor_model_parallel_region(sums)
-        loss = len(router.weight) / router.topk * (sums[0] * sums[1]).sum() / max(real, 1) ** 2
+        loss = (
+            len(router.weight)
+            / router.topk
+            * (sums[0] * sums[1]).sum()
+            / max(num_real_tokens, 1) ** 2
+        )
         batch.aux_losses[self._number] = loss.detach()
         return MoEAuxLossAutoScaler.apply(
             weights, self._coefficient * batch.num_loss_items * loss

@@ -34,7 +34,7 @@ class Optimizer:
         placements: Mapping[Tensor, Placement],
         rates: Mapping[Tensor, float],
     ) -> None:
-        """`rates` has each parameter's learning rate, as a multiple of the schedule's."""
+        """Build the optimizer. `rates` has each parameter's multiple of the scheduled rate."""
         settings, self._placements = config.model.optim, placements
         self._clip, self._weight_decay = config.trainer.gradient_clip_val, settings.weight_decay
         options = OptimizerConfig(
@@ -106,7 +106,7 @@ class Optimizer:
         return torch.stack([norm, applies.double(), rescaled.double()])
 
     def shards(self, with_copies: bool) -> list[Shard]:
-        """This rank's own stretch of the master weights and of Adam's moments, as views."""
+        """Return this rank's flat range of the master weights and Adam's moments, as views."""
         return [
             shard
             for parameter, start, states in self._flat_ranges()
@@ -116,7 +116,7 @@ class Optimizer:
         ]
 
     def counters(self) -> dict[str, Any]:
-        """The state that is not in `shards`. It is the same on every rank."""
+        """Return the state that is not in `shards`. It is the same on every rank."""
         scaler = self._scaler.state_dict() if self._scaler else {}
         return {"updates": int(self._updates), "loss_scaler": scaler}
 

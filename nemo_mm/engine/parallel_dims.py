@@ -17,6 +17,8 @@ _VPP = "model.virtual_pipeline_model_parallel_size"
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelDims:
+    """These are the tensor, pipeline, data, virtual pipeline and expert parallel sizes."""
+
     tp: int = 1
     pp: int = 1
     dp: int = 1
@@ -28,7 +30,10 @@ class ParallelDims:
 
     @classmethod
     def of(cls, model: ModelConfig, processes: int) -> "ParallelDims":
-        """Sizes that are left to the planner are the least that the other settings allow."""
+        """Derive the sizes for this many processes, and check that they fit.
+
+        Sizes that are left to the planner are the least that the other settings allow.
+        """
         tp, pp = model.tensor_model_parallel_size, _pipeline_stages(model)
         vpp = model.virtual_pipeline_model_parallel_size or 1
         if processes % (tp * pp):
@@ -57,7 +62,10 @@ class ParallelDims:
 
     @classmethod
     def as_configured(cls, config: Config) -> "ParallelDims":
-        """Without a launcher: on `trainer.devices` and `num_nodes`, or on the fewest processes."""
+        """Derive the sizes without a launcher, from `trainer.devices` and `num_nodes`.
+
+        Without a number of devices, assume the fewest processes that the settings allow.
+        """
         model, devices = config.model, config.trainer.devices
         fewest = model.tensor_model_parallel_size * _pipeline_stages(model)
         fewest *= model.expert_model_parallel_size
@@ -67,57 +75,65 @@ class ParallelDims:
         )
 
     def __str__(self) -> str:
-        tp = f"TP{self.tp}" + "+SP" * self.sequence_parallel
-        pp = f"PP{self.pp}" + f" ({self.vpp} chunks each)" * (self.vpp > 1)
-        return f"{tp} x {pp} x DP{self.dp}" + f" (EP{self.ep})" * (self.ep > 1)
+        tp = f"TP{self.tp}" + ("+SP" if self.sequence_parallel else "")
+        pp = f"PP{self.pp}" + (f" ({self.vpp} chunks each)" if self.vpp > 1 else "")
+        return f"{tp} x {pp} x DP{self.dp}" + (f" (EP{self.ep})" if self.ep > 1 else "")
 
     @property
     def stages(self) -> int:
         return self.pp * self.vpp
 
-    def can_group_experts(self, shape: DecoderSpec) -> bool:
-        """Grouped products have no bias, and need rows of a multiple of 16 bytes."""
-        widths = (shape.hidden_size, shape.ffn_hidden_size // self.tp)
-        return bool(shape.num_moe_experts) and not shape.bias and math.gcd(*widths) % 8 == 0
+    def can_group_experts(self, decoder: DecoderSpec) -> bool:
+        """Return whether grouped GEMMs fit: they need no bias, and rows of 16-byte multiples."""
+        widths = (decoder.hidden_size, decoder.ffn_hidden_size // self.tp)
+        return bool(decoder.num_moe_experts) and not decoder.bias and math.gcd(*widths) % 8 == 0
 
     def token_multiple(self, fp8: bool) -> int:
         """Return what a micro-batch's length must be a multiple of, for the layers to run."""
         return (self.tp if self.sequence_parallel else 1) * (16 if fp8 else 1)
 
-    def fitted_to(self, shape: DecoderSpec, layers: Sequence[int] | None) -> "ParallelDims":
-        """Megatron trains experts under tensor parallelism only with sequence parallelism."""
-        self._check_fits(shape, layers)
+    def fitted_to(self, decoder: DecoderSpec, layers: Sequence[int] | None) -> "ParallelDims":
+        """Check the sizes against the decoder, and turn on sequence parallelism if it needs that.
+
+        Megatron trains experts under tensor parallelism only with sequence parallelism.
+        """
+        self._check_fits(decoder, layers)
         return (
-            replace(self, sequence_parallel=True) if shape.num_moe_experts and self.tp > 1 else self
+            replace(self, sequence_parallel=True)
+            if decoder.num_moe_experts and self.tp > 1
+            else self
         )
 
-    def _check_fits(self, shape: DecoderSpec, layers: Sequence[int] | None) -> None:
-        if (shape.num_moe_experts or 1) % self.ep:
+    def _check_fits(self, decoder: DecoderSpec, layers: Sequence[int] | None) -> None:
+        if (decoder.num_moe_experts or 1) % self.ep:
             raise ConfigError(
-                f"{_EP}={self.ep} does not divide the model's {shape.num_moe_experts or 'no'} "
+                f"{_EP}={self.ep} does not divide the model's {decoder.num_moe_experts or 'no'} "
                 "experts."
             )
-        divisor = math.gcd(shape.num_query_groups, shape.ffn_hidden_size)
+        divisor = math.gcd(decoder.num_query_groups, decoder.ffn_hidden_size)
         if divisor % self.tp:
             choices = [str(size) for size in range(1, divisor + 1) if divisor % size == 0]
             raise ConfigError(
-                f"{_TP}={self.tp} does not divide the model's {shape.num_attention_heads} "
-                f"attention heads, {shape.num_query_groups} query groups and MLP width of "
-                f"{shape.ffn_hidden_size}. Choose from {', '.join(choices)}."
+                f"{_TP}={self.tp} does not divide the model's {decoder.num_attention_heads} "
+                f"attention heads, {decoder.num_query_groups} query groups and MLP width of "
+                f"{decoder.ffn_hidden_size}. Choose from {', '.join(choices)}."
             )
-        if self.stages > shape.num_layers:
+        if self.stages > decoder.num_layers:
             raise ConfigError(
                 f"{_PP}={self.pp} with {self.vpp} chunk(s) each needs at least "
-                f"{self.stages} layers, but the model has {shape.num_layers}. Use fewer stages."
+                f"{self.stages} layers, but the model has {decoder.num_layers}. Use fewer stages."
             )
-        if layers and (len(layers) != self.stages or sum(layers) != shape.num_layers):
+        if layers and (len(layers) != self.stages or sum(layers) != decoder.num_layers):
             raise ConfigError(
                 f"model.pipeline_layers={list(layers)} must have {self.stages} entries that add up "
-                f"to the model's {shape.num_layers} layers. Null chooses a balanced split."
+                f"to the model's {decoder.num_layers} layers. Null chooses a balanced split."
             )
 
     def split_layers(self, layers: int, first_extra: float, last_extra: float) -> list[int]:
-        """Layers per chunk, in order. The extras are the tower's and the head's work, in layers."""
+        """Return a balanced number of layers for each pipeline chunk, in order.
+
+        The extras are the tower's and the head's work, measured in layers.
+        """
         counts = [1] * self.stages
         extras = [0.0] * self.stages
         extras[0] += first_extra

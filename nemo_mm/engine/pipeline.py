@@ -17,7 +17,7 @@ from nemo_mm.engine.head_output import HeadOutput
 
 Report = TypeVar("Report")
 LossFunction = Callable[[HeadOutput, DeviceBatch], tuple[Tensor, Report]]
-"""From the head's output: the summed loss, and a report."""
+"""A function that maps the head's output to the summed loss and a report."""
 
 
 def wrap_for_training(chunks: Sequence[Any], settings: OptimizerConfig) -> list[Any]:
@@ -44,7 +44,10 @@ def wrap_for_training(chunks: Sequence[Any], settings: OptimizerConfig) -> list[
 
 
 def finish_gathering(models: Sequence[Any]) -> None:
-    """A collective. With `overlap_param_sync`, new weights otherwise arrive in the next pass."""
+    """Wait for the all-gather of the updated weights. All ranks call this.
+
+    With `overlap_param_sync`, they otherwise arrive only during the next forward pass.
+    """
     for model in models:
         if isinstance(model, DistributedDataParallel) and model.ddp_config.overlap_param_gather:
             for group in model.bucket_groups + model.expert_parallel_bucket_groups:
@@ -57,7 +60,10 @@ def run_schedule(
     loss_function: LossFunction[Report],
     train: bool,
 ) -> list[Report]:
-    """The reports come on the last stage only. Training leaves the reduced gradients' sums."""
+    """Run the micro-batches, and return their reports on the last stage only.
+
+    With `train`, the gradient buffers then hold the sums over the data-parallel ranks.
+    """
     config = models[0].config
     if not fp8.has_delayed_scales(config):
         return _run_schedule(models, micro_batches, loss_function, train)

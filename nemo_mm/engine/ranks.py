@@ -45,21 +45,21 @@ class Ranks:
         return max(usable_cpus() // self.local_size, 1)
 
     def check_counts(self, trainer: TrainerConfig) -> None:
-        """A mismatch would otherwise show as a job that waits for ever."""
+        """Check the settings against what was launched. A mismatch would make the job hang."""
         wanted = (
             ("trainer.devices", trainer.devices, self.local_size, "process(es) on this node"),
             ("trainer.num_nodes", trainer.num_nodes, self.nodes, "node(s)"),
         )
-        for key, value, found, what in wanted:
-            if value not in (None, -1, "auto", found):
+        for key, value, count, what in wanted:
+            if value not in (None, -1, "auto", count):
                 raise ConfigError(
-                    f"{key}={value}, but {self.launcher or 'no launcher'} started {found} {what}. "
+                    f"{key}={value}, but {self.launcher or 'no launcher'} started {count} {what}. "
                     f"Start the job with torchrun or srun to match, or set {key}=null."
                 )
 
 
 def _from_torch_variables(env: Mapping[str, str]) -> Ranks:
-    """Not only torchrun sets RANK and WORLD_SIZE: so do Pyxis, Kubernetes and users' wrappers."""
+    """Read RANK and WORLD_SIZE, which torchrun, Pyxis, Kubernetes and users' wrappers set."""
     size = int(env["WORLD_SIZE"])
     if "LOCAL_WORLD_SIZE" not in env and int(env.get("SLURM_STEP_NUM_TASKS", 0)) == size > 1:
         return replace(_from_srun(env), rank=int(env["RANK"]))
@@ -102,5 +102,8 @@ def _from_srun(env: Mapping[str, str]) -> Ranks:
 
 
 def _first_host(node_list: str) -> str:
-    """`gpu[07-09,12],cpu1` gives gpu07. Containers have no `scontrol` to ask."""
+    """Return the first host of a Slurm node list: gpu07 for `gpu[07-09,12],cpu1`.
+
+    Containers have no `scontrol` to ask.
+    """
     return re.sub(r"\[(\d+)[^]]*\]", r"\1", node_list).partition(",")[0]

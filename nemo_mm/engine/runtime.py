@@ -1,4 +1,4 @@
-"""The process groups, and the few things that all ranks must agree on."""
+"""Start the process groups, and offer the collectives through which the ranks agree."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ _GRACE_SECONDS = 30
 
 
 class Runtime(MeshPosition):
-    """A context in which this process is one rank of a job."""
+    """Inside this context manager, the process is one rank of a job."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Runtime(MeshPosition):
         trainer: TrainerConfig,
         rendezvous: Rendezvous | None = None,
     ) -> None:
-        """`rendezvous` is the one through which the ranks have met already, if they have."""
+        """Start the process groups. Pass `rendezvous` if the ranks have already met through one."""
         if parallel_state.is_initialized():
             raise JobError("A run is under way in this process. Start the next one after its end.")
         super().__init__(machine, dims)
@@ -92,17 +92,18 @@ class Runtime(MeshPosition):
         return self.ranks.rank == 0
 
     def seed(self, seed: int, step: int) -> None:
-        """Dropout follows from the seed and the step, so a checkpoint needs no generator state."""
+        """Seed dropout from the seed and the step, so a checkpoint needs no generator state."""
         entropy = np.random.SeedSequence([seed, step, self.pp_rank, self.dp_rank])
         tensor_parallel.model_parallel_cuda_manual_seed(int(entropy.generate_state(1)[0]))
 
     def all_reduce_max(self, values: Sequence[float]) -> list[float]:
-        """All-reduce the maximum of each value, between the hosts."""
+        """All-reduce the maximum of each value over all ranks, on the CPU."""
         peaks = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(peaks, dist.ReduceOp.MAX, group=self._control)
         return peaks.tolist()
 
     def gather(self, value: T) -> list[T]:
+        """All-gather one picklable value from each rank, in rank order, on the CPU."""
         values: list[Any] = [None] * self.ranks.size
         dist.all_gather_object(values, value, group=self._control)
         return values
@@ -118,27 +119,30 @@ class Runtime(MeshPosition):
         return values
 
     def dp_all_reduce(self, values: Tensor) -> Tensor:
-        """On the device, over the data-parallel ranks of this stage."""
+        """All-reduce the sum over this stage's data-parallel ranks, in place on the device."""
         dist.all_reduce(values, group=parallel_state.get_data_parallel_group())
         return values
 
     @contextmanager
     def raise_on_all_ranks(self) -> Iterator[None]:
-        """A mistake that one rank finds is raised on all. The block must hold no collective."""
-        mistake = None
+        """Raise on all ranks a `UserError` that any rank meets in the block.
+
+        All ranks call this. The block must contain no collective.
+        """
+        local_error = None
         try:
             yield
         except UserError as error:
-            mistake = error
-        for found in self.gather(mistake):
-            if found is not None:
-                raise found
+            local_error = error
+        for rank_error in self.gather(local_error):
+            if rank_error is not None:
+                raise rank_error
 
 
 def _check_own_gpu(machine: Machine, ranks: Ranks, rendezvous: Rendezvous) -> None:
-    """Ranks that each see one GPU may all be seeing the same, which NCCL reports obscurely."""
+    """Refuse ranks that each see one GPU but all the same one, which NCCL reports obscurely."""
     if machine.on_gpu and ranks.launcher not in (None, "torchrun"):
-        own = str(torch.cuda.get_device_properties(machine.device).uuid)
-        gpus = rendezvous.all_gather("gpu", own)
+        uuid = str(torch.cuda.get_device_properties(machine.device).uuid)
+        gpus = rendezvous.all_gather("gpu", uuid)
         if len(set(gpus)) < len(gpus):
             raise too_few_gpus(ranks, torch.cuda.device_count())

@@ -1,7 +1,7 @@
 """Where a rank's share of a parameter lies in the whole tensor.
 
 Initial weights, pretrained weights and checkpoints all go through this one description, so none
-of them depends on the layout.
+of them depends on the parallel sizes.
 """
 
 import math
@@ -15,11 +15,13 @@ Shape = tuple[int, ...]
 
 
 class Shard(NamedTuple):
+    """A shard is a rectangular slice of the whole tensor `key`, starting at `offsets`."""
+
     key: str
     whole_shape: Shape
     offsets: Shape
     data: Tensor
-    """A view, so that writing to it fills the parameter."""
+    """The values, as a view, so that writing to it fills the parameter."""
 
     @property
     def slices(self) -> tuple[slice, ...]:
@@ -28,7 +30,7 @@ class Shard(NamedTuple):
 
 
 class RowRange(NamedTuple):
-    """Neighbouring rows of a parameter that are neighbours in the whole tensor too."""
+    """These consecutive rows of a parameter are consecutive in the whole tensor too."""
 
     key: str
     first_row: int
@@ -38,25 +40,30 @@ class RowRange(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
+    """A placement says where one rank's parameter lies in the whole tensor."""
+
     key: str
-    """Of a parameter that stacks several experts' weights, the first one's."""
+    """The weight's stored name. For stacked experts it is the first expert's."""
     whole_shape: Shape
     local_shape: Shape
     row_ranges: list[RowRange]
-    """Rows in no band are padding."""
+    """The parameter's row ranges. Rows outside all of them are padding."""
     is_copy: bool
-    """Another tensor or pipeline rank holds the same values, and saves them."""
+    """Whether another tensor or pipeline rank holds the same values, and saves them."""
 
     def shards(self, values: Tensor, start: int = 0, prefix: str = "") -> list[Shard]:
-        """`values` are the parameter's elements from `start` on, as the optimizer splits them."""
-        flat, row = values.detach().view(-1), self.local_shape[1:]
+        """Cut a flat range of the parameter into shards that are views of `values`.
+
+        `values` are the parameter's elements from `start` on, as the optimizer splits them.
+        """
+        flat, row_shape = values.detach().view(-1), self.local_shape[1:]
         shards = []
         for row_range in self.row_ranges:
-            first = row_range.first_row * math.prod(row)
+            first = row_range.first_row * math.prod(row_shape)
             begin = max(start - first, 0)
-            end = min(start + len(flat) - first, row_range.rows * math.prod(row))
+            end = min(start + len(flat) - first, row_range.rows * math.prod(row_shape))
             at = first + begin - start
-            for corner, sizes in _slices_of_flat_range((row_range.rows, *row), begin, end):
+            for corner, sizes in _slices_of_flat_range((row_range.rows, *row_shape), begin, end):
                 offsets = tuple(map(sum, zip(row_range.offsets, corner, strict=True)))
                 data = flat[at : at + math.prod(sizes)].view(sizes)
                 shards.append(Shard(prefix + row_range.key, self.whole_shape, offsets, data))
@@ -65,7 +72,7 @@ class Placement:
 
 
 def _slices_of_flat_range(shape: Shape, begin: int, end: int) -> Iterator[tuple[Shape, Shape]]:
-    """Corner and sizes of the boxes that cover a flat range of an array, in order."""
+    """Yield the corner and sizes of each slice that covers a flat range of an array, in order."""
     width = math.prod(shape[1:])
     while begin < end:
         row, column = divmod(begin, width)
@@ -88,7 +95,7 @@ def place(
     stacked: int = 1,
     limit: int | None = None,
 ) -> Placement:
-    """Split evenly along `axis`, or not at all.
+    """Place a parameter that is split evenly along `axis`, or not at all if that is None.
 
     `stacked` matrices lie on top of each other, each split by itself.
     Rows from `limit` on are padding.

@@ -1,4 +1,4 @@
-"""Shards to and from a folder in Megatron's `torch_dist` format.
+"""Write and read shards in a folder of Megatron's `torch_dist` format.
 
 We hand each rank's own shards straight to torch's writer. Megatron's save would first gather the
 optimizer's state on every rank, and with torch's AdamW it cannot resume.
@@ -78,7 +78,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 def write_shards(folder: Path, shards: Sequence[Shard], group: Any) -> None:
-    """A collective of `group`. It fails on all ranks if it fails on one."""
+    """Write this rank's shards. All ranks of `group` call this, and all fail if one does."""
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     try:
         dcp.save({}, storage_writer=writer, planner=_SavePlanner(shards), process_group=group)
@@ -92,14 +92,14 @@ def write_shards(folder: Path, shards: Sequence[Shard], group: Any) -> None:
 
 
 class _Properties:
-    """Newer versions of torch store more tensor properties than older ones can unpickle."""
+    """This keeps only the dtype, as older versions of torch cannot unpickle newer properties."""
 
     def __setstate__(self, state: Any) -> None:
         self.dtype = state["dtype"] if isinstance(state, dict) else state[0]
 
 
 class _Opaque:
-    """Stands for an object that we have no use for. Making one runs nothing."""
+    """This stands in for an object that we have no use for. Making one runs nothing."""
 
     def __init__(self, *arguments: Any) -> None:
         pass
@@ -117,12 +117,16 @@ class _MetadataUnpickler(pickle.Unpickler):
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return vars(torch)[name]
         homes = {meta.__name__: meta, dcp.filesystem.__name__: dcp.filesystem}
-        found = vars(homes[module]).get(name) if module in homes else None
-        return found if isinstance(found, type) and dataclasses.is_dataclass(found) else _Opaque
+        candidate = vars(homes[module]).get(name) if module in homes else None
+        return (
+            candidate
+            if isinstance(candidate, type) and dataclasses.is_dataclass(candidate)
+            else _Opaque
+        )
 
 
 class StoredTensors:
-    """Reading needs no process group: each rank takes the stretches that it wants."""
+    """This reads a checkpoint's tensors. Each rank takes its slices, without a process group."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -143,12 +147,13 @@ class StoredTensors:
         }
 
     def fill(self, shards: Sequence[Shard]) -> None:
+        """Copy the stored values into these shards, after checking their whole shapes."""
         for shard in shards:
-            if (found := self.shapes.get(shard.key)) != shard.whole_shape:
+            if (stored_shape := self.shapes.get(shard.key)) != shard.whole_shape:
                 cause = (
                     "is missing"
-                    if found is None
-                    else f"has the shape {found}, not {shard.whole_shape}"
+                    if stored_shape is None
+                    else f"has the shape {stored_shape}, not {shard.whole_shape}"
                 )
                 raise WeightsError(
                     f"In the checkpoint {self._folder}, the weight {shard.key} {cause}."
@@ -175,6 +180,6 @@ class StoredTensors:
         shape = self.shapes[key]
         slices = slices or tuple(slice(0, size) for size in shape)
         sizes = [part.stop - part.start for part in slices]
-        box = torch.empty(sizes, dtype=self._tensors[key].properties.dtype)
-        self.fill([Shard(key, shape, tuple(part.start for part in slices), box)])
-        return box
+        values = torch.empty(sizes, dtype=self._tensors[key].properties.dtype)
+        self.fill([Shard(key, shape, tuple(part.start for part in slices), values)])
+        return values

@@ -1,4 +1,4 @@
-"""Faults of Megatron that we step around, each with the versions that have it."""
+"""Work around faults of Megatron. Each workaround names the versions that need it."""
 
 from functools import partial
 from typing import Any
@@ -21,9 +21,10 @@ def install(patches: Patches) -> None:
 
 
 def _exchange_one_direction_at_a_time(patches: Patches) -> None:
-    """0.16.1 and 0.21: the interleaved schedule sends activations and gradients at once.
+    """Exchange the activations first, and then the gradients.
 
-    On gloo, that hangs when a step has exactly as many micro-batches as there are stages.
+    In 0.16.1 and 0.21, the interleaved schedule sends both at once. On gloo, that hangs when a
+    step has exactly as many micro-batches as there are stages.
     """
     both_ways = P2PCommunicator._communicate
 
@@ -40,8 +41,9 @@ def _exchange_one_direction_at_a_time(patches: Patches) -> None:
 def _known_shapes(
     self: Any, send_next: Any, send_prev: Any, recv_prev: bool, recv_next: bool
 ) -> tuple[Any, Any]:
-    """0.16.1 and 0.21: with varying lengths, the host waits for each tensor's shape to be sent.
+    """Return the shapes of the incoming tensors without communication.
 
+    In 0.16.1 and 0.21, with varying lengths, the host waits for each tensor's shape to be sent.
     Every stage knows all the lengths, so `run_schedule` lists the shapes beforehand.
     """
     activations, gradients = self.config.incoming_shapes
@@ -49,10 +51,10 @@ def _known_shapes(
 
 
 def submodules_of(spec: Any) -> Any:
-    """0.16.1 describes an MLP by a `ModuleSpec`, and 0.21 by a `functools.partial`."""
+    """Return the submodules of an MLP's spec: a `ModuleSpec` in 0.16.1, a `partial` in 0.21."""
     return spec.keywords["submodules"] if isinstance(spec, partial) else spec.submodules
 
 
 def keep_recomputed_layers_in_the_graph(hidden: torch.Tensor) -> torch.Tensor:
-    """0.16.1 and 0.21: recomputed layers get no gradient unless their input needs one."""
+    """Make the input require a gradient, or else recomputed layers get none in 0.16.1 and 0.21."""
     return hidden if hidden.requires_grad else hidden.detach().clone().requires_grad_()

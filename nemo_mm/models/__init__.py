@@ -1,1 +1,1 @@
-"""The tower, the projector and the decoder, and the pipeline stage that assembles them."""
+"""The model families, their encoders, and the pipeline stage that joins them to the decoder."""

@@ -19,14 +19,14 @@ from nemo_mm.models.weight_list import list_weights
 
 @dataclass(frozen=True)
 class LocalModel:
-    """One rank's share. Its weights are not filled yet."""
+    """This is one rank's share of the model. `build_model` leaves its weights unfilled."""
 
     spec: ModelSpec
     vocabulary: Vocabulary
     chunks: list[VlmStage]
     placements: dict[Tensor, Placement]
     owned: set[Tensor]
-    """Of all ranks that hold one of these parameters, this is the one to count and save it."""
+    """The parameters that this rank counts and saves, on behalf of all ranks that hold them."""
 
     def shards(self) -> list[Shard]:
         return [
@@ -36,7 +36,7 @@ class LocalModel:
         ]
 
     def count_parameters(self) -> Counter[tuple[str, bool]]:
-        """By part, and by whether they train. Padding and copies do not count."""
+        """Count the parameters by part and by whether they train, without padding and copies."""
         counts: Counter[tuple[str, bool]] = Counter()
         for parameter in self.owned:
             placement = self.placements[parameter]
@@ -73,7 +73,7 @@ def build_model(
 
 
 def _check_names(placements: Iterable[Placement], listed: dict[str, Shape]) -> None:
-    """A weight under a name that we do not know would be drawn, split and saved wrongly."""
+    """Refuse a weight under an unknown name, which would be drawn, split and saved wrongly."""
     for placement in placements:
         for key in (row_range.key for row_range in placement.row_ranges):
             if listed.get(key) != placement.whole_shape:
@@ -86,12 +86,13 @@ def _check_names(placements: Iterable[Placement], listed: dict[str, Shape]) -> N
 
 def _mark_copies(chunk: VlmStage) -> None:
     """Tell Megatron which gradients to share, so that copies of a weight stay equal."""
-    for parameter in chunk.media.parameters() if chunk.media else ():
-        # A tower's gradient on each tensor rank is that of its owned frames, times the number of
-        # ranks. The others' is whole everywhere, but GPU kernels round it differently.
-        vars(parameter)["average_gradients_across_tp_domain"] = True
+    if chunk.media:
+        # A tower's gradient on each tensor rank is that of its own frames, times the number of
+        # ranks. The other parts' gradients are whole everywhere, but GPUs round them differently.
+        for parameter in chunk.media.parameters():
+            vars(parameter)["average_gradients_across_tp_domain"] = True
     shared = chunk.shared_embedding_or_output_weight()
     is_split = chunk.pre_process != chunk.post_process
     if chunk.share_embeddings_and_output_weights and shared is not None and is_split:
-        # Its own bucket, so that both stages split it alike.
+        # It gets its own bucket, so that both stages split it alike.
         vars(shared)["shared_embedding"] = True

@@ -13,7 +13,7 @@ _REQUIRED = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_head
 
 
 def resolve_decoder(model: ModelConfig, pretrained: DecoderSpec | None, origin: str) -> DecoderSpec:
-    """The pretrained shape if the settings agree with it, else the shape that they give."""
+    """Return the pretrained spec, checked against the settings, or else the spec they describe."""
     names = (option.name for option in fields(DecoderSpec))
     given = {name: value for name in names if (value := getattr(model, name, None)) is not None}
     if given.get("activation") == "fast-swiglu":
@@ -46,7 +46,8 @@ def _from_settings(given: dict[str, Any], max_positions: int) -> DecoderSpec:
     if heads % decoder.num_query_groups or not decoder.kv_channels or decoder.kv_channels % 2:
         raise ConfigError(
             f"model.num_attention_heads={heads} must be a multiple of model.num_query_groups="
-            f"{decoder.num_query_groups}, and leave an even width per head, not {decoder.kv_channels}."
+            f"{decoder.num_query_groups}, and leave an even width per head, not "
+            f"{decoder.kv_channels}."
         )
     if decoder.num_moe_experts and (
         decoder.bias or decoder.moe_router_topk > decoder.num_moe_experts

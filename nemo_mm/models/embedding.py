@@ -11,13 +11,16 @@ from nemo_mm.engine.fused_gradients import look_up
 
 
 def new_token_deltas(vocabulary: Vocabulary, width: int) -> nn.Parameter | None:
-    """Make what is added to the rows of new tokens in a frozen table. It is stored as `row_changes`."""
+    """Make the trainable deltas for new tokens' vocab rows in a frozen embedding.
+
+    They are stored as `row_changes`.
+    """
     count = len(vocabulary.trained_ids)
     return nn.Parameter(torch.empty(count, width)) if count else None
 
 
 class _SplitEmbedding(nn.Module):
-    """Megatron's makes a gradient as large as the whole table in every micro-batch."""
+    """This replaces Megatron's, which makes a gradient of the whole table in every micro-batch."""
 
     def __init__(self, vocabulary: Vocabulary, config: Any) -> None:
         super().__init__()
@@ -27,10 +30,12 @@ class _SplitEmbedding(nn.Module):
         self._is_fused = config.gradient_accumulation_fusion
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Each tensor rank gives the rows that it holds, and zeros for the others."""
+        """Embed the tokens whose vocab rows this rank holds, others as zeros, and all-reduce."""
         local = tokens - self._first
-        rows = local.clamp(0, len(self.weight) - 1)
-        hidden = look_up(self.weight, rows, self._is_fused).where((rows == local)[:, None], 0)
+        vocab_rows = local.clamp(0, len(self.weight) - 1)
+        hidden = look_up(self.weight, vocab_rows, self._is_fused).where(
+            (vocab_rows == local)[:, None], 0
+        )
         return tensor_parallel.reduce_from_tensor_model_parallel_region(hidden)
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic of a model, from its shapes: for balancing ranks and for reporting FLOP/s."""
+"""Count a model's FLOPs from its spec, to balance the ranks and to report FLOP/s."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from nemo_mm.models.family import family_of
 
 @dataclass(frozen=True, kw_only=True)
 class FlopsModel:
-    """Floating-point operations of one training step, forward and backward, recomputation aside."""
+    """This counts the FLOPs of a training step, forward and backward, without recomputation."""
 
     layers: int
     per_token_and_layer: float
@@ -52,11 +52,14 @@ class FlopsModel:
         return self.layers * self.of_one_layer(stats) + ends
 
     def of_encoders(self, stats: BatchStats, tp_size: int = 1) -> float:
-        """Tensor ranks share the images and video frames, but each encodes all the audio."""
+        """Count the encoders' FLOPs. Tensor ranks share the frames, but each encodes all audio.
+
+        Frames are images and video frames.
+        """
         return self.per_frame * stats.frames + self.per_window * stats.windows * tp_size
 
     def balance(self, dims: ParallelDims, stats: BatchStats) -> list[int]:
-        """The layers of each pipeline chunk."""
+        """Return the number of layers for each pipeline chunk that balances the stages."""
         layer = self.of_one_layer(stats)
         tower = self.of_encoders(stats, dims.tp)
         return dims.split_layers(

@@ -29,7 +29,7 @@ class OutputLayer(nn.Module):
             self.weight, self.row_changes = tied_to.weight, tied_to.row_changes
         ids = torch.tensor(vocabulary.trained_ids, dtype=torch.long)
         is_here = (ids >= first) & (ids < first + rows)
-        self._own_changes = is_here.nonzero()[:, 0].to(device)
+        self._local_delta_indices = is_here.nonzero()[:, 0].to(device)
         self.shard = VocabularyShard(
             first=first,
             real_rows=max(vocabulary.size - first, 0),
@@ -40,11 +40,11 @@ class OutputLayer(nn.Module):
         )
 
     def forward(self, hidden: Tensor, batch: DeviceBatch) -> dict[str, Tensor]:
-        """Compute the fields of `HeadOutput` that the batch asks for, from [targets, hidden size]."""
+        """Compute the `HeadOutput` fields that the batch asks for, from [targets, hidden size]."""
         extra = None
-        if self.row_changes is not None:  # each rank makes the gradient of the rows that it holds
-            changes = tensor_parallel.copy_to_tensor_model_parallel_region(self.row_changes)
-            extra = hidden @ changes[self._own_changes].T
+        if self.row_changes is not None:  # each rank makes the gradient of its own vocab rows
+            deltas = tensor_parallel.copy_to_tensor_model_parallel_region(self.row_changes)
+            extra = hidden @ deltas[self._local_delta_indices].T
         fields = {}
         if "logits" in batch.outputs:
             logits = self.shard.logits(hidden, self.weight, extra).float()

@@ -18,7 +18,7 @@ from nemo_mm.models.family import VisionEncoder, family_of
 
 
 class MediaEncoder(nn.Module):
-    """Runs a family's encoder under tensor parallelism and with the feature cache.
+    """This runs a family's encoder under tensor parallelism and with the feature cache.
 
     Every trained parameter takes part in every micro-batch, if only with no features: overlapped
     reduction needs each rank to finish the same gradients in the same order.
@@ -34,14 +34,16 @@ class MediaEncoder(nn.Module):
     def forward(self, batch: DeviceBatch) -> Tensor:
         """Return the features [features of all media, hidden size]."""
         media, counts = batch.host.media, batch.host.media_features
-        visual = [at for at, item in enumerate(media) if item.kind != "audio"]
-        audible = [at for at, item in enumerate(media) if item.kind == "audio"]
+        visual_indices = [at for at, item in enumerate(media) if item.kind != "audio"]
+        audio_indices = [at for at, item in enumerate(media) if item.kind == "audio"]
         outputs: list[tuple[list[int], Tensor]] = []
         if self.vision is not None:
-            outputs.append((visual, self._encode_images(self.vision, visual, batch)))
+            outputs.append(
+                (visual_indices, self._encode_images(self.vision, visual_indices, batch))
+            )
         if self.audio is not None:
-            clips = [batch.put(batch.host.pixels[at]) for at in audible]
-            outputs.append((audible, self.audio(clips, [counts[at] for at in audible])))
+            clips = [batch.put(batch.host.pixels[at]) for at in audio_indices]
+            outputs.append((audio_indices, self.audio(clips, [counts[at] for at in audio_indices])))
         by_item: dict[int, Tensor] = {}
         for indices, features in outputs:
             sizes = [counts[at] for at in indices]
@@ -60,7 +62,7 @@ class MediaEncoder(nn.Module):
         if not indices:
             return encoder.project([self._no_frames(encoder, batch)], [self._dummy])
         encoded = batch.tower_output
-        if not encoded:  # else an earlier pass over this micro-batch has left a frozen tower's
+        if not encoded:  # else an earlier pass has left a frozen tower's output there
             encoded = self._run_tower(encoder, indices, batch)
             if batch.tower_output is not None and not _weight(encoder).requires_grad:
                 batch.tower_output.update(encoded)
@@ -79,7 +81,7 @@ class MediaEncoder(nn.Module):
         if group.size() > 1:
             sizes = [sum(patches[frame.media_index] for frame in share) for share in shares]
             padded = F.pad(hidden, (0, 0, 0, max(sizes) - len(hidden)))
-            # Its backward pass adds up the ranks' equal gradients; Megatron averages them later.
+            # Its backward pass sums the ranks' equal gradients; Megatron averages them later.
             parts = tensor_parallel.gather_from_sequence_parallel_region(padded).chunk(len(sizes))
             hidden = torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
         parts = hidden.split([media[at].frames * patches[at] for at in indices])

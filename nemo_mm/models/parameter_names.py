@@ -1,4 +1,4 @@
-"""How each parameter is split, and its name, which is the same on every layout and layer spec."""
+"""Give each parameter its split, and a name that no parallelism or layer spec changes."""
 
 import re
 from dataclasses import replace
@@ -22,6 +22,7 @@ _TIED = {OUTPUT: EMBEDDING, "output_layer.row_changes": "embedding.row_changes"}
 def place_parameters(
     stage: VlmStage, vocabulary_size: int, tp_rank: int
 ) -> dict[Tensor, Placement]:
+    """Return where each of the stage's parameters lies in the whole model's weights."""
     config, placements = stage.config, {}
     for name, parameter in stage.named_parameters():
         key, *more = _stored_names(name, stage)
@@ -41,8 +42,8 @@ def place_parameters(
 
 def _stored_names(name: str, stage: VlmStage) -> list[str]:
     """Return the names of the weights in a parameter. Only stacked experts have several."""
-    for ours, lasting in _RENAMED.items():
-        name = name.replace(ours, lasting)
+    for ours, stored in _RENAMED.items():
+        name = name.replace(ours, stored)
     if not (local := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name)):
         return [name]
     layer = stage.decoder.layers[int(local[1])]

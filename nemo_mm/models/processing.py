@@ -14,7 +14,7 @@ from nemo_mm.models.family import family_of
 def build_processor(
     model: ModelConfig, spec: ModelSpec, tokenizer: Any = None, template: Template | None = None
 ) -> Processor:
-    """The tokenizer and the template follow from the settings, unless a checkpoint gives them."""
+    """Build the processor. A tokenizer or template that is not given follows from the settings."""
     if tokenizer is None:
         tokenizer = load_tokenizer(model.tokenizer, spec.tokenizer)
     template = template or choose_template(model, spec, tokenizer)

@@ -18,7 +18,7 @@ class Rotary:
         self.softmax_scale: float = factor**2 * decoder.kv_channels**-0.5
 
     def rotation(self, positions: Tensor) -> Tensor:
-        """[tokens] to cosines and sines [2, tokens, 1, half the rotating width], in float32."""
+        """Map positions [tokens] to float32 cosines and sines [2, tokens, 1, rotary width / 2]."""
         angles = positions[:, None, None].float() * self._frequencies
         return torch.stack([angles.cos(), angles.sin()])
 

@@ -27,7 +27,10 @@ from nemo_mm.models.rotary import Rotary
 
 
 class VlmStage(MegatronModule):
-    """Megatron's schedules read `model_type`, the two `*_process` flags and the shared weight."""
+    """A stage holds one chunk's layers, and the embedding, encoders or head if it is at an end.
+
+    Megatron's schedules read `model_type`, the two `*_process` flags and the shared weight.
+    """
 
     model_type = ModelType.encoder_or_decoder
 
@@ -67,8 +70,9 @@ class VlmStage(MegatronModule):
         )
         if spec.lora:
             add_adapters(self.decoder, spec.lora, settings.peft.lora_tuning.adapter_dropout)
-        for layer in self.decoder.layers if decoder.num_moe_experts else ():
-            MoEAuxLoss(layer, settings.moe_aux_loss_coeff)
+        if decoder.num_moe_experts:
+            for layer in self.decoder.layers:
+                MoEAuxLoss(layer, settings.moe_aux_loss_coeff)
         self.output_layer, self.head = None, None
         if self.post_process and spec.scores:
             self.head = nn.Linear(decoder.hidden_size, spec.scores, bias=False)
@@ -81,14 +85,14 @@ class VlmStage(MegatronModule):
         self.decoder.set_input_tensor(tensors[0])
 
     def shared_embedding_or_output_weight(self) -> Tensor | None:
-        """The trained tensor of which the first and the last stage each hold a copy."""
+        """Return the trained tensor of which the first and the last stage each hold a copy."""
         end = self.embedding or self.output_layer
         if end is None:
             return None
         return end.weight if end.weight.requires_grad else end.row_changes
 
     def forward(self, batch: DeviceBatch) -> Tensor | HeadOutput:
-        """Return the hidden states [tokens, 1, hidden size], or on the last stage the head's output."""
+        """Return hidden states [tokens, 1, hidden size], or on the last stage the head's output."""
         rotation = self.rotary.rotation(batch.put(batch.host.positions))
         hidden = self.decoder(
             self._embed(batch) if self.pre_process else None,
@@ -118,10 +122,13 @@ class VlmStage(MegatronModule):
         return hidden
 
     def _at_targets(self, hidden: Tensor, batch: DeviceBatch, is_split: bool) -> Tensor:
-        """[targets, width]. For a split reader, the tensor ranks' gradients are added up."""
-        rows = batch.put(batch.host.target_indices)
+        """Select the targets' hidden states [targets, width].
+
+        With `is_split`, the head is split over the tensor ranks, so their gradients are summed.
+        """
+        token_indices = batch.put(batch.host.target_indices)
         if self.config.sequence_parallel:
             whole = tensor_parallel.gather_from_sequence_parallel_region(hidden, is_split)
-            return whole[:, 0].index_select(0, rows)
-        chosen = hidden[:, 0].index_select(0, rows)
+            return whole[:, 0].index_select(0, token_indices)
+        chosen = hidden[:, 0].index_select(0, token_indices)
         return tensor_parallel.copy_to_tensor_model_parallel_region(chosen) if is_split else chosen

@@ -1,4 +1,4 @@
-"""Every weight's name and whole shape, in the order of the model's parameters."""
+"""List every weight's name and whole shape, in the order of the model's parameters."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -47,11 +47,12 @@ class ListedWeights(NamedTuple):
 
 
 def split_axis(key: str) -> int | None:
+    """Return the axis along which the tensor ranks split this weight, or None if they do not."""
     return next((axis for end, axis in _AXES.items() if key.endswith(end)), None)
 
 
 def list_weights(spec: ModelSpec, vocabulary: Vocabulary) -> ListedWeights:
-    """A tied output layer is listed under the embedding's name."""
+    """List the model's weights. A tied output layer is listed under the embedding's name."""
     decoder, width = spec.decoder, spec.decoder.hidden_size
     first: dict[str, Shape] = {"embedding.row_changes": (len(vocabulary.trained_ids), width)}
     first = {k: shape for k, shape in first.items() if shape[0]} | {
@@ -85,8 +86,8 @@ def _encoder_weights(spec: ModelSpec) -> dict[str, Shape]:
     }
     if strays := [name for name in weights if part_of(name) == "llm"]:
         raise ConfigError(
-            f"The encoder of the family {spec.family!r} has the weight {strays[0]}. Put each weight "
-            "into its `tower` or its `projector`, by which it is frozen, loaded and saved."
+            f"The encoder of the family {spec.family!r} has the weight {strays[0]}. Put each "
+            "weight into its `tower` or its `projector`, by which it is frozen, loaded and saved."
         )
     return weights
 
@@ -104,13 +105,13 @@ def _norm(prefix: str, width: int, bias: bool = True) -> NamedShapes:
 
 
 def _layer(spec: ModelSpec, number: int) -> NamedShapes:
-    shape, lora, prefix = spec.decoder, spec.lora, f"decoder.layers.{number}."
-    width, has_norm_bias = shape.hidden_size, shape.normalization != "rmsnorm"
+    decoder, lora, prefix = spec.decoder, spec.lora, f"decoder.layers.{number}."
+    width, has_norm_bias = decoder.hidden_size, decoder.normalization != "rmsnorm"
     queries, keys = (
-        n * shape.kv_channels for n in (shape.num_attention_heads, shape.num_query_groups)
+        n * decoder.kv_channels for n in (decoder.num_attention_heads, decoder.num_query_groups)
     )
 
-    def linear(name: str, outputs: int, inputs: int, bias: bool = shape.bias) -> NamedShapes:
+    def linear(name: str, outputs: int, inputs: int, bias: bool = decoder.bias) -> NamedShapes:
         yield from _linear(prefix + name, outputs, inputs, bias)
         if lora and number in lora.layers and name in lora.targets:
             yield f"{prefix}{name}.lora.down", (lora.rank, inputs)
@@ -119,19 +120,19 @@ def _layer(spec: ModelSpec, number: int) -> NamedShapes:
     yield from _norm(f"{prefix}self_attention.linear_qkv.layer_norm_", width, has_norm_bias)
     yield from linear("self_attention.linear_proj", width, queries)
     yield from linear(
-        "self_attention.linear_qkv", queries + 2 * keys, width, shape.bias or shape.qkv_bias
+        "self_attention.linear_qkv", queries + 2 * keys, width, decoder.bias or decoder.qkv_bias
     )
-    for name in "qk" if shape.qk_norm else "":
-        yield from _norm(
-            f"{prefix}self_attention.{name}_layernorm.", shape.kv_channels, has_norm_bias
-        )
+    if decoder.qk_norm:
+        for name in ("q_layernorm", "k_layernorm"):
+            yield from _norm(f"{prefix}self_attention.{name}.", decoder.kv_channels, has_norm_bias)
     yield from _norm(f"{prefix}mlp.linear_fc1.layer_norm_", width, has_norm_bias)
-    if shape.num_moe_experts:
-        yield from linear("mlp.router", shape.num_moe_experts, width)
-    for mlp in _mlps(shape):
-        yield from linear(f"{mlp}.linear_fc1", shape.ffn_hidden_size * (1 + shape.gated), width)
-        yield from linear(f"{mlp}.linear_fc2", width, shape.ffn_hidden_size)
+    if decoder.num_moe_experts:
+        yield from linear("mlp.router", decoder.num_moe_experts, width)
+    fc1_outputs = decoder.ffn_hidden_size * (2 if decoder.gated else 1)
+    for mlp in _mlps(decoder):
+        yield from linear(f"{mlp}.linear_fc1", fc1_outputs, width)
+        yield from linear(f"{mlp}.linear_fc2", width, decoder.ffn_hidden_size)
 
 
-def _mlps(shape: DecoderSpec) -> list[str]:
-    return [f"mlp.experts.{number}" for number in range(shape.num_moe_experts or 0)] or ["mlp"]
+def _mlps(decoder: DecoderSpec) -> list[str]:
+    return [f"mlp.experts.{number}" for number in range(decoder.num_moe_experts or 0)] or ["mlp"]

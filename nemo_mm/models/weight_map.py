@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class RowMapping(NamedTuple):
-    """A range of rows in one of our tensors that is a range of rows in one of transformers'."""
+    """This maps a row range of one of our tensors to a row range of one of transformers'."""
 
     name: str
     our_start: int
@@ -15,6 +15,7 @@ class RowMapping(NamedTuple):
 
 
 def whole_tensor(name: str, rows: int) -> list[RowMapping]:
+    """Return the row mapping of a tensor that transformers stores whole under `name`."""
     return [RowMapping(name, 0, 0, rows)]
 
 

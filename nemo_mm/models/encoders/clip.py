@@ -23,7 +23,7 @@ BILINEAR, BICUBIC = 2, 3
 class TowerType:
     class_tokens: int
     crops: bool
-    """Resize the short side and crop the centre, or else resize both sides."""
+    """Whether to resize the short side and crop the centre, rather than resize both sides."""
     mean: tuple[float, ...]
     std: tuple[float, ...]
     activation: str
@@ -106,10 +106,13 @@ def tower_to_hf(tower: VisionSpec, layers: int, **more: Any) -> Any:
 
 
 def resolve_tower(
-    settings: VisionEncoderConfig, found: VisionSpec | None, origin: str
+    settings: VisionEncoderConfig, pretrained: VisionSpec | None, origin: str
 ) -> VisionSpec | None:
-    """The pretrained shape if the settings agree with it, else theirs, else no tower."""
-    tower = found or _from_settings(settings)
+    """Return the pretrained spec, checked against the settings, or else the spec they describe.
+
+    The result is None if there is no tower.
+    """
+    tower = pretrained or _from_settings(settings)
     if tower is None:
         return None
     if feature := settings.vision_select_feature:
@@ -160,7 +163,7 @@ def _from_settings(settings: VisionEncoderConfig) -> VisionSpec | None:
 
 
 class ClipTower(nn.Module):
-    """It is built only up to the last layer that is used, with transformers' names for weights."""
+    """The tower is built only up to the last layer in use, with transformers' weight names."""
 
     def __init__(self, spec: VisionSpec, recompute: bool = False) -> None:
         from transformers import AutoModel
@@ -177,7 +180,7 @@ class ClipTower(nn.Module):
         self.post_layernorm = model.post_layernorm if spec.final_norm else nn.Identity()
         self.to_empty(device=torch.get_default_device())
         self.embeddings.position_ids.copy_(torch.arange(self.embeddings.num_positions))
-        # They are no buffers, so that they stay in float32 when the weights are cast.
+        # They are not buffers, so that they stay in float32 when the weights are cast.
         self._mean, self._std = torch.tensor(spec.mean), torch.tensor(spec.std)
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ def marked_frames(lita: LitaSpec, tokens: ImageTokens, frames: int, per_frame: i
 
 
 def pool_video(features: Tensor, lita: LitaSpec) -> Tensor:
-    """LITA: [frames, cells, d] to one token per frame and the spatial tokens, in their order."""
+    """Pool [frames, cells, d] to one token per frame and the spatial tokens, in LITA's order."""
     temporal = features.mean(1)
     if lita.pooling == "temporal_spatial":
         return torch.cat([temporal, features.mean(0)])

@@ -1,4 +1,4 @@
-"""From the tower's width to the language model's. Layers are numbered as in NeVA's files."""
+"""Project the tower's width to the language model's. Layers are numbered as in NeVA's files."""
 
 import re
 from collections.abc import Callable
@@ -47,7 +47,7 @@ def check_projector(spec: ModelSpec) -> None:
 
 
 def merge_patches(features: Tensor, rows: int, spec: ProjectorSpec) -> Tensor:
-    """[frames, rows * columns, d] to [frames, cells, side² * d]. An odd grid is zero-padded."""
+    """Merge [frames, rows * columns, d] to [frames, cells, side² * d]. Zeros pad an odd grid."""
     side = spec.merged_side
     if side == 1:
         return features

@@ -22,7 +22,7 @@ class Resizer:
     library: str = "pillow"
 
     def input_size(self, width: int, height: int) -> tuple[int, int]:
-        """Height and width of the tower's input, for an image of this size."""
+        """Return the height and width of the tower's input, for an image of this size."""
         if self.tower.aspect != "keep":
             return self.tower.image_size, self.tower.image_size
         width, height = self.limited_size(width, height)
@@ -32,13 +32,14 @@ class Resizer:
         return (new_long, new_short) if height > width else (new_short, new_long)
 
     def limited_size(self, width: int, height: int) -> tuple[int, int]:
+        """Return the width and height, scaled to an area between `min_pixels` and `max_pixels`."""
         area = width * height
         wanted = min(max(area, self.min_pixels or 0), self.max_pixels or math.inf)
         scale = math.sqrt(wanted / area)
         return max(int(width * scale), 1), max(int(height * scale), 1)
 
     def __call__(self, image: Image.Image, height: int, width: int) -> NDArray[np.uint8]:
-        """[height, width, 3]"""
+        """Return the resized image's pixels [height, width, 3]."""
         if (limited := self.limited_size(*image.size)) != image.size:
             image = image.resize(limited)
         if self.tower.aspect == "pad":

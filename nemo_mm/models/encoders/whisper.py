@@ -42,21 +42,25 @@ def read_audio(values: dict[str, Any], origin: str) -> AudioSpec:
 
 
 def resolve_audio(
-    settings: AudioEncoderConfig, found: AudioSpec | None, origin: str
+    settings: AudioEncoderConfig, audio: AudioSpec | None, origin: str
 ) -> AudioSpec | None:
+    """Return the pretrained spec, checked against the settings, or else the spec they describe.
+
+    The result is None if there is no audio encoder.
+    """
     given = {name: getattr(settings, name) for name in _REQUIRED}
-    if found is None and not any(given.values()):
+    if audio is None and not any(given.values()):
         return None
-    if found is None:
+    if audio is None:
         if not all(given.values()) or given["hidden_size"] % given["num_attention_heads"]:
             raise ConfigError(
                 f"Set {_KEY}.from_pretrained, or give {', '.join(_REQUIRED)} there for random "
                 "weights. The heads must divide the width."
             )
         seconds = settings.window_seconds or 30
-        found = AudioSpec(ffn_hidden_size=4 * given["hidden_size"], window_seconds=seconds, **given)
-    check_agreement(_KEY, settings, found, [*_REQUIRED, "window_seconds"], origin)
-    return replace(found, stack=settings.stack or found.stack)
+        audio = AudioSpec(ffn_hidden_size=4 * given["hidden_size"], window_seconds=seconds, **given)
+    check_agreement(_KEY, settings, audio, [*_REQUIRED, "window_seconds"], origin)
+    return replace(audio, stack=settings.stack or audio.stack)
 
 
 def _positions(spec: AudioSpec) -> int:
@@ -79,7 +83,7 @@ def flops_per_window(spec: AudioSpec, trains: bool) -> float:
 
 
 class AudioTower(nn.Module):
-    """Its parameters have the names that they have in transformers."""
+    """This is Whisper's encoder, with transformers' names for its parameters."""
 
     def __init__(self, spec: AudioSpec, recompute: bool = False) -> None:
         from transformers import WhisperConfig
@@ -107,12 +111,12 @@ class AudioTower(nn.Module):
         filters = mel_filter_bank(
             _FFT // 2 + 1, spec.mel_bins, 0, SAMPLING_RATE / 2, SAMPLING_RATE, "slaney", "slaney"
         )
-        # Not buffers: they stay in float32 when the weights are cast.
+        # They are not buffers, so that they stay in float32 when the weights are cast.
         self._filters = torch.tensor(filters.T, dtype=torch.float32)
         self._window = torch.hann_window(_FFT)
 
     def forward(self, windows: Tensor) -> Tensor:
-        """[windows, samples] to [windows, positions, width]."""
+        """Encode audio [windows, samples] to [windows, positions, width]."""
         hidden = self._log_mel(windows).to(self.conv1.weight.dtype)
         hidden = F.gelu(self.conv2(F.gelu(self.conv1(hidden)))).transpose(1, 2)
         hidden = hidden + self.embed_positions(torch.arange(hidden.shape[1], device=hidden.device))

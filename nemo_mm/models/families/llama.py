@@ -149,7 +149,10 @@ _KINDS = {
 
 
 def _row_mappings(key: str, rows: int, decoder: DecoderSpec) -> list[RowMapping]:
-    """Megatron joins q, k and v per query group, and puts the gate on top of the up matrix."""
+    """Map the rows of one of our weights to transformers' tensors.
+
+    Megatron joins q, k and v per query group, and puts the gate on top of the up matrix.
+    """
     module, kind = re.findall(f"(.*?)({'|'.join(_KINDS)})$", key)[0]
     if module in _ENDS:
         return whole_tensor(_ENDS[module] + kind, rows)

@@ -25,7 +25,7 @@ class SmolVlmResizer(Resizer):
 
 
 def _with_long_side(width: int, height: int, side: int) -> tuple[int, int]:
-    """The short side is rounded up to an even number."""
+    """Scale (width, height) to this long side. The short side is rounded up to an even number."""
     short = int(side / (width / height) if width >= height else side * (width / height))
     short = max(short + short % 2, 1)
     return (side, short) if width >= height else (short, side)
