@@ -1,4 +1,4 @@
-"""Mistakes that a user can mend. The command line shows them without a traceback."""
+"""Errors that a user can fix. The command line shows them without a traceback."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class UserError(Exception):
-    """The message names the setting, file or record, the cause and the way out."""
+    """A user's mistake. The message names the setting, file or record, the cause and the fix."""
 
 
 class ConfigError(UserError):
@@ -18,7 +18,7 @@ class ConfigError(UserError):
 
 
 class DataError(UserError):
-    """A data file, a record or one of its media cannot be used."""
+    """A data file, a record or one of its media items cannot be used."""
 
 
 class WeightsError(UserError):
@@ -30,13 +30,13 @@ class JobError(UserError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or nothing."""
+    """Return a sentence that offers the nearest known name, or "" if none is near."""
     nearest = get_close_matches(name, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def look_up(table: Mapping[str, T], name: str, key: str) -> T:
-    """The entry that the setting `key` names."""
+    """Return `table[name]`, or raise a ConfigError that names the setting `key` and its choices."""
     if name not in table:
         choices = ", ".join(sorted(table))
         raise ConfigError(f"{key}={name} is unknown.{suggest(name, table)} Choices: {choices}.")
@@ -44,6 +44,6 @@ def look_up(table: Mapping[str, T], name: str, key: str) -> T:
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, short enough to quote."""
+    """Return the first line of an exception's message, or its type's name if it has none."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""The `nemo-mm` command: arguments and display. Each command imports its work when it runs."""
+"""The `nemo-mm` command: arguments and display. Each command imports its code when it runs."""
 
 import argparse
 import sys

@@ -1,17 +1,17 @@
-"""What the commands' parsers have in common."""
+"""Helpers that the commands' argument parsers share."""
 
 import argparse
 from collections.abc import Callable
 from typing import Any
 
 Command = Callable[[argparse.Namespace, list[str]], int | None]
-"""Takes the options and the Hydra overrides."""
+"""A command's function. It takes the options and the Hydra overrides."""
 
 
 def add_command(
     commands: Any, name: str, run: Command, usage: str = "+conf=NAME"
 ) -> argparse.ArgumentParser:
-    """The function's docstring is the command's help."""
+    """Add a subcommand that calls `run`, with the docstring of `run` as its help."""
     summary = (run.__doc__ or "").partition("\n")[0]
     parser = commands.add_parser(
         name,
@@ -25,6 +25,7 @@ def add_command(
 
 
 def positive(text: str) -> int:
+    """Parse an argument that must be a positive integer."""
     if not text.isdigit() or not int(text):
         raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
     return int(text)

@@ -1,4 +1,4 @@
-"""`nemo-mm plan` and `nemo-mm doctor`."""
+"""The commands `nemo-mm plan` and `nemo-mm doctor`."""
 
 import argparse
 from itertools import groupby
@@ -76,10 +76,10 @@ def plan(options: argparse.Namespace, overrides: list[str]) -> int:
     if plans[0] != configured:
         _print_stages("Best", plans[0])
     print("Layouts that fit, the fastest first by estimate:")
-    for found in plans[:_SHOWN]:
-        slower = found.seconds / plans[0].seconds
-        print(f"  {found}: {found.peak_gib:.1f} GiB, {slower:.2f} x the time")
-        print(f"    {' '.join(found.overrides())}")
+    for candidate in plans[:_SHOWN]:
+        slower = candidate.seconds / plans[0].seconds
+        print(f"  {candidate}: {candidate.peak_gib:.1f} GiB, {slower:.2f} x the time")
+        print(f"    {' '.join(candidate.overrides())}")
     if config.model.global_batch_size < cluster.gpus:
         print(
             "With fewer samples a step than GPUs, these mostly wait. Raise model.global_batch_size."
@@ -93,14 +93,14 @@ def _print_stages(heading: str, plan: "Plan") -> None:
         "stage layers parameters work weights gradients optimizer activations total host-to-save"
     )
     rows = [titles.split()]
-    for stage, (memory, work) in enumerate(zip(plan.memory, plan.work, strict=True)):
+    for stage, (memory, flops) in enumerate(zip(plan.memory, plan.work, strict=True)):
         layers = "+".join(map(str, plan.layers[stage :: plan.dims.pp]))
         sizes = (f"{size / 2**30:.2f}" for size in (*memory[1:5], memory.total, memory.saving))
         rows.append(
-            [str(stage), layers, f"{memory.parameters:,}", f"{work / sum(plan.work):.0%}", *sizes]
+            [str(stage), layers, f"{memory.parameters:,}", f"{flops / sum(plan.work):.0%}", *sizes]
         )
     runs = (list(run) for _, run in groupby(rows, lambda row: row[1:]))  # equal stages share a row
-    rows = [[run[0][0] + f"-{run[-1][0]}" * (len(run) > 1), *run[0][1:]] for run in runs]
+    rows = [[f"{run[0][0]}-{run[-1][0]}", *run[0][1:]] if len(run) > 1 else run[0] for run in runs]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("".join(cell.rjust(width + 2) for cell, width in zip(row, widths, strict=True)))

@@ -1,4 +1,4 @@
-"""`nemo-mm data check`, `show`, `prepare` and `pack`."""
+"""The commands `nemo-mm data check`, `show`, `prepare` and `pack`."""
 
 import argparse
 import json
@@ -113,6 +113,7 @@ def show(options: argparse.Namespace, overrides: list[str]) -> None:
 
 
 def _up_to(items: Iterable[Any], limit: int | None, counted: type) -> Iterator[Any]:
+    """Yield items until `limit` of them were instances of `counted`."""
     seen = 0
     for item in items:
         yield item
@@ -130,7 +131,7 @@ def prepare(options: argparse.Namespace, overrides: list[str]) -> None:
     config, processor = _load(overrides)
     data = open_run_data(config.model, processor)
     WeightLoader(processor.spec, config.model, cache_folder(config.model.data.cache_dir)).identity()
-    for name in dict.fromkeys(origin.source.name for origin in processor.spec.origins):
+    for name in dict.fromkeys(weights.source.name for weights in processor.spec.origins):
         log.info("The weights of %s are at hand.", name)
     counts = f"{len(data.corpus):,} samples"
     log.info("The index of %s is in %s", counts, cache_folder(config.model.data.cache_dir))

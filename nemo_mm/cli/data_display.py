@@ -1,4 +1,4 @@
-"""Reports and samples on the console. Users' text is never read as markup."""
+"""Print data reports and samples on the console. Users' text is never read as markup."""
 
 from typing import Any
 
@@ -49,10 +49,9 @@ def print_report(report: dict[str, Any]) -> None:
             else "Ready to train.",
         ),
     ]
-    print(
-        "\n" * bool(report["problems"])
-        + printable("\n".join(f"{name:<10}{text}" for name, text in rows))
-    )
+    if report["problems"]:
+        print()
+    print(printable("\n".join(f"{name:<10}{text}" for name, text in rows)))
 
 
 def _counts(counts: dict[str, int]) -> str:
@@ -90,6 +89,6 @@ def _measurements(report: dict[str, Any]) -> list[tuple[str, str]]:
         (
             "Packing",
             f"{report['packing_efficiency']:.1%} of the computed tokens are real"
-            + balance * (ranks > 1),
+            + (balance if ranks > 1 else ""),
         ),
     ]

@@ -1,4 +1,4 @@
-"""`nemo-mm train`."""
+"""The command `nemo-mm train`."""
 
 import argparse
 import sys
@@ -12,7 +12,7 @@ def add_commands(commands: Any) -> None:
 
 
 def train(options: argparse.Namespace, overrides: list[str]) -> int:
-    """Train a model, or go on with a run.
+    """Train a model, or resume a run.
 
     Starts trainer.devices processes, unless torchrun or srun has started this one.
     """

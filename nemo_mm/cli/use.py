@@ -1,4 +1,4 @@
-"""`nemo-mm generate`, `evaluate`, `score` and `export`."""
+"""The commands that use a trained model: `generate`, `evaluate`, `score` and `export`."""
 
 import argparse
 import json
@@ -104,6 +104,7 @@ def _sampling(options: argparse.Namespace) -> "Sampling":
 def _asking(
     options: argparse.Namespace, overrides: list[str], scores: bool
 ) -> Iterator[tuple["Answerer", list["Question"]]]:
+    """Read the questions, load the model, and yield an `Answerer` with the questions."""
     from nemo_mm.inference.answering import Answerer
     from nemo_mm.inference.prompts import Question, read_questions
     from nemo_mm.inference.trained_model import TrainedModel
@@ -112,9 +113,12 @@ def _asking(
     questions = (
         list(read_questions(options.prompts)) if options.prompts else [Question("--prompt", given)]
     )
-    home = options.media_folder or (options.prompts.parent if options.prompts else ".")
+    media_folder = options.media_folder or (options.prompts.parent if options.prompts else ".")
     with TrainedModel(options.model, overrides).require(scores) as model:
-        yield Answerer(model, home, options.batch_size, options.insert_media_token), questions
+        yield (
+            Answerer(model, media_folder, options.batch_size, options.insert_media_token),
+            questions,
+        )
 
 
 def generate(options: argparse.Namespace, overrides: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""From command-line overrides to a checked `Config`."""
+"""Compose a recipe and command-line overrides into a checked `Config`."""
 
 import json
 import logging
@@ -67,7 +67,7 @@ def load_config(overrides: Sequence[str], base: Config | None = None) -> Config:
     except (HydraException, OmegaConfBaseException) as error:
         place = getattr(error, "full_key", None) or recipe or "the overrides"
         raise ConfigError(f"Cannot compose {place}: {first_line(error)}") from error
-    config = build(Config, nest(_own_keys(values)))
+    config = build(Config, nest(_resolve_foreign_keys(values)))
     _keep_from_planner(config.model, given)
     return config
 
@@ -78,7 +78,7 @@ def _without(flat: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _keep_from_planner(model: ModelConfig, given: Collection[str]) -> None:
-    """A size that was given wins, even where it equals the default and so looks unset."""
+    """Keep the planner from changing keys that were given, even those given at their default."""
     planned = model.planned_keys()
     left = [key for key in planned if f"model.{key}" not in given]
     if model.parallel_layout == "auto" and left != planned:
@@ -86,7 +86,10 @@ def _keep_from_planner(model: ModelConfig, given: Collection[str]) -> None:
 
 
 def _split(override: str) -> tuple[str, str | None]:
-    """Key and value; None for `~key`. Every key may be set, so `+` and `++` change nothing."""
+    """Split an override into key and value. The value is None for `~key`.
+
+    Every key may be set, so `+` and `++` change nothing.
+    """
     key, equals, text = override.partition("=")
     if key.startswith("~"):
         return key[1:], None
@@ -96,20 +99,23 @@ def _split(override: str) -> tuple[str, str | None]:
 
 
 def _name(text: str | None) -> str | None:
-    """Without Hydra's quotes, and never as a number or a list."""
+    """Return a recipe's or group's name without Hydra's quotes, and never as a number or a list."""
     return str(_parse(text)) if text and text[0] in "'\"" else text
 
 
 def _defaults_under(key: str) -> dict[str, Any]:
-    found = {
+    defaults = {
         name: value for name, value in flatten(asdict(Config())) if f"{name}.".startswith(f"{key}.")
     }
-    return found if found or key.startswith(_OPTIONS) else {key: None}
+    return defaults if defaults or key.startswith(_OPTIONS) else {key: None}
 
 
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> Any:
-    """Hydra's grammar, but a path that it would refuse or read as a sweep stays text."""
+    """Parse a value by Hydra's grammar.
+
+    A path that it would refuse or read as a sweep stays text.
+    """
     try:
         override = OverridesParser.create().parse_override(f"key={text}")
     except HydraException:
@@ -120,7 +126,7 @@ def _parse(text: str) -> Any:
 
 
 def _recipe(recipe: str | None, groups: dict[str, str | None]) -> dict[str, Any]:
-    """Hydra takes a while, and our own recipes do not change."""
+    """Compose a recipe. The built-in ones are cached, as Hydra is slow and they do not change."""
     is_ours = recipe is None or recipe in recipe_names()
     return (_compose if is_ours else _compose.__wrapped__)(recipe, tuple(groups.items()))
 
@@ -191,8 +197,8 @@ def _without_empty_sections(tree: DictConfig) -> dict[str, Any]:
     return nest({key: value for key, value in flat if value is not None or key not in _SECTIONS})
 
 
-def _own_keys(flat: dict[str, Any]) -> dict[str, Any]:
-    """Settle every key that is not in the schema."""
+def _resolve_foreign_keys(flat: dict[str, Any]) -> dict[str, Any]:
+    """Resolve every key that is not in the schema, and return the keys that are."""
     for copy, original in foreign_keys.COPIES.items():
         value = flat.pop(copy, None)
         if flat.get(original) is None:

@@ -17,10 +17,11 @@ from nemo_mm.errors import ConfigError
 
 @dataclass(kw_only=True)
 class Columns:
-    """Where a record keeps what. Null is recognised from the content."""
+    """The format and column names of a dataset's records. Null ones are detected from content."""
 
     formatting: str | None = None
-    """`sharegpt` (or `llava`), `openai`, `alpaca`, `text`, or a registered converter."""
+    """The record format: `sharegpt` (or `llava`), `openai`, `alpaca`, `text`, or a registered
+    converter."""
     ranking: bool | None = None
     """Whether records hold a chosen and a rejected answer."""
     messages: str | None = None
@@ -36,7 +37,7 @@ class Columns:
     chosen: str | None = None
     """The column with the preferred answer."""
     rejected: str | None = None
-    """The column with the other answer."""
+    """The column with the rejected answer."""
     system: str | None = None
     """The column with the system text."""
     tools: str | None = None
@@ -46,37 +47,38 @@ class Columns:
     videos: str | None = None
     """The column with videos."""
     audios: str | None = None
-    """The column with sounds."""
+    """The column with audio clips."""
     role_tag: str | None = None
-    """A message's key for its speaker."""
+    """The key that holds a message's role."""
     content_tag: str | None = None
-    """A message's key for its text."""
+    """The key that holds a message's text."""
     user_tag: str | None = None
-    """The speaker's name for the user."""
+    """The role name of the user's messages."""
     assistant_tag: str | None = None
-    """The speaker's name for the model."""
+    """The role name of the model's messages."""
     observation_tag: str | None = None
-    """The speaker's name for a tool's result."""
+    """The role name of a tool's result."""
     function_tag: str | None = None
-    """The speaker's name for a call of a tool."""
+    """The role name of a tool call."""
     system_tag: str | None = None
-    """The speaker's name for the system text."""
+    """The role name of the system text."""
 
 
 @dataclass(kw_only=True)
 class SourceOptions(Columns):
-    """What each dataset may set for itself."""
+    """The settings that each dataset may override for itself."""
 
     image_folder: str | list[str] | None = None
-    """A folder, a tar, or shards (a list, `*` or `{00..09}`). Null is the data file's folder."""
+    """Where the images are: a folder, a tar, or shards (a list, `*` or `{00..09}`). Null is the
+    data file's folder."""
     video_folder: str | list[str] | None = None
-    """The same for videos. Null is `image_folder`."""
+    """Where the videos are: a folder, a tar, or shards. Null is `image_folder`."""
     audio_folder: str | list[str] | None = None
-    """The same for sounds. Null is `image_folder`."""
+    """Where the audio files are: a folder, a tar, or shards. Null is `image_folder`."""
     max_samples: PositiveInt | None = None
-    """Read only the first records of each training dataset."""
+    """Read only this many records from the start of each training dataset."""
     encoding: str | None = None
-    """Of text files. Null reads UTF-8, UTF-16 and UTF-32."""
+    """The encoding of text data files. Null reads UTF-8, UTF-16 and UTF-32."""
 
 
 @dataclass(kw_only=True)
@@ -84,7 +86,7 @@ class DatasetConfig(SourceOptions):
     path: str = ""
     """A file, a folder of files, a saved dataset or `hf://NAME`."""
     name: str | None = None
-    """Its name in the logs. Null is the file's stem."""
+    """The dataset's name in the logs. Null is the file's stem."""
     subset: str | None = None
     """The configuration of a hub dataset."""
     split: str | None = None
@@ -99,24 +101,26 @@ class DataConfig(SourceOptions):
     data_path: Datasets = None
     """One or more datasets: paths, or groups with a `path` and settings of their own."""
     concat_sampling_probabilities: list[NonNegativeFloat] | None = None
-    """A weight per dataset. Null concatenates them."""
+    """A sampling weight for each dataset. Null concatenates the datasets."""
     val_dataset: Datasets = None
-    """Validation data, in the same form."""
+    """The validation datasets, in the same form as `data_path`."""
     val_rate: ProbabilityBelowOne | None = None
     """Without `val_dataset`: the share of the training samples to hold out."""
     valid_size: PositiveInt | None = None
-    """Most validation samples. Alone, it holds out this many."""
+    """The maximum number of validation samples. Set alone, it holds out this many."""
     val_max_samples: PositiveInt | None = None
-    """Read only the first records of each validation dataset."""
+    """Read only this many records from the start of each validation dataset."""
     packed_sequence: bool = False
-    """Whether the paths are prefixes of stored packs."""
+    """Whether the dataset paths are prefixes of stored packed sequences."""
     plugins: list[str] | None = None
     """Modules or `.py` files to import first. They register objectives, families and more."""
     pre_tokenization_hook: str | None = None
-    """`module:function` or `file.py:function`; maps a record to one, several or none."""
+    """A function that maps a record to one, several or none: `module:function` or
+    `file.py:function`."""
 
     conv_template: str | None = None
-    """Null follows `model_type`, then a restored model; else it is `auto`, the tokenizer's own."""
+    """The chat template. Null follows `model_type`, then a restored model; else it is `auto`, the
+    tokenizer's own."""
     default_system: Text | None = None
     """The system text of records without one. Null is the template's."""
     tool_format: Literal["default", "qwen", "mistral"] | None = None
@@ -135,9 +139,11 @@ class DataConfig(SourceOptions):
     """Cut the end of a long sample, or shorten questions and answers in proportion."""
 
     image_aspect_ratio: Literal["square", "pad", "keep"] | None = None
-    """The tower's own resizing (the default), padding to a square first, or no crop at all."""
+    """How images fit the tower: its own resizing (`square`, the default), padding to a square first
+    (`pad`), or no crop at all (`keep`)."""
     resize_with: Literal["pillow", "torch"] = "pillow"
-    """`torch` is quicker, and equals torchvision; a few values differ from Pillow's by 1 in 255."""
+    """The library that resizes images. `torch` is quicker, and equals torchvision; a few values
+    differ from Pillow's by 1 in 255."""
     image_max_pixels: PositiveInt | None = None
     """Shrink larger images to this area first."""
     image_min_pixels: PositiveInt | None = None
@@ -151,36 +157,38 @@ class DataConfig(SourceOptions):
     video_fps: PositiveFloat = 2.0
     """Frames per second of video, when `num_frames` is null."""
     video_maxlen: PositiveInt = 128
-    """Most frames when sampling by rate."""
+    """The maximum number of frames per video when sampling at `video_fps`."""
     splice_single_frame: Literal["first", "middle", "last"] | None = None
-    """Take only this frame."""
+    """Take only this frame of each video."""
     num_time_tokens: PositiveInt = 100
-    """LITA's time tokens, which divide a clip evenly."""
+    """The number of LITA's time tokens, which divide a clip evenly."""
     video_reader: Literal["pyav", "decord"] = "pyav"
-    """decord misreads trimmed and cut-off clips, and needs the `decord` extra."""
+    """The video decoder. decord misreads trimmed and cut-off clips, and needs the `decord`
+    extra."""
 
     skip_bad_records: NonNegativeInt = 0
-    """How many bad records and broken files to pass over before the run stops."""
+    """How many bad records and broken files to skip before the run stops."""
     max_dropped_share: Probability = 0.05
     """The share of records that may be left out for having nothing to train, or for cut media."""
     packing: bool | None = True
     """Fill micro-batches by tokens. False takes `micro_batch_size` samples each."""
     share_starts: bool = True
-    """Compute once what samples of a micro-batch begin with, such as a system text or an image."""
+    """Prefix sharing: compute only once a prefix that samples of a micro-batch have in common, such
+    as a system text or an image."""
     feature_cache_gib: NonNegativeFloat = 0.0
-    """Keep a frozen tower's output in `cache_dir`, up to this size. 0 keeps none."""
+    """Cache a frozen tower's output in `cache_dir`, up to this many GiB. 0 caches none."""
     dataloader_type: Literal["cyclic", "single"] = "cyclic"
-    """Shuffle each epoch, or read in order."""
+    """`cyclic` shuffles each epoch, and `single` reads in order."""
     num_workers: NonNegativeInt = 8
-    """Processes per rank that decode media ahead of the step, within the rank's share of CPUs."""
+    """Processes per rank that prefetch and decode media, within the rank's share of CPUs."""
     preprocessing_num_workers: PositiveInt | None = None
     """Processes that tokenise. Null is one per CPU, up to 16."""
     preprocessing_batch_size: PositiveInt = 1000
-    """Records per piece of work, and per group of the knapsack."""
+    """Records per preprocessing task, and per group of the knapsack."""
     cache_dir: str | None = None
-    """Null is $NEMO_MM_CACHE, else `~/.cache/nemo_mm`."""
+    """The cache folder. Null is $NEMO_MM_CACHE, else `~/.cache/nemo_mm`."""
     overwrite_cache: bool = False
-    """Rebuild the index."""
+    """Rebuild the cached index of the data."""
 
     def __post_init__(self) -> None:
         if self.train_on_prompt and self.mask_history:

@@ -90,7 +90,7 @@ COPIES = {
     "model.data.micro_batch_size": "model.micro_batch_size",
 }
 
-# Other tools' names, wherever they stand.
+# Other tools' names for our settings, recognised in any section.
 RENAMED = {
     "dataset": "model.data.data_path",
     "data_path_val": "model.data.val_dataset",
@@ -107,7 +107,7 @@ RENAMED = {
 
 
 def is_ignored(key: str, value: Any) -> bool:
-    """Whether a key outside the schema can be left out. Raises if it asks for what we lack."""
+    """Return whether a key outside the schema can be ignored. Raise if it asks for what we lack."""
     if key in FIXED:
         neutral, reason = FIXED[key]
         if value not in (neutral, None, ""):

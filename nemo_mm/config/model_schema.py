@@ -1,4 +1,4 @@
-"""The settings under `model`. A null shape key follows from `from_pretrained`."""
+"""The settings under `model`. A null architecture key follows from `from_pretrained`."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
@@ -25,9 +25,10 @@ Size = Annotated[list[PositiveInt], Rule("[height, width]", lambda pair: len(pai
 @dataclass(kw_only=True, slots=True)
 class LlmConfig:
     from_pretrained: str | None = None
-    """A hub name, a folder or a `.nemo` file. Null draws random weights in the given shape."""
+    """The language model: a hub name, a folder or a `.nemo` file. Null draws random weights of the
+    configured sizes."""
     freeze: bool = True
-    """Covers the embeddings, the layers and the output layer. LoRA implies it."""
+    """Freeze the language model's embeddings, layers and output layer. LoRA implies it."""
     model_type: str | None = None
     """NeVA's family name. It picks the media tokens and the default `conv_template`."""
 
@@ -35,27 +36,28 @@ class LlmConfig:
 @dataclass(kw_only=True, slots=True)
 class VisionEncoderConfig:
     from_pretrained: str | None = None
-    """A hub name, a folder or `open_clip:ARCH/TAG`. Null: random weights, or no tower."""
+    """The vision tower: a hub name, a folder or `open_clip:ARCH/TAG`. Null: random weights, or no
+    tower."""
     freeze: bool = True
-    """A frozen tower runs without a graph."""
+    """Freeze the vision tower, which then runs without an autograd graph."""
     model_type: str | None = None
-    """`clip` or `siglip`."""
+    """The tower's architecture: `clip` or `siglip`."""
     vision_select_layer: int | None = None
     """The hidden state to use: 0 is the embeddings, -1 the last. Null is -2."""
     vision_select_feature: Literal["patch", "cls_patch"] | None = None
-    """`patch`, the default, drops the class token if there is one."""
+    """The tower's outputs to use. `patch`, the default, drops the class token if there is one."""
     class_token_length: NonNegativeInt | None = None
-    """1 for CLIP, 0 for SigLIP."""
+    """The number of class tokens: 1 for CLIP, 0 for SigLIP."""
     patch_dim: PositiveInt | None = None
     """Side of a patch, in pixels."""
     crop_size: Size | None = None
-    """The tower's input, in pixels."""
+    """The tower's input size, in pixels."""
     hidden_size: PositiveInt | None = None
-    """The tower's width."""
+    """The tower's hidden size."""
     num_layers: PositiveInt | None = None
-    """The tower's depth."""
+    """The tower's number of layers."""
     num_attention_heads: PositiveInt | None = None
-    """The tower's heads."""
+    """The tower's number of attention heads."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -63,19 +65,19 @@ class AudioEncoderConfig:
     from_pretrained: str | None = None
     """A Whisper model's hub name or folder. Null: random weights, or no audio."""
     freeze: bool = True
-    """A frozen encoder runs without a graph."""
+    """Freeze the audio encoder, which then runs without an autograd graph."""
     adapter_type: str | None = None
-    """Its projector: `linear` or `mlp{N}x_gelu`. Null is `mlp2x_gelu`."""
+    """The audio projector: `linear` or `mlp{N}x_gelu`. Null is `mlp2x_gelu`."""
     stack: PositiveInt | None = None
     """Of the encoder's 50 outputs a second, this many form one feature. Null is 4."""
     hidden_size: PositiveInt | None = None
-    """The encoder's width."""
+    """The audio encoder's hidden size."""
     num_layers: PositiveInt | None = None
-    """Its depth."""
+    """The audio encoder's number of layers."""
     num_attention_heads: PositiveInt | None = None
-    """Its heads."""
+    """The audio encoder's number of attention heads."""
     window_seconds: PositiveInt | None = None
-    """What it hears at once; a longer sound is split. Null is 30."""
+    """The seconds of audio that the encoder takes at once; longer audio is split. Null is 30."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -85,7 +87,8 @@ class LitaConfig:
     ] = "temporal_spatial_pool"
     """How a video's frames are pooled into spatial tokens."""
     visual_token_format: Literal["v1", "im_vid_start_end"] = "v1"
-    """`im_vid_start_end` goes with `temporal_all_resolution`, and `v1` with the other two."""
+    """The format of a video's tokens. `im_vid_start_end` goes with `temporal_all_resolution`, and
+    `v1` with the other two poolings."""
     sample_frames: PositiveInt = 4
     """Frames that `temporal_all_resolution` keeps whole."""
 
@@ -96,7 +99,8 @@ class MultimodalConfig:
     vision_encoder: VisionEncoderConfig = field(default_factory=VisionEncoderConfig)
     audio_encoder: AudioEncoderConfig = field(default_factory=AudioEncoderConfig)
     mm_mlp_adapter_type: str | None = None
-    """`linear` (the default), `identity`, `mlp{N}x_gelu`, `mlp_downsample`, `pixel_shuffle{N}x`."""
+    """The vision projector: `linear` (the default), `identity`, `mlp{N}x_gelu`, `mlp_downsample` or
+    `pixel_shuffle{N}x`."""
     pretrain_mm_mlp_adapter: str | None = None
     """A run, an export, a `.nemo` file or LLaVA's `mm_projector.bin` to take the projector from."""
     freeze_mm_mlp_adapter: bool = False
@@ -116,7 +120,7 @@ LoraTarget = Literal[
 @dataclass(kw_only=True, slots=True)
 class LoraConfig:
     adapter_dim: PositiveInt = 32
-    """The rank."""
+    """The LoRA rank."""
     alpha: PositiveFloat | None = None
     """An adapter's output is scaled by `alpha / adapter_dim`. Null is the rank."""
     adapter_dropout: ProbabilityBelowOne = 0.0
@@ -124,11 +128,11 @@ class LoraConfig:
     target_modules: list[LoraTarget] = field(default_factory=lambda: ["attention_qkv"])
     """The linear layers of the language model that get an adapter."""
     layer_selection: list[PositiveInt] | None = None
-    """The layers that get them, counted from 1. Null is all."""
+    """The decoder layers that get adapters, counted from 1. Null is all."""
     column_init_method: Literal["xavier", "normal", "zero"] = "xavier"
-    """The start of the down matrix."""
+    """How an adapter's down matrix is initialised."""
     row_init_method: Literal["zero", "xavier", "normal"] = "zero"
-    """The start of the up matrix."""
+    """How an adapter's up matrix is initialised."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -143,13 +147,14 @@ class PeftConfig:
 @dataclass(kw_only=True, slots=True)
 class TokenizerConfig:
     library: Literal["huggingface", "sentencepiece", "builtin", "megatron"] | None = None
-    """`builtin` is the byte-level tokenizer of the demos. Null follows from `type` or `model`."""
+    """The kind of tokenizer. `builtin` is the byte-level one of the demos. Null follows from `type`
+    or `model`."""
     type: str | None = None
-    """A hub name or a folder. Null is the language model's own tokenizer."""
+    """The tokenizer's hub name or folder. Null is the language model's own tokenizer."""
     model: str | None = None
     """A SentencePiece file."""
     additional_special_tokens: list[str] | None = None
-    """Added if missing, and recognised inside messages."""
+    """Special tokens that are added if missing, and recognised inside messages."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -157,29 +162,29 @@ class ScheduleConfig:
     name: Literal["CosineAnnealing", "WarmupAnnealing", "Constant"] = "CosineAnnealing"
     """After the warm-up: a half cosine to `min_lr`, a straight line to it, or no decay."""
     warmup_steps: NonNegativeInt | None = None
-    """Step s of the warm-up has the rate `lr * s / (warmup_steps + 1)`."""
+    """The warm-up's length. Its step s has the learning rate `lr * s / (warmup_steps + 1)`."""
     warmup_ratio: Probability | None = None
     """The warm-up as a share of all steps. If set, it wins over `warmup_steps`."""
     constant_steps: NonNegativeInt = 0
     """Steps at `min_lr` that end the run."""
     min_lr: NonNegativeFloat = 0.0
-    """The final rate."""
+    """The final learning rate."""
 
 
 @dataclass(kw_only=True, slots=True)
 class OptimizerConfig:
     name: Literal["fused_adam", "distributed_fused_adam", "adamw"] = "fused_adam"
-    """All mean AdamW, with its state sharded over the data-parallel ranks."""
+    """The optimizer. All names mean AdamW, with its state sharded over the data-parallel ranks."""
     lr: PositiveFloat = 2e-3
     """The peak learning rate."""
     projector_lr: PositiveFloat | None = None
-    """The projectors' own peak rate. Null is `lr`, or a tenth of it with LoRA."""
+    """The projectors' peak learning rate. Null is `lr`, or a tenth of it with LoRA."""
     encoder_lr: PositiveFloat | None = None
-    """The same for the vision and audio encoders. Null is `lr`."""
+    """The peak learning rate of the vision and audio encoders. Null is `lr`."""
     special_token_lr: PositiveFloat | None = None
-    """The same for the rows of new tokens in a frozen language model. Null is `lr`."""
+    """The peak learning rate of new tokens' vocab rows in a frozen language model. Null is `lr`."""
     weight_decay: NonNegativeFloat = 0.0
-    """Not applied to biases and norms."""
+    """AdamW's weight decay. It is not applied to biases and norms."""
     betas: Betas = field(default_factory=lambda: [0.9, 0.95])
     """Adam's decay rates."""
     eps: PositiveFloat = 1e-8
@@ -217,26 +222,29 @@ PlannedKey = Literal[
 @dataclass(kw_only=True, slots=True)
 class ModelConfig:
     objective: str = "sft"
-    """What is trained for: `sft`, `dpo`, `reward`, or an objective that a plugin registers."""
+    """The training objective: `sft`, `dpo`, `reward`, or one that a plugin registers."""
     objective_options: dict[str, Any] | None = None
     """The options of a plugin's objective, such as `model.objective_options.beta=2`."""
     restore_from_path: str | None = None
     """A whole model to start from: a run, an export, LLaVA, SmolVLM or a `.nemo` file."""
     seed: NonNegativeInt = 1234
-    """Fixes the order of the data, the random initial weights and dropout."""
+    """The seed for the order of the data, the random initial weights and dropout."""
     global_batch_size: PositiveInt = 128
     """Samples per step."""
     micro_batch_size: PositiveInt = 16
     """Samples per forward pass. Counts only with `model.data.packing=false`."""
     micro_batch_tokens: PositiveInt | None = None
-    """Most tokens per forward pass; a longer sample goes alone. Null is `encoder_seq_length`."""
+    """The maximum number of tokens per forward pass; a longer sample goes alone. Null is
+    `encoder_seq_length`."""
     micro_batch_frames: PositiveInt = 256
-    """Most images and video frames per forward pass; a sample with more goes alone."""
+    """The maximum number of images and video frames per forward pass; a sample with more goes
+    alone."""
     encoder_seq_length: PositiveInt = 4096
-    """Most tokens per sample, media included."""
+    """The maximum number of tokens per sample, media included."""
 
     parallel_layout: Literal["manual", "auto"] | list[PlannedKey] = "manual"
-    """`auto` lets the planner choose those of these keys that you do not set; a list names them."""
+    """`auto` lets the planner choose the parallel sizes, `sequence_parallel`, `micro_batch_tokens`
+    and recomputation, unless you set them; a list names the keys that it chooses."""
     tensor_model_parallel_size: PositiveInt = 1
     """Ranks that share each layer."""
     sequence_parallel: bool = False
@@ -248,18 +256,21 @@ class ModelConfig:
     expert_model_parallel_size: PositiveInt = 1
     """Data-parallel ranks over which a layer's experts are spread."""
     pipeline_layers: list[PositiveInt] | None = None
-    """Layers in each stage (or chunk), in order. Null balances the work, the tower included."""
+    """Layers in each stage (or chunk), in order. Null balances the FLOPs, the tower's included."""
     activations_checkpoint_granularity: Literal["selective", "full"] | None = None
-    """Recompute whole layers in the backward pass. `selective` spares only plain SDPA's scores."""
+    """`full` recomputes whole layers in the backward pass. `selective` spares only plain SDPA's
+    scores."""
     activations_checkpoint_method: Literal["uniform", "block"] | None = None
-    """With `full`: all layers in groups (the default), or only the first of each stage."""
+    """With `full` recomputation: all layers in groups (`uniform`, the default), or only the first
+    layers of each stage (`block`)."""
     activations_checkpoint_num_layers: PositiveInt | None = None
-    """The size of a group or of the block. Null is 1."""
+    """Layers per recomputed group, or in the recomputed block. Null is 1."""
 
     transformer_engine: bool | Literal["auto"] = "auto"
     """`auto` uses Transformer Engine on a GPU if it imports. With false it is never imported."""
     use_flash_attention: bool = True
-    """False computes attention with plain SDPA, one sample at a time, as on CPUs."""
+    """Use flash attention. False computes attention with plain SDPA, one sample at a time, as on
+    CPUs."""
     compile_kernels: bool = True
     """On GPUs, fuse rotation, activation and softmax with `torch.compile`, which needs `gcc`."""
     fp8: bool = False
@@ -267,13 +278,14 @@ class ModelConfig:
     fp8_e4m3: bool = False
     """Use E4M3 for gradients too, instead of the hybrid format."""
     fp8_margin: NonNegativeInt = 0
-    """Margin of delayed scaling. Changing this or the next two keys turns delayed scaling on."""
+    """The margin of FP8 delayed scaling. Changing it or an `fp8_amax_*` key turns delayed scaling
+    on."""
     fp8_amax_history_len: PositiveInt = 1024
     """Micro-batches that delayed scaling remembers."""
     fp8_amax_compute_algo: Literal["max", "most_recent"] = "max"
-    """How the scaling factor follows from that history."""
+    """How delayed scaling derives the scaling factor from the amax history."""
     gradient_accumulation_fusion: bool | Literal["auto"] = "auto"
-    """Add up weight gradients inside the matrix product. `auto`: on GPUs."""
+    """Accumulate weight gradients inside the matrix product. `auto`: on GPUs."""
     native_amp_init_scale: PositiveFloat = 65536
     """The first loss scale under fp16, for a loss that is a mean over a full micro-batch."""
     native_amp_growth_interval: PositiveInt = 1000
@@ -282,27 +294,27 @@ class ModelConfig:
     """Overflows before the loss scale halves."""
 
     num_layers: PositiveInt | None = None
-    """The language model's depth."""
+    """The language model's number of layers."""
     hidden_size: PositiveInt | None = None
-    """Its width."""
+    """The language model's hidden size."""
     ffn_hidden_size: PositiveInt | None = None
-    """The width inside its MLPs."""
+    """The inner size of the language model's MLPs."""
     num_attention_heads: PositiveInt | None = None
-    """Its query heads."""
+    """The language model's number of query heads."""
     num_query_groups: PositiveInt | None = None
-    """Its key and value heads."""
+    """The language model's number of key and value heads."""
     kv_channels: PositiveInt | None = None
-    """The width of a head."""
+    """The size of an attention head."""
     normalization: Literal["rmsnorm", "layernorm", "layernorm1p"] | None = None
-    """Its norms."""
+    """The kind of norm in the language model."""
     layernorm_epsilon: PositiveFloat | None = None
-    """Their epsilon."""
+    """The epsilon of the language model's norms."""
     activation: Literal["swiglu", "fast-swiglu", "squared-relu", "gelu"] | None = None
-    """The activation of its MLPs."""
+    """The activation of the language model's MLPs."""
     bias: bool | None = None
-    """Whether all its linear layers have a bias."""
+    """Whether all the language model's linear layers have a bias."""
     share_embeddings_and_output_weights: bool | None = None
-    """Whether the output layer is the embedding."""
+    """Whether the output layer is tied to the embedding."""
     rotary_base: PositiveFloat | None = None
     """The base of the rotary angles."""
     rotary_percentage: Probability | None = None
@@ -318,11 +330,11 @@ class ModelConfig:
     moe_aux_loss_coeff: NonNegativeFloat = 0.01
     """The weight of each layer's load-balancing loss."""
     override_vocab_size: PositiveInt | None = None
-    """Least number of tokens in the softmax."""
+    """The minimum number of tokens in the softmax."""
     make_vocab_size_divisible_by: PositiveInt = 128
-    """Each rank's embedding rows are padded to a multiple of this; padding enters no softmax."""
+    """Each rank's vocab rows are padded to a multiple of this; padding enters no softmax."""
     init_method_std: PositiveFloat = 0.02
-    """Spread of the language model's random initial weights."""
+    """The standard deviation of the language model's random initial weights."""
     hidden_dropout: ProbabilityBelowOne = 0.0
     """Dropout on the embeddings and the residual branches."""
     attention_dropout: ProbabilityBelowOne = 0.0

@@ -20,12 +20,12 @@ PARTS = {
     "new_rows": "New tokens",
     "head": "Head",
 }
-"""Every weight belongs to one. The values are their titles."""
+"""The parts of a model, with their titles for display. Every weight belongs to one part."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
-    """Fields that are also settings have the settings' names."""
+    """The language model's architecture. Fields that are also settings have the settings' names."""
 
     family: str = "llama"
     num_layers: int
@@ -35,7 +35,7 @@ class DecoderSpec:
     num_query_groups: int
     kv_channels: int
     vocab_size: int = 0
-    """Rows of the pretrained embedding."""
+    """The number of vocab rows in the pretrained embedding."""
     normalization: str = "rmsnorm"
     layernorm_epsilon: float = 1e-5
     activation: str = "swiglu"
@@ -47,7 +47,7 @@ class DecoderSpec:
     rotary_base: float = 10000.0
     rotary_percentage: float = 1.0
     rope_scaling: dict[str, Any] = field(default_factory=dict)
-    """In the terms of transformers' `rope_parameters`; empty for none."""
+    """RoPE scaling, in the terms of transformers' `rope_parameters`; empty for none."""
     max_positions: int = 4096
     num_moe_experts: int | None = None
     moe_router_topk: int = 2
@@ -59,6 +59,8 @@ class DecoderSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class VisionSpec:
+    """The vision tower's architecture, and how its images are preprocessed."""
+
     model_type: str
     hidden_size: int
     ffn_hidden_size: int
@@ -72,11 +74,11 @@ class VisionSpec:
     mean: list[float]
     std: list[float]
     short_side: int | None
-    """Resize the short side to this and crop the centre. None resizes both sides."""
+    """Resize an image's short side to this and crop the centre. None resizes both sides."""
     long_side: int | None = None
-    """Before all else, bring the long side to this, as SmolVLM does."""
+    """Resize an image's long side to this before all else, as SmolVLM does."""
     resample: int = 3
-    """One of Pillow's filters. 3 is bicubic."""
+    """Pillow's resampling filter. 3 is bicubic."""
     aspect: str = "square"
     used_layers: int
     """How many layers run before the features are taken."""
@@ -102,25 +104,25 @@ class AudioSpec:
 @dataclass(frozen=True, kw_only=True)
 class ProjectorSpec:
     linear_layers: int
-    """With a GELU between each two. 0 passes the features through."""
+    """The number of linear layers, with a GELU between each two. 0 passes the features through."""
     bias: bool = True
     merged_side: int = 1
-    """Each square of this many patches a side becomes one feature."""
+    """The spatial merge size: each square of this many patches a side becomes one feature."""
     by_columns: bool = False
-    """The order of such features."""
+    """Whether merged features are ordered column by column, rather than row by row."""
     norm: bool = False
-    """A LayerNorm before the first linear layer."""
+    """Whether a LayerNorm comes before the first linear layer."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageTokens:
-    """The tokens that hold a medium's place."""
+    """The special tokens that hold a media item's place in the text."""
 
     patch: str
     start: list[str]
     end: list[str]
     keeps_ends: bool
-    """If false, features overwrite the start and end tokens too."""
+    """NeVA's `use_im_start_end`. If false, features overwrite the start and end tokens too."""
 
     @classmethod
     def of_neva(cls, model_type: str | None, use_im_start_end: bool) -> "ImageTokens":
@@ -137,7 +139,7 @@ class LitaSpec:
 
     @property
     def marks_frames(self) -> bool:
-        """The token format `im_vid_start_end`, which goes with this pooling alone."""
+        """Return whether the token format is `im_vid_start_end`, which only one pooling uses."""
         return self.pooling == "temporal_all_resolution"
 
 
@@ -146,23 +148,23 @@ class LoraSpec:
     rank: int
     scale: float
     targets: list[str]
-    """Linear layers, by their names within a layer."""
+    """The linear layers that get an adapter, by their names within a decoder layer."""
     layers: list[int]
-    """Counted from 0."""
+    """The decoder layers that get adapters, counted from 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightSource:
-    """Files that weights are read from."""
+    """The files that the weights of some parts are read from."""
 
     kind: str
-    """A key of the table of readers."""
+    """The files' format, as a key of the checkpoint package's `READERS`."""
     source: ModelFiles
     parts: list[str]
 
     @property
     def is_persistent(self) -> bool:
-        """A checkpoint may refer to such files. Another run's checkpoints get pruned."""
+        """Return whether a checkpoint may refer to the files. A run's checkpoints get pruned."""
         return self.kind not in ("run", "run_adapter")
 
 
@@ -177,16 +179,17 @@ class ModelSpec:
     lita: LitaSpec | None = None
     lora: LoraSpec | None = None
     scores: int = 0
-    """The outputs of a reward model's head, which takes the place of the output layer."""
+    """The number of outputs of a reward model's head, which replaces the output layer."""
     origins: list[WeightSource] = field(default_factory=list)
-    """A weight comes from the first that has it. Parts that none names start at random."""
+    """The weight sources. A weight comes from the first that has it; parts that none names start at
+    random."""
     tokenizer: ModelFiles | None = None
     template: str | dict[str, Any] | None = None
-    """A restored model's chat template: its name, or its record."""
+    """A restored model's chat template: its name, or its full definition."""
     family: str | None = None
     """The vision-language family. A model without encoders has only its decoder's."""
     extra: dict[str, Any] = field(default_factory=dict)
-    """What only the family reads. It must be JSON."""
+    """Values that only the family reads. They must be JSON."""
 
     def parts(self) -> list[str]:
         present = {
@@ -212,15 +215,16 @@ class ModelSpec:
         return {part for part in self.parts() if not frozen.get(part)}
 
     def without_sources(self) -> "ModelSpec":
-        """Return what describes the computation alone, wherever the files lie."""
+        """Return a copy without weight sources, tokenizer and template: the computation alone."""
         return replace(self, origins=[], tokenizer=None, template=None)
 
     def origin_of(self, part: str) -> WeightSource | None:
-        return next((origin for origin in self.origins if part in origin.parts), None)
+        """Return the first weight source that names `part`, or None."""
+        return next((source for source in self.origins if part in source.parts), None)
 
 
 def part_of(key: str) -> str:
-    """The part that the weight of this name belongs to."""
+    """Return the part of the model that the weight named `key` belongs to."""
     if key.endswith("row_changes"):
         return "new_rows"
     if ".lora." in key:
@@ -233,9 +237,11 @@ def part_of(key: str) -> str:
 class Vocabulary:
     size: int
     multiple: int = 128
-    """Each tensor rank's rows are padded to a multiple of this."""
+    """Each tensor-parallel rank's vocab rows are padded to a multiple of this."""
     trained_ids: tuple[int, ...] = ()
-    """New tokens whose rows train although the rest is frozen. Their changes are kept apart."""
+    """New tokens whose vocab rows train although the rest is frozen. Their deltas are kept
+    apart."""
 
     def rows_per_rank(self, ranks: int) -> int:
+        """Count the vocab rows of each tensor-parallel rank, padding included."""
         return -(-self.size // (self.multiple * ranks)) * self.multiple

@@ -26,11 +26,12 @@ class DpoLossConfig:
     f_divergence_type: Literal["reverse_kl", "js_divergence", "alpha_divergence"] = "reverse_kl"
     """The divergence from the reference."""
     f_alpha_divergence_coef: PositiveFloat = 1.0
-    """1 is the forward KL divergence, and values near 0 the reverse one."""
+    """The alpha of `alpha_divergence`: 1 is the forward KL divergence, and values near 0 the
+    reverse one."""
     discopop_tau: PositiveFloat = 0.05
     """The temperature of `discopop`."""
     reference_free: bool = False
-    """Take the reference's log-probabilities for 0."""
+    """Use no reference model: treat its log-probabilities as 0."""
 
     def __post_init__(self) -> None:
         if self.f_divergence_type != "reverse_kl" and self.loss_type not in USES_DIVERGENCE:
@@ -45,13 +46,13 @@ class PairLimits:
     shared_prompts: bool = True
     """Compute a pair's prompt once. It changes only speed."""
     max_prompt_length: PositiveInt | None = None
-    """Keep the last tokens of a longer prompt."""
+    """Keep only this many tokens from the end of a longer prompt."""
     max_completion_length: PositiveInt | None = None
-    """Keep the first tokens of a longer answer."""
+    """Keep only this many tokens from the start of a longer answer."""
     max_length: PositiveInt | None = None
-    """Most tokens of a prompt and one answer."""
+    """The maximum number of tokens in a prompt and one answer."""
     truncation_mode: Literal["keep_end", "keep_start"] = "keep_end"
-    """What `max_length` keeps."""
+    """Which end of a sequence `max_length` keeps."""
 
 
 @dataclass(kw_only=True)
@@ -63,19 +64,20 @@ class DpoConfig(PairLimits, DpoLossConfig):
     use_weighting: bool = False
     """Weight pairs by how likely the policy is to write them (WPO)."""
     ref_model: str | None = None
-    """Another model as the reference, named as in `restore_from_path`. Null: the first policy."""
+    """Another model as the reference, named as in `restore_from_path`. Null is the initial
+    policy."""
     force_use_ref_model: bool = False
     """Allow `ref_model` with LoRA."""
     ref_adapter_name: str | None = None
-    """The reference's adapter: `default` for the first one, or a path. Null switches LoRA off."""
+    """The reference's adapter: `default` for the initial one, or a path. Null switches LoRA off."""
     precompute_ref_log_probs: bool | None = None
     """Score the reference once, into a cache. Null does so unless LoRA or syncing is on."""
     sync_ref_model: bool = False
     """Move the reference towards the policy now and then (TR-DPO)."""
     ref_model_mixup_alpha: Probability = 0.6
-    """The policy's share in such a move."""
+    """With `sync_ref_model`, the policy's share in each update of the reference."""
     ref_model_sync_steps: PositiveInt = 512
-    """Steps between two moves."""
+    """With `sync_ref_model`, the steps between two updates of the reference."""
     disable_dropout: bool = True
     """Set every dropout to 0."""
     generate_during_eval: bool = False
@@ -104,21 +106,21 @@ class RewardConfig:
     loss_type: Literal["btt", "bt", "margin", "constant_margin", "scaled", "reg"] = "btt"
     """The loss of a pair. `btt` is Bradley-Terry with ties."""
     reward_token: Literal["last", "mean", "special"] = "last"
-    """Where the head is read."""
+    """The tokens at which the reward head is read."""
     use_special_tokens: bool = False
     """Add a token per dimension, and read the head there. It implies `reward_token=special`."""
     output_dim: PositiveInt = 1
-    """Outputs of the head."""
+    """The number of outputs of the reward head."""
     eval_dim: list[Literal["VQ", "MQ", "TA"]] = field(default_factory=lambda: ["VQ"])
     """The label columns of a table of videos: visual quality, motion quality, text alignment."""
     use_tied_data: bool = True
-    """If false, rows that are `same` in every dimension are dropped."""
+    """Keep tied pairs. If false, records that are `same` in every dimension are dropped."""
     prompt_template_type: Literal[
         "none", "simple", "video_score", "detailed", "detailed_special"
     ] = "none"
     """The question that goes with each video."""
     sample_type: Literal["uniform", "multi_pts"] = "uniform"
-    """An even number of frames over the whole clip, or four runs of six."""
+    """How frames are sampled: an even number over the whole clip, or four runs of six."""
 
     def __post_init__(self) -> None:
         if self.use_special_tokens:

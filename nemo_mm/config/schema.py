@@ -1,4 +1,4 @@
-"""The root of the configuration, with the settings of the loop and of the run's folder."""
+"""The root of the configuration, with the settings of the trainer and of the run's folder."""
 
 import re
 from dataclasses import dataclass, field
@@ -22,6 +22,7 @@ Duration = Annotated[
 
 
 def seconds(duration: str) -> float:
+    """Convert a duration, in seconds or as [DD:]HH:MM:SS, to seconds."""
     parts = reversed(duration.split(":"))
     return sum(float(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
@@ -31,11 +32,12 @@ class TrainerConfig:
     devices: PositiveInt | Literal[-1, "auto"] | None = None
     """Processes per node; -1 is one per GPU. Null follows the launcher, or is 1 without one."""
     num_nodes: PositiveInt | None = None
-    """Null follows the launcher."""
+    """The number of nodes. Null follows the launcher."""
     accelerator: Literal["auto", "gpu", "cpu"] = "auto"
-    """`auto` takes GPUs if there are any."""
+    """The kind of device. `auto` takes GPUs if there are any."""
     precision: Literal["bf16", "bf16-mixed", "16", "16-mixed", "32", "32-true"] | None = None
-    """Null is bf16 on GPUs and 32 on CPUs. Master weights are always float32."""
+    """The compute precision. Null is bf16 on GPUs and 32 on CPUs. Master weights are always
+    float32."""
     max_steps: PositiveInt | Literal[-1] | None = None
     """Optimizer steps. With `max_epochs` too, the lower limit counts; with neither, one epoch."""
     max_epochs: PositiveFloat | Literal[-1] | None = None
@@ -45,7 +47,7 @@ class TrainerConfig:
     gradient_clip_val: NonNegativeFloat | None = 1.0
     """Largest gradient norm; 0 or null turns clipping off."""
     log_every_n_steps: PositiveInt = 1
-    """The first and the last step are always logged."""
+    """Steps between logged metrics. The first and the last step are always logged."""
     val_check_interval: PositiveInt | Probability | None = 100
     """Steps between validations and checkpoints, or a share of an epoch. Null: at the end only."""
     limit_val_batches: NonNegativeInt | Probability | None = 50
@@ -55,7 +57,8 @@ class TrainerConfig:
     timeout_seconds: PositiveFloat = 600
     """How long a rank waits for the others before it ends the job."""
     startup_timeout_seconds: PositiveFloat = 3600
-    """The same while the ranks meet and load, when some may still be indexing or downloading."""
+    """How long a rank waits for the others during rendezvous and loading, when some may still be
+    indexing or downloading."""
     slurm_margin_seconds: NonNegativeFloat = 300
     """Save and stop this long before the end of the Slurm allocation."""
 
@@ -63,17 +66,18 @@ class TrainerConfig:
 @dataclass(kw_only=True, slots=True)
 class CheckpointConfig:
     monitor: Literal["val_loss", "loss", "step"] = "val_loss"
-    """What ranks the checkpoints. Those without the value rank last, the newer first."""
+    """The metric that ranks the checkpoints. Those without it rank last, the newer first."""
     mode: Literal["min", "max"] = "min"
-    """Whether a low or a high value is better."""
+    """Whether a low or a high value of `monitor` is better."""
     save_top_k: NonNegativeInt | Literal[-1] = 10
-    """How many of the best to keep beside the latest; -1 keeps all."""
+    """How many of the best checkpoints to keep beside the latest; -1 keeps all."""
     every_n_train_steps: NonNegativeInt | None = None
     """Also save at multiples of this step."""
     train_time_interval: Duration | None = None
     """Also save this long after the previous save."""
     async_save: bool = True
-    """Write while training goes on, from a copy of each rank's own share in host memory."""
+    """Write checkpoints while training goes on, from a copy of each rank's shards in host
+    memory."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -81,7 +85,7 @@ class WandbConfig:
     project: str | None = None
     """The Weights & Biases project."""
     name: str | None = None
-    """The run's name there."""
+    """The run's name in Weights & Biases."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -89,13 +93,13 @@ class ExpManagerConfig:
     explicit_log_dir: str | None = None
     """The run's folder. Null is `{exp_dir}/{name}`."""
     exp_dir: str | None = None
-    """Null is `nemo_experiments`."""
+    """The folder that holds the runs' folders. Null is `nemo_experiments`."""
     name: str = "nemo_neva"
     """The run's name."""
     resume_if_exists: bool = True
     """Continue from the folder's newest whole checkpoint. If false, a used folder is refused."""
     resume_ignore_no_checkpoint: bool = True
-    """If false, a folder without a checkpoint is refused."""
+    """Start afresh if the run's folder has no checkpoint. If false, such a folder is refused."""
     resume_from_checkpoint: str | None = None
     """A checkpoint or another run to continue from, until this run has a later checkpoint."""
     create_checkpoint_callback: bool = True

@@ -27,6 +27,8 @@ _MISSING = dataclasses.MISSING
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
+    """A constraint on a setting's value, with its wording for errors and the manual."""
+
     wording: str
     holds: Callable[[Any], bool]
 
@@ -40,7 +42,7 @@ ProbabilityBelowOne = Annotated[
     float, Rule("a number from 0 to below 1", lambda value: 0 <= value < 1)
 ]
 Text = Annotated[str, Rule("text", lambda value: True)]
-"""Empty text is a value here. Elsewhere it means null, as NeVA's files leave paths empty."""
+"""A string that may be empty. Elsewhere "" means null, as NeVA's files leave paths empty."""
 
 _WORDING = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -51,7 +53,7 @@ class _MismatchError(Exception):
 
 
 def build(kind: type[T], values: object, key: str = "") -> T:
-    """An instance of the dataclass `kind`; `key` is its place in the configuration."""
+    """Build the dataclass `kind` from plain values. `key` is its place in the configuration."""
     if not isinstance(values, dict):
         raise ConfigError(f"{key} is a group of settings, but was given {values!r}.")
     hints, arguments = _hints(cast(type, kind)), {}
@@ -75,7 +77,7 @@ def build(kind: type[T], values: object, key: str = "") -> T:
 
 
 def check_attributes(settings: Any, key: str = "") -> None:
-    """Refuse an attribute that a script has set on a group of settings, but that is none of them."""
+    """Refuse an attribute that a script has set on a group of settings but that is no setting."""
     names = _hints(cast(type, type(settings)))
     for name in getattr(settings, "__dict__", names):
         path = f"{key}.{name}" if key else name
@@ -88,14 +90,14 @@ def check_attributes(settings: Any, key: str = "") -> None:
 
 
 def all_keys(kind: Any, prefix: str = "") -> Iterator[str]:
-    """The dotted name of every setting in a dataclass."""
+    """Yield the dotted name of every setting in a dataclass."""
     for name, hint in _hints(kind).items():
         path = f"{prefix}.{name}" if prefix else name
         yield from all_keys(hint, path) if dataclasses.is_dataclass(hint) else [path]
 
 
 def nearest_key(key: str, known: Iterator[str] | list[str]) -> str:
-    """A sentence that offers the key meant: the same name elsewhere, else the nearest spelling."""
+    """Return a sentence that offers the same name in another section, else the nearest spelling."""
     keys = list(known)
     last = key.lower().rpartition(".")[2]
     namesakes = [other for other in keys if other.lower().rpartition(".")[2] == last]
@@ -104,7 +106,7 @@ def nearest_key(key: str, known: Iterator[str] | list[str]) -> str:
 
 
 def describe(hint: Any) -> str:
-    """A type, in words."""
+    """Describe a type hint in words."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
         return str(arguments[1].wording)
@@ -182,7 +184,10 @@ def _convert_scalar(hint: Any, value: Any) -> Any:
 
 
 def check_agreement(key: str, settings: Any, found: Any, names: Iterable[str], origin: str) -> None:
-    """A setting that follows from a pretrained model must be null, or have the model's value."""
+    """Check that each setting in `names` is null or has the pretrained model's value.
+
+    `found` holds the model's values, and `origin` names the model in the error.
+    """
     if wrong := [
         name for name in names if getattr(settings, name) not in (None, getattr(found, name))
     ]:
@@ -196,7 +201,7 @@ def check_agreement(key: str, settings: Any, found: Any, names: Iterable[str], o
 
 
 def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys with their values. A dataset's group stays one value."""
+    """Yield dotted keys with their values. A dataset's group stays one value."""
     for name, value in tree.items():
         key = f"{prefix}{name}"
         if isinstance(value, dict) and not key.endswith(("data_path", "val_dataset")):
@@ -206,6 +211,7 @@ def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def nest(flat: dict[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys into nested dictionaries."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, name = key.split(".")

@@ -20,7 +20,10 @@ from nemo_mm.inference.trained_model import TrainedModel
 
 
 class Answerer:
-    """Every question is read before the first is answered, so a missing file shows at once."""
+    """Answers or scores questions in batches.
+
+    Every question is read before the first is answered, so a missing file shows at once.
+    """
 
     def __init__(
         self, model: TrainedModel, media: str | Path, batch_size: int, media_side: str = "left"
@@ -34,7 +37,7 @@ class Answerer:
         sampling: Sampling,
         on_text: Callable[[str], None] = lambda text: None,
     ) -> Iterator[dict[str, Any]]:
-        """Each record with its `response`."""
+        """Yield each question's record with its `response`."""
         model, prompts = self._model, list(map(self._prompt, questions))
         for batch in self._batches(len(questions)):
             samples, clocks = zip(*prompts[batch], strict=True)
@@ -49,7 +52,7 @@ class Answerer:
                 yield question.record | {"response": answer}
 
     def score(self, questions: Sequence[Question]) -> Iterator[dict[str, Any]]:
-        """Each record with its `reward`, and for a video the reward in each dimension."""
+        """Yield each record with its `reward`, and for a video the reward in each dimension."""
         samples = list(map(self._to_score, questions))
         for batch in self._batches(len(questions)):
             packed = collate(list(enumerate(samples[batch])), alignment=1)
@@ -108,6 +111,7 @@ class Answerer:
 
 @contextmanager
 def _naming(question: Question) -> Iterator[None]:
+    """Prefix a DataError from the block with the question's place."""
     try:
         yield
     except DataError as error:

@@ -1,4 +1,4 @@
-"""Loss, exact match and every answer of a trained model on a dataset."""
+"""Evaluate a trained model on a dataset: its loss, its exact match and every answer."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class _Case(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """For one record. The answer is to its last question, given the true earlier rounds."""
+    """One record's result. The answer is to its last question, given the true earlier rounds."""
 
     file: str
     index: int
@@ -38,11 +38,12 @@ class Result:
     answer: str
     exact_match: bool
     loss: float
-    """Mean over the record's trained tokens."""
+    """The mean loss over the record's trained tokens."""
     trained_tokens: int
 
 
 def summarise(results: Sequence[Result]) -> dict[str, float]:
+    """Return the number of records, the mean loss per trained token and the exact-match rate."""
     weights = [result.trained_tokens for result in results]
     return {
         "records": len(results),
@@ -58,9 +59,10 @@ def evaluate(
     batch_size: int,
     shuffle_media: bool = False,
 ) -> list[Result]:
-    """On `data_path`, or else on the run's validation data.
+    """Evaluate the model on `data_path`, or else on the run's validation data.
 
-    With `shuffle_media` each record gets another's images: what is left is guessed from the text.
+    With `shuffle_media` each record gets another's media, which shows how much the model guesses
+    from the text alone.
     """
     results = []
     for cases in _cases_by_file(model, data_path):
@@ -102,10 +104,10 @@ def _held_out_cases(model: TrainedModel) -> Iterator[list[_Case]]:
 
 def _read(reader: RecordReader, only: set[int] | None = None) -> tuple[list[_Case], list[Problem]]:
     cases, problems = [], []
-    for index, row in reader.records():
-        for outcome in (
-            reader.read(index, row, ReadStats()) if only is None or index in only else ()
-        ):
+    for index, record in reader.records():
+        if only is not None and index not in only:
+            continue
+        for outcome in reader.read(index, record, ReadStats()):
             if isinstance(outcome, Problem):
                 problems.append(outcome)
             else:  # of a pair, the chosen answer is the expected one
@@ -115,11 +117,13 @@ def _read(reader: RecordReader, only: set[int] | None = None) -> tuple[list[_Cas
 
 
 def _with_shuffled_media(cases: list[_Case]) -> list[_Case]:
-    """Media go round in a ring, among the records that have equally many."""
+    """Rotate the media among the records that have equally many items of each kind."""
     rings: dict[tuple[int, ...], list[int]] = {}
     for at in permutation(len(cases), seed=0, stream=0).tolist():
-        own = cases[at].conversation
-        rings.setdefault((len(own.images), len(own.videos), len(own.audios)), []).append(at)
+        conversation = cases[at].conversation
+        rings.setdefault(
+            (len(conversation.images), len(conversation.videos), len(conversation.audios)), []
+        ).append(at)
     shuffled = list(cases)
     for ring in rings.values():
         for at, donor in zip(ring, ring[1:] + ring[:1], strict=True):

@@ -1,4 +1,4 @@
-"""Continue several prompts at once, as segments of one flat row over a key-value cache."""
+"""Continue several prompts at once, as segments of one packed sequence over a key-value cache."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ Logits = Callable[[MicroBatch, KeyValueCache], Tensor]
 class Sampling:
     max_new_tokens: int = 256
     temperature: float = 0.0
-    """0 is greedy."""
+    """The sampling temperature. 0 is greedy."""
     top_k: int = 0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
@@ -41,7 +41,7 @@ class Sampling:
             raise ConfigError(f"For generation, {broken[0]}.")
 
     def adjust(self, logits: Tensor, earlier: list[list[int]]) -> Tensor:
-        """Apply the penalty, the temperature and the cuts to logits [answers, vocabulary]."""
+        """Apply the penalty, the temperature, top-k and top-p to logits [answers, vocabulary]."""
         from transformers import generation
 
         steps = generation.LogitsProcessorList()
@@ -72,12 +72,14 @@ class _Answer:
         self._tokenizer = processor.tokenizer
         self._sampling = sampling
         self._stop_ids = processor.stop_ids()
+        self._stop_texts = list(sampling.stop)
         # A caption ends at a line end, which a tokenizer may join to the letter before it.
-        self._stop_texts = [*sampling.stop, *["\n"] * (processor.template.layout == "caption")]
+        if processor.template.layout == "caption":
+            self._stop_texts.append("\n")
         self._generator = torch.Generator().manual_seed(sampling.seed)
 
     def extend(self, logits: Tensor) -> str:
-        """Takes one token. Returns the text that it adds."""
+        """Draw one token from `logits`, and return the text that it adds."""
         token = self._sampling.choose(logits, self._generator)
         self.done = token in self._stop_ids or len(self.ids) + 1 == self._sampling.max_new_tokens
         self.ids += [token] if token not in self._stop_ids else []
@@ -100,18 +102,22 @@ def generate(
     on_text: Callable[[str], None] = lambda text: None,
     alignment: int = 1,
 ) -> list[str]:
-    """Each answer is the same whatever else is in the batch. `on_text` gets text as it comes."""
+    """Generate an answer to each prompt, and pass text to `on_text` as it comes.
+
+    Each answer is the same whatever else is in the batch.
+    """
     cache, batch = KeyValueCache(), _prefill(prompts, library, alignment)
-    bounds = batch.cu_seqlens_q.tolist()
+    cu_seqlens = batch.cu_seqlens_q.tolist()
     answers = [
-        _Answer(np.arange(*bounds[at : at + 2]), processor, sampling) for at in range(len(prompts))
+        _Answer(np.arange(*cu_seqlens[at : at + 2]), processor, sampling)
+        for at in range(len(prompts))
     ]
     active, cached = answers, len(batch.tokens)
     while active:
-        known = logits(batch, cache)[:, : len(processor.tokenizer)]
-        adjusted = sampling.adjust(known, [answer.ids for answer in active]).cpu()
-        for answer, own_logits in zip(active, adjusted, strict=True):
-            on_text(answer.extend(own_logits))
+        token_logits = logits(batch, cache)[:, : len(processor.tokenizer)]
+        adjusted = sampling.adjust(token_logits, [answer.ids for answer in active]).cpu()
+        for answer, answer_logits in zip(active, adjusted, strict=True):
+            on_text(answer.extend(answer_logits))
         active = [answer for answer in active if not answer.done]
         for at, answer in enumerate(active):
             answer.kv_indices = np.append(answer.kv_indices, cached + at)
@@ -130,7 +136,7 @@ def _prefill(prompts: Sequence[Sample], library: MediaLibrary, alignment: int) -
 
 
 def _next_step(answers: list[_Answer], cached: int, alignment: int) -> MicroBatch:
-    """A row for each answer's last token. Rows of padding attend to themselves."""
+    """Build a micro-batch of each answer's last token. Padding tokens attend to themselves."""
     padding = [np.array([cached + len(answers) + at]) for at in range(-len(answers) % alignment)]
     keys = [*(answer.kv_indices for answer in answers), *padding]
     lengths = np.array([len(kv_indices) for kv_indices in keys], np.int64)

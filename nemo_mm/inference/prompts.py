@@ -20,7 +20,7 @@ _TEXT_KEYS = ("prompt", "text", "question")
 
 class Question(NamedTuple):
     place: str
-    """For messages."""
+    """Where the question came from, for error messages."""
     record: dict[str, Any]
 
     def get(self, name: str) -> Any:
@@ -34,14 +34,19 @@ class Question(NamedTuple):
         raise DataError(f"the record has no text under {' or '.join(_TEXT_KEYS)}")
 
     def conversation(self, text: str, media_side: str = "left") -> Conversation:
-        """Media without a placeholder in the text go before it, or after it."""
+        """Build a conversation of one user turn from `text` and the record's media.
+
+        Media without a placeholder in the text go before it or after it, as `media_side` says.
+        """
         media: dict[str, Any] = {}
         for kind in reversed(PLACEHOLDERS):
-            found = self.get(kind) or self.get(f"{kind}s") or []
-            media[f"{kind}s"] = items = found if isinstance(found, list) else [found]
+            given = self.get(kind) or self.get(f"{kind}s") or []
+            media[f"{kind}s"] = items = given if isinstance(given, list) else [given]
             if items and PLACEHOLDERS[kind] not in text:
-                marks = "\n".join([PLACEHOLDERS[kind]] * len(items))
-                text = f"{marks}\n{text}" if media_side == "left" else f"{text}\n{marks}"
+                placeholders = "\n".join([PLACEHOLDERS[kind]] * len(items))
+                text = (
+                    f"{placeholders}\n{text}" if media_side == "left" else f"{text}\n{placeholders}"
+                )
         conversation = Conversation(
             prompt=[Message("user", text)],
             response=[],
@@ -66,12 +71,12 @@ def prompt_sample(
 
 
 def read_questions(path: Path) -> Iterator[Question]:
-    """From any kind of data file."""
+    """Yield the questions in a data file of any supported kind."""
     if not path.exists():
         raise DataError(f"{path} does not exist.")
     for file in open_shards(DatasetConfig(path=str(path)), "validation", cache_folder()):
-        for index, row in enumerate(file.records()):
-            place = f"{file.name}, " + (f"line {row.line}" if row.line else f"record {index}")
-            if row.error or not isinstance(row.value, dict):
-                raise DataError(f"{place}: {row.error or 'a record must be an object'}")
-            yield Question(place, row.value)
+        for index, record in enumerate(file.records()):
+            place = f"{file.name}, " + (f"line {record.line}" if record.line else f"record {index}")
+            if record.error or not isinstance(record.value, dict):
+                raise DataError(f"{place}: {record.error or 'a record must be an object'}")
+            yield Question(place, record.value)

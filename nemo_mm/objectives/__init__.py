@@ -1,4 +1,4 @@
-"""One file per objective. The losses are also public, as pure functions."""
+"""The training objectives, one per file. The losses are also public, as pure functions."""
 
 from nemo_mm.objectives.dpo import dpo_loss
 from nemo_mm.objectives.reward import reward_loss

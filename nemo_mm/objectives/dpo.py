@@ -68,7 +68,8 @@ class Dpo(Objective):
             )
         if spec.lora and options.sync_ref_model:
             raise ConfigError(
-                "In model.dpo, sync_ref_model needs a copy of the whole policy, so it rules out LoRA."
+                "In model.dpo, sync_ref_model needs a copy of the whole policy, so it rules out "
+                "LoRA."
             )
         if options.ref_adapter_name and not spec.lora:
             raise ConfigError("In model.dpo, ref_adapter_name needs model.peft.peft_scheme=lora.")
@@ -158,7 +159,10 @@ class Dpo(Objective):
         self._shift = self._shift.new_tensor(state["shift"])
 
     def _weight_per_chosen_token(self, batches: Sequence[DeviceBatch]) -> Tensor:
-        """Divide the whole step's weights by its chosen tokens. WPO's take a pass of their own."""
+        """Divide the step's summed pair weights by its number of chosen tokens.
+
+        WPO's weights take a forward pass of their own.
+        """
         pairs = sum(batch.num_loss_items for batch in batches)
         tokens = sum(np.count_nonzero(batch.host.target_sequences % 2 == 0) for batch in batches)
         local = batches[0].put(np.array([pairs, tokens], np.float32))
@@ -170,7 +174,10 @@ class Dpo(Objective):
         return total[0] / total[1].clamp(min=1)
 
     def _current_shift(self, implied: Tensor) -> Tensor:
-        """Update the shift of `bco_pair`. Micro-batches that run side by side count as one."""
+        """Update and return the shift of `bco_pair`.
+
+        The micro-batches that the data-parallel ranks run at the same time count as one.
+        """
         if self.options.loss_type == "bco_pair" and self._is_training:
             local = torch.stack([implied.sum(), torch.ones_like(implied).sum()])
             total, count = self.context.dp_all_reduce(local)
@@ -179,14 +186,14 @@ class Dpo(Objective):
 
 
 class _Pairs(NamedTuple):
-    """What the losses are made of, each [P]."""
+    """The terms that the losses are made of, each [P]."""
 
     a: Tensor
     """The chosen answer's log-probability, less the reference's."""
     b: Tensor
-    """The same for the rejected one."""
+    """The rejected answer's log-probability, less the reference's."""
     margin: Tensor
-    """`a - b`, under the divergence."""
+    """The difference `a - b`, after the f-divergence is applied to each."""
     policy_gap: Tensor
     reference_gap: Tensor
     shift: Tensor | float
@@ -260,7 +267,7 @@ def dpo_loss(
     shift: Tensor | float | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Losses, chosen rewards and rejected rewards, from each pair's four log-probabilities.
+    """Return losses, chosen rewards and rejected rewards, from each pair's four log-probabilities.
 
     The options are `loss_type`, `beta`, `label_smoothing`, `f_divergence_type`,
     `f_alpha_divergence_coef`, `discopop_tau` and `reference_free`, as under `model.dpo`.
@@ -275,13 +282,14 @@ def dpo_loss(
 
 
 def rewards(policy: Tensor, reference: Tensor, options: DpoLossConfig) -> Tensor:
-    """[P, 2], from log-probabilities [P, 2]."""
+    """Return the detached implicit rewards [P, 2], from log-probabilities [P, 2]."""
     return options.beta * (policy if options.reference_free else policy - reference).detach()
 
 
 def pair_losses(
     policy: Tensor, reference: Tensor, options: DpoLossConfig, shift: Tensor | float | None
 ) -> Tensor:
+    """Return each pair's loss [P], from log-probabilities [P, 2]."""
     reference = torch.zeros_like(policy) if options.reference_free else reference.detach()
     a, b = (policy - reference).unbind(1)
     pairs = _Pairs(
@@ -297,7 +305,10 @@ def pair_losses(
 
 
 def updated_shift(state: Tensor, mean_reward: Tensor) -> Tensor:
-    """The state of `bco_pair` is the mean of all mean rewards so far, and their count."""
+    """Fold `mean_reward` into the state of `bco_pair`, unless it is not finite.
+
+    The state is the mean of all mean rewards so far, and their count.
+    """
     shift, seen = state
     return torch.stack([shift + (mean_reward - shift) / (seen + 1), seen + 1]).where(
         mean_reward.isfinite(), state
@@ -311,7 +322,7 @@ def total_losses(
     nll_scale: Tensor | float,
     options: DpoConfig,
 ) -> Tensor:
-    """[P], whose mean over a step is that of `weight * (loss + rpo_alpha * nll)`.
+    """Return losses [P] whose mean over a step is that of `weight * (loss + rpo_alpha * nll)`.
 
     `nll` is a mean over all chosen tokens of the step. `chosen_nll` has each pair's sum, and
     `nll_scale` is the step's summed weights over its count of chosen tokens.

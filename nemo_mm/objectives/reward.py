@@ -89,7 +89,10 @@ def reward_loss(
     scores_b: Tensor | None = None,
     loss_type: str = "btt",
 ) -> Tensor:
-    """[P, D]. Take the mean of all entries. Scores are opinions from 1 to 5, or 0 for none."""
+    """Return the losses [P, D] of P pairs in D dimensions. Take the mean of all entries.
+
+    `scores_a` and `scores_b` are opinion scores from 1 to 5, or 0 for none.
+    """
     scores_a, scores_b = (
         torch.zeros_like(rewards_a) if s is None else s for s in (scores_a, scores_b)
     )
@@ -116,13 +119,13 @@ def reward_loss(
 
 
 def accuracy(labels: NDArray[Any], gaps: NDArray[Any]) -> float:
-    """Over the pairs that have a winner. `gaps` are A's rewards less B's."""
+    """Return the accuracy over the pairs that have a winner. `gaps` are A's rewards less B's."""
     is_won = np.abs(labels) == 1
     return float((np.sign(gaps) == labels)[is_won].mean()) if is_won.any() else math.nan
 
 
 def accuracy_with_ties(labels: NDArray[Any], gaps: NDArray[Any]) -> float:
-    """The best share of right answers, when gaps up to some threshold count as ties."""
+    """Return the accuracy at the best threshold, where gaps up to the threshold count as ties."""
     ties = np.sort(np.abs(gaps[labels == 0]))
     wins = np.sort(np.abs(gaps[labels * gaps == np.abs(gaps)]))
     thresholds = np.append(0, ties)

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: minus the log-probability of every trained token."""
+"""Supervised fine-tuning: the loss is the negative log-probability of every trained token."""
 
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.head_output import HeadOutput

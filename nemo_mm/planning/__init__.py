@@ -1,1 +1,1 @@
-"""Memory and work of a job under each layout, from shapes alone."""
+"""Estimate a job's memory and step time under each parallel layout, without loading weights."""

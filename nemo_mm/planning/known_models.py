@@ -1,6 +1,7 @@
-"""The shapes of the recipes' models, so that a plan needs no network and no accepted licence."""
+"""The sizes of the recipes' models, so that a plan needs no network and no accepted licence."""
 
 from dataclasses import replace
+from typing import Any
 
 from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.config.model_schema import ModelConfig
@@ -37,16 +38,18 @@ _TOWERS = {"openai/clip-vit-large-patch14-336": ("clip", 24, 1024, 16, 14, [336,
 
 
 def resolve_for_planning(model: ModelConfig) -> ModelSpec:
-    """With the size of the vocabulary in the decoder's shape."""
+    """Resolve the model's spec, from the built-in sizes where possible, with `vocab_size` set."""
     llm, tower = model.mm_cfg.llm, model.mm_cfg.vision_encoder
-    if not model.restore_from_path and (shape := _LLMS.get(llm.from_pretrained or "")):
-        model = replace(model, **dict(zip(_LLM_KEYS, shape, strict=False)))  # type: ignore[arg-type]
+    if not model.restore_from_path and (decoder := _LLMS.get(llm.from_pretrained or "")):
+        llm_sizes: dict[str, Any] = dict(zip(_LLM_KEYS, decoder, strict=False))
+        model = replace(model, **llm_sizes)
         llm = replace(llm, from_pretrained=None)
     if not model.restore_from_path and (sizes := _TOWERS.get(tower.from_pretrained or "")):
-        tower = replace(tower, from_pretrained=None, **dict(zip(_TOWER_KEYS, sizes, strict=True)))  # type: ignore[arg-type]
-    found = resolve_model(
+        tower_sizes: dict[str, Any] = dict(zip(_TOWER_KEYS, sizes, strict=True))
+        tower = replace(tower, from_pretrained=None, **tower_sizes)
+    spec = resolve_model(
         replace(model, mm_cfg=replace(model.mm_cfg, llm=llm, vision_encoder=tower))
     )
-    size = max(found.decoder.vocab_size, model.override_vocab_size or 0)
-    size = size or len(load_tokenizer(model.tokenizer, found.tokenizer))
-    return replace(found, decoder=replace(found.decoder, vocab_size=size))
+    size = max(spec.decoder.vocab_size, model.override_vocab_size or 0)
+    size = size or len(load_tokenizer(model.tokenizer, spec.tokenizer))
+    return replace(spec, decoder=replace(spec.decoder, vocab_size=size))

@@ -1,4 +1,4 @@
-"""Bytes on one rank of each pipeline stage."""
+"""Estimate the memory that one rank of each pipeline stage needs."""
 
 import math
 from collections import Counter
@@ -22,14 +22,16 @@ _CHUNK_LOGITS = 1 << 26  # as in the engine's head
 
 
 class Memory(NamedTuple):
+    """One rank's memory, in bytes."""
+
     parameters: int
-    """Their count."""
+    """The number of parameters on the rank: a count, unlike the other fields."""
     weights: int
     gradients: int
     optimizer: int
     activations: int
     saving: int
-    """In host memory, while a checkpoint is written in the background."""
+    """The host memory in use while a checkpoint is written in the background."""
 
     @property
     def total(self) -> int:
@@ -43,7 +45,7 @@ class MemoryEstimator:
     model: ModelConfig
     value_bytes: int
     on_gpu: bool = True
-    """There, norms and the softmax are fused, and keep less."""
+    """Whether the job runs on GPUs, where norms and the softmax are fused and keep less."""
     _resident: dict[object, Memory] = field(default_factory=dict)
 
     @cached_property
@@ -63,7 +65,10 @@ class MemoryEstimator:
         count: int,
         is_recomputed: bool,
     ) -> Memory:
-        """`batch` is the largest micro-batch, and `count` how many a step has."""
+        """Estimate the memory of one rank of a pipeline stage.
+
+        `batch` is the largest micro-batch, and `count` the number of micro-batches in a step.
+        """
         key = (dims, tuple(layers), stage)
         if key not in self._resident:
             self._resident[key] = self._without_activations(dims, layers, stage)
@@ -73,7 +78,7 @@ class MemoryEstimator:
     def _without_activations(self, dims: ParallelDims, layers: Sequence[int], stage: int) -> Memory:
         chunks = [self._chunk(dims, layers, at) for at in range(stage, dims.stages, dims.pp)]
         held = sum(size for chunk in chunks for size in chunk.values())
-        buffer = own = trained = 0
+        buffer = updated_per_rank = trained = 0
         for number, chunk in enumerate(chunks):
             for of_experts in (False, True):
                 sizes = {
@@ -85,11 +90,12 @@ class MemoryEstimator:
                 ranks = dims.dp // (dims.ep if of_experts else 1)
                 padded, shares = self._buffer(sizes, ranks, dims, has_buckets=stage == number == 0)
                 buffer, trained = buffer + padded, trained + sum(sizes.values())
-                own = own + np.tile(shares, dims.dp // ranks)
-        most, reference, fp8_copies = int(np.max(own)), 0, 0
+                updated_per_rank = updated_per_rank + np.tile(shares, dims.dp // ranks)
+        most_updated, reference, fp8_copies = int(np.max(updated_per_rank)), 0, 0
         options = make_objective(self.model).reference
         if options and options.stays_in_memory(self.spec):
-            reference = held if options.model else trained  # another is taken to be as large
+            # A separate reference model is taken to be as large as the policy.
+            reference = held if options.model else trained
         if self.model.fp8:  # Transformer Engine keeps each matrix in FP8, and its transpose too
             matrices = (n for chunk in chunks for key, n in chunk.items() if ".linear_" in key)
             fp8_copies = 2 * sum(matrices)
@@ -97,16 +103,19 @@ class MemoryEstimator:
             parameters=held,
             weights=(held + reference) * self.value_bytes + fp8_copies,
             gradients=4 * buffer,
-            optimizer=(8 if self.value_bytes == 4 else 12)
-            * most,  # two moments, and master weights
+            # Two moments, and master weights.
+            optimizer=(8 if self.value_bytes == 4 else 12) * most_updated,
             activations=0,
-            saving=12 * most,
+            saving=12 * most_updated,
         )
 
     def _chunk(self, dims: ParallelDims, layers: Sequence[int], number: int) -> dict[str, int]:
+        """Count the elements that one rank holds of each weight in a pipeline chunk."""
         first, listed = sum(layers[:number]), self._listed
-        groups = [listed.first] * (number == 0) + listed.layers[first : first + layers[number]]
-        groups += [listed.last] * (number == dims.stages - 1)
+        groups = [listed.first] if number == 0 else []
+        groups += listed.layers[first : first + layers[number]]
+        if number == dims.stages - 1:
+            groups.append(listed.last)
         decoder = self.spec.decoder
         experts = (decoder.num_moe_experts or 0) // dims.ep
         is_stacked = self.model.moe_grouped_gemm and dims.can_group_experts(decoder)
@@ -128,7 +137,7 @@ class MemoryEstimator:
     def _buffer(
         self, sizes: dict[str, int], ranks: int, dims: ParallelDims, has_buckets: bool
     ) -> tuple[int, np.ndarray]:
-        """The length of Megatron's padded buffer, and how many parameters each rank updates."""
+        """Return the length of Megatron's padded buffer, and the parameters each rank updates."""
         optim = self.model.optim
         is_tied = self.spec.decoder.share_embeddings_and_output_weights
         limit = optim.bucket_cap_mb * 2**18 if optim.bucket_cap_mb else max(40e6, 1e6 * dims.dp)
@@ -164,11 +173,11 @@ class MemoryEstimator:
         count: int,
         is_recomputed: bool,
     ) -> float:
-        """What waits for its backward pass, and the largest thing that comes and goes."""
-        shape, size = self.spec.decoder, self.value_bytes
+        """Estimate the bytes kept for the backward pass, plus the largest temporary allocation."""
+        decoder, size = self.spec.decoder, self.value_bytes
         layer = self._layer_values(dims) * batch.tokens * size
         boundary = (
-            shape.hidden_size * batch.tokens * size / (dims.tp if dims.sequence_parallel else 1)
+            decoder.hidden_size * batch.tokens * size / (dims.tp if dims.sequence_parallel else 1)
         )
         later = dims.pp - stage - 1
         waiting = 2 * later + (dims.vpp - 1) * dims.pp if dims.vpp > 1 else later
@@ -180,48 +189,53 @@ class MemoryEstimator:
             if self.model.activations_checkpoint_method == "block":
                 recomputed, group = group, 0  # by their turn, the later layers have made room
         kept = waiting * (recomputed * boundary + (depth - recomputed) * layer)
-        passing = [layer * (1 + group)]
+        transient = [layer * (1 + group)]
         if stage == 0 and self.spec.tower:
-            tower_kept, tower_passing = self._tower_values(batch.frames, is_recomputed, dims)
+            tower_kept, tower_transient = self._tower_values(batch.frames, is_recomputed, dims)
             kept += min(waiting, 2 * dims.pp) * tower_kept * size
-            passing.append(tower_passing * size - kept / waiting)
+            transient.append(tower_transient * size - kept / waiting)
         if later == 0 and not self.spec.scores:
-            rows = self.vocabulary.rows_per_rank(dims.tp)
-            logits = min(batch.targets * rows, _CHUNK_LOGITS) * (2 * size if self.on_gpu else 11)
-            passing.append(logits)
-        return kept + max(passing)
+            vocab_rows = self.vocabulary.rows_per_rank(dims.tp)
+            logits = min(batch.targets * vocab_rows, _CHUNK_LOGITS) * (
+                2 * size if self.on_gpu else 11
+            )
+            transient.append(logits)
+        return kept + max(transient)
 
     def _layer_values(self, dims: ParallelDims) -> float:
-        """Kept per token. A linear layer keeps its input only for a weight that trains."""
-        shape = self.spec.decoder
+        """Count the values that one layer keeps per token for the backward pass.
+
+        A linear layer keeps its input only for a weight that trains.
+        """
+        decoder = self.spec.decoder
         trains = bool(self._trained & {"llm", "adapter"})
         queries, keys = (
-            n * shape.kv_channels for n in (shape.num_attention_heads, shape.num_query_groups)
+            n * decoder.kv_channels for n in (decoder.num_attention_heads, decoder.num_query_groups)
         )
         # A CPU's norm also keeps its normalised input, for its own weight's gradient.
         keeps_normalised = "llm" in self._trained and not self.on_gpu
-        norms = 2 * shape.hidden_size * (1 + trains + keeps_normalised)
-        # Shared starts gather some keys and values twice, which the third `keys` allows for.
-        attention = 2 * queries + 3 * keys + trains * queries * (not self.on_gpu)
-        mlp = shape.ffn_hidden_size * (2 + trains)
-        if shape.num_moe_experts:
-            mlp = shape.moe_router_topk * (mlp + 2 * shape.hidden_size * dims.tp)
+        norms = 2 * decoder.hidden_size * (1 + int(trains) + int(keeps_normalised))
+        # Prefix sharing gathers some keys and values twice, which the third `keys` allows for.
+        attention = 2 * queries + 3 * keys + (queries if trains and not self.on_gpu else 0)
+        mlp = decoder.ffn_hidden_size * (3 if trains else 2)
+        if decoder.num_moe_experts:
+            mlp = decoder.moe_router_topk * (mlp + 2 * decoder.hidden_size * dims.tp)
         return norms / (dims.tp if dims.sequence_parallel else 1) + (attention + mlp) / dims.tp
 
     def _tower_values(
         self, frames: float, is_recomputed: bool, dims: ParallelDims
     ) -> tuple[float, float]:
-        """For one micro-batch's frames: kept, and passing."""
+        """Count the tower's kept and transient values for one micro-batch's frames."""
         trains = "tower" in self._trained
         cost = family_of(self.spec).encoder_cost(self.spec, trains)
-        own_frames = math.ceil(frames / dims.tp)
+        local_frames = math.ceil(frames / dims.tp)
         kept = frames * cost.projector_activations
         if trains:
             per_layer = cost.layer_inputs if is_recomputed else cost.layer_activations
-            kept += own_frames * cost.num_layers * per_layer
-        return kept, own_frames * cost.layer_activations
+            kept += local_frames * cost.num_layers * per_layer
+        return kept, local_frames * cost.layer_activations
 
 
 def _aligned(sizes: list[int]) -> int:
-    """Megatron starts each parameter at a multiple of 64."""
+    """Sum the sizes, each rounded up to 64: Megatron starts each parameter at such a multiple."""
     return sum(-(-size // 64) * 64 for size in sizes)

@@ -34,14 +34,16 @@ class Cluster:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """One parallel layout of a job, with its estimated memory and step time."""
+
     model: ModelConfig
     """The settings, with the planner's choices in them."""
     dims: ParallelDims
     layers: list[int]
     memory: list[Memory]
-    """Of each pipeline stage."""
+    """The memory of one rank in each pipeline stage."""
     work: list[float]
-    """Each stage's operations per sample."""
+    """Each pipeline stage's FLOPs per sample."""
     seconds: float
     has_experts: bool
 
@@ -58,14 +60,17 @@ class Plan:
         return ", ".join(parts)
 
     def overrides(self) -> list[str]:
-        """Spell the settings that give this plan without the planner."""
+        """Return the overrides that give this plan without the planner."""
         keys = (key for key in get_args(PlannedKey) if self.has_experts or "expert" not in key)
         values = ((key, getattr(self.model, key)) for key in keys)
         return [f"model.{key}={'null' if v is None else str(v).lower()}" for key, v in values]
 
 
 def typical_sample(config: Config, spec: ModelSpec, tokens: int | None) -> BatchStats:
-    """One image, or one clip if `num_frames` is set, and some text of which half is trained."""
+    """Return the stats of an assumed sample, for planning without data.
+
+    It has one image, or one clip if `num_frames` is set, and some text of which half is trained.
+    """
     frames, features, count = 0, 0, config.model.data.num_frames
     if tower := spec.tower:
         frames = _FRAMES if count == -1 else count or 1
@@ -90,7 +95,7 @@ class Planner:
         value_bytes: int,
         on_gpu: bool = True,
     ) -> None:
-        """Time is estimated for the `typical` sample, and memory for the `largest`."""
+        """Plan with the `typical` sample for time, and with the `largest` for memory."""
         self._model, self._decoder, self._cluster = model, spec.decoder, cluster
         self._typical, self._largest = typical, largest
         self._flops = FlopsModel.of(spec, model, vocabulary.size)
@@ -100,7 +105,7 @@ class Planner:
     def without_data(
         cls, config: Config, spec: ModelSpec, cluster: Cluster, sample: BatchStats
     ) -> "Planner":
-        """Assume samples like this one, and that some of them reach the limit of length."""
+        """Build a planner that assumes samples like `sample`, some at the length limit."""
         model = config.model
         size = max(spec.decoder.vocab_size, model.override_vocab_size or 0)
         return cls(
@@ -156,10 +161,10 @@ class Planner:
         choices = {key: values for key, values in choices.items() if key in keys}
         for values in product(*choices.values()):
             chosen: dict[str, Any] = dict(zip(choices, values, strict=True))
-            tensor = chosen.get("tensor_model_parallel_size", model.tensor_model_parallel_size)
+            tp_size = chosen.get("tensor_model_parallel_size", model.tensor_model_parallel_size)
             if "sequence_parallel" in keys:
-                chosen["sequence_parallel"] = tensor > 1
-            if chosen.get("micro_batch_tokens", 0) <= tensor * _MOST_TOKENS_PER_RANK:
+                chosen["sequence_parallel"] = tp_size > 1
+            if chosen.get("micro_batch_tokens", 0) <= tp_size * _MOST_TOKENS_PER_RANK:
                 with suppress(ConfigError):  # the layout does not divide the model or the job
                     yield self._plan(replace(model, parallel_layout="manual", **chosen))
 
@@ -214,7 +219,7 @@ class Planner:
 
 
 def _stretched(sample: BatchStats, tokens: float) -> BatchStats:
-    """Return the work of as many such samples as make up these tokens."""
+    """Scale a sample's stats to as many such samples as make up `tokens`."""
     return BatchStats(*(value * tokens / sample.tokens for value in sample))
 
 

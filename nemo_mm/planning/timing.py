@@ -1,4 +1,4 @@
-"""An estimate of a step's time, from rates like an H100 cluster's. It only ranks layouts."""
+"""Estimate a step's time, from rates like an H100 cluster's. The estimate only ranks layouts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class StepTimer:
     model: ModelConfig
     dims: ParallelDims
     layers: Sequence[int]
-    """In each pipeline chunk."""
+    """The number of decoder layers in each pipeline chunk."""
     decoder: DecoderSpec
     flops: FlopsModel
     sample: BatchStats
@@ -29,7 +29,7 @@ class StepTimer:
     gpus_per_node: int
 
     def operations(self, stage: int, tp_size: int = 1) -> float:
-        """Count a stage's operations for one sample, with what `tp_size` would repeat."""
+        """Count a stage's FLOPs for one sample, including those that `tp_size` ranks repeat."""
         flops, sample = self.flops, self.sample
         total = self._layers_of(stage) * flops.of_one_layer(sample)
         if stage == 0:
@@ -39,7 +39,10 @@ class StepTimer:
         return total
 
     def step_seconds(self, memory: Sequence[Memory], samples: int, micro_batches: int) -> float:
-        """`memory` is that of each stage. The counts are those of one data-parallel rank."""
+        """Estimate the seconds of one step.
+
+        `memory` has an entry for each stage. The counts are those of one data-parallel rank.
+        """
         dims = self.dims
         slowest = max(
             self._micro_batch_seconds(stage, held, samples / micro_batches)
@@ -56,8 +59,8 @@ class StepTimer:
         return sum(self.layers[stage :: self.dims.pp])
 
     def _micro_batch_seconds(self, stage: int, memory: Memory, samples: float) -> float:
-        tensor = self.dims.tp
-        computing = self.operations(stage, tensor) / (tensor * _FLOPS)
+        tp_size = self.dims.tp
+        computing = self.operations(stage, tp_size) / (tp_size * _FLOPS)
         # However few tokens a micro-batch has, it goes through all the weights and gradients.
         fixed = (memory.weights + memory.gradients) / _MEMORY
         device = samples * (computing + self._exchanging_seconds(stage)) + fixed

@@ -1,4 +1,7 @@
-"""Nodes read their own files and caches. If those differed, so would the steps."""
+"""Check that all ranks have the same data, model and settings.
+
+Nodes read their own files and caches. If those differed, so would the steps.
+"""
 
 import hashlib
 
@@ -9,16 +12,17 @@ from nemo_mm.utils.files import fingerprint
 
 
 def check_ranks_agree(setup: TrainSetup, runtime: Runtime) -> None:
+    """Raise if any rank's setup differs from rank 0's. All ranks call this."""
     corpus, model = setup.data.corpus, setup.config.model
-    own = {
+    local_values = {
         "data": [part.digest for part in corpus.parts],
         "samples, as when media are missing": hashlib.sha256(corpus.lengths.tobytes()).hexdigest(),
         "tokenizer": setup.processor.tokenizer.fingerprint(),
         "model": [setup.dims, setup.layers, setup.spec.decoder, setup.spec.tower],
         "settings": [setup.schedule, model.seed, model.global_batch_size],
     }
-    views = runtime.gather({name: fingerprint(value) for name, value in own.items()})
-    for name in own:
+    views = runtime.gather({name: fingerprint(value) for name, value in local_values.items()})
+    for name in local_values:
         if other := next(
             (rank for rank, view in enumerate(views) if view[name] != views[0][name]), 0
         ):

@@ -1,4 +1,4 @@
-"""`model.parallel_layout=auto`: let the planner choose for the devices and the data at hand."""
+"""Resolve `model.parallel_layout=auto`: the planner chooses for the devices and data at hand."""
 
 import logging
 from dataclasses import replace
@@ -18,10 +18,10 @@ _WAYS_OUT = "Take more GPUs, use LoRA, or lower model.encoder_seq_length; see `n
 
 
 def with_planned_layout(setup: TrainSetup, machine: Machine, rendezvous: Rendezvous) -> TrainSetup:
-    """Return the job under the fastest layout that fits. All ranks call this, and choose alike."""
+    """Return the setup with the fastest layout that fits. All ranks call this, and choose alike."""
     ranks, corpus = setup.ranks, setup.data.corpus
-    own = [machine.memory_gib(ranks), typical_sample(corpus), largest_sample(corpus)]
-    views = rendezvous.all_gather("planning", own)
+    local_view = [machine.memory_gib(ranks), typical_sample(corpus), largest_sample(corpus)]
+    views = rendezvous.all_gather("planning", local_view)
     # Ranks whose data differ are refused later, which needs the same process groups on all.
     _, typical, largest = views[0]
     cluster = Cluster(ranks.size, ranks.size // ranks.nodes, min(view[0] for view in views))

@@ -1,4 +1,4 @@
-"""What the trainer does for an objective that asks: see `objectives.base.StepContext`."""
+"""The trainer's implementation of `objectives.base.StepContext`, which serves an objective."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

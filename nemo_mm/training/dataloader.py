@@ -1,4 +1,4 @@
-"""This rank's batches, loaded ahead, and what all ranks do about a file that turns out broken."""
+"""Prefetch this rank's batches, and tell all ranks about media files that turn out broken."""
 
 import logging
 import math
@@ -30,7 +30,7 @@ class StepLoader:
     def __init__(
         self, setup: TrainSetup, runtime: Runtime, state: TrainState, tower: str | None = None
     ) -> None:
-        """`tower` identifies a frozen tower whose output is to be cached."""
+        """Set up the loader. `tower` identifies a frozen tower whose output is to be cached."""
         self._setup, self._runtime, self.state = setup, runtime, state
         model, dims, decodes = setup.config.model, setup.dims, runtime.pp_rank == 0
         limit, writers = model.data.feature_cache_gib * 2**30, dims.dp * dims.tp
@@ -51,7 +51,7 @@ class StepLoader:
         self._workers = min(model.data.num_workers, setup.ranks.own_cpus() if decodes else 1)
 
     def training(self) -> Prefetcher[Ids, StepBatch]:
-        """From the run's present position to its last step."""
+        """Prefetch the training batches, from the run's present position to its last step."""
         size, start = self._setup.config.model.global_batch_size, self.state.consumed_samples
         steps = range(self._setup.schedule.steps - self.state.step)
         return self._load(self._setup.order.take(start + step * size, size) for step in steps)
@@ -60,6 +60,7 @@ class StepLoader:
         return self.once(self._setup.validation_items())
 
     def once(self, items: Ids) -> Iterator[StepBatch]:
+        """Yield `items` in global batches, for a single pass. All ranks call this."""
         size = self._setup.config.model.global_batch_size
         with self._load(
             items[start : start + size] for start in range(0, len(items), size)
@@ -67,7 +68,7 @@ class StepLoader:
             yield from map(self.sync_failed_samples, batches)
 
     def items_ahead(self) -> Ids:
-        """Those that the rest of the run will see, each once."""
+        """Return the items that the rest of the run will train or validate on, each once."""
         setup, state = self._setup, self.state
         count = (setup.schedule.steps - state.step) * setup.config.model.global_batch_size
         return np.union1d(setup.order.take(state.consumed_samples, count), setup.validation_items())
@@ -82,7 +83,11 @@ class StepLoader:
         )
 
     def on_device(self, step: StepBatch, keep_tower_output: bool = False) -> list[DeviceBatch]:
-        """Keep a frozen tower's output if the batches will go through the model a second time."""
+        """Wrap a step's micro-batches for the device.
+
+        Set `keep_tower_output` to keep a frozen tower's output if the batches will go through the
+        model a second time.
+        """
         device, keeps = self._runtime.machine.device, keep_tower_output or self._features
         return [
             DeviceBatch(batch, device, tower_output={} if keeps else None)
@@ -99,16 +104,19 @@ class StepLoader:
             self._feature_writer.finish()
 
     def sync_failed_samples(self, batch: StepBatch, any_broken: bool | None = None) -> StepBatch:
-        """Only one rank sees a broken file, but the last stage must give its sample no weight.
+        """Give no weight, on any rank, to samples whose media are broken. All ranks call this.
 
-        `any_broken` spares a collective, if the ranks have agreed on it already.
+        Only one rank sees a broken file, but the last stage computes the loss. `any_broken` spares
+        an all-reduce, if the ranks have agreed on it already.
         """
         if any_broken is None:
             any_broken = bool(self._runtime.all_reduce_max([len(batch.broken)])[0])
         if not any_broken:
             return batch
         broken = {
-            item: why for found in self._runtime.gather(batch.broken) for item, why in found.items()
+            item: why
+            for of_rank in self._runtime.gather(batch.broken)
+            for item, why in of_rank.items()
         }
         self._count(broken)
         return replace(

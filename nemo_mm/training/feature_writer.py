@@ -15,7 +15,7 @@ class FeatureWriter:
     def __init__(self, cache: FeatureCache) -> None:
         self._cache = cache
         self._copies: deque[tuple[Any, dict[str, Tensor]]] = deque()
-        """For each step, the event that ends its copies to the host, and those by their names."""
+        """For each step, the event that ends its copies to the host, and the copies by name."""
 
     def add(self, batches: Sequence[DeviceBatch]) -> None:
         """Start this step's copies, and write those that have arrived."""

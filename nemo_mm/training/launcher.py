@@ -38,7 +38,7 @@ def ranks_to_start(config: Config) -> int:
 
 
 def launch(command: Sequence[str], processes: int) -> int:
-    """Run `command` once per rank. Returns the job's exit status."""
+    """Run `command` once per rank, and return the job's exit status."""
     shared = os.environ | {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
@@ -71,7 +71,7 @@ def launch(command: Sequence[str], processes: int) -> int:
 
 
 def free_port() -> int:
-    """Pick one below those that the kernel hands out, lest a socket get it before rank 0 does."""
+    """Pick a free port below the ephemeral range, so that no socket gets it before rank 0 does."""
     for _ in range(100):
         port = 10000 + secrets.randbelow(20000)
         with suppress(OSError), socket.socket() as probe:

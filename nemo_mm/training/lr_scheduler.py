@@ -1,4 +1,4 @@
-"""How many steps a run has, and each step's learning rate. Steps count from 1."""
+"""Compute a run's number of steps, and each step's learning rate. Steps count from 1."""
 
 import math
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Schedule:
         return step % self.validation_interval == 0 or step == self.steps
 
     def learning_rate(self, step: int) -> float:
-        """NeVA's curve, in which the first step has the index 0."""
+        """Return a step's learning rate on NeVA's curve, where the first step has the index 0."""
         peak, sched, index = self.optimizer.lr, self.optimizer.sched, step - 1
         ratio = sched.warmup_ratio
         warmup = (sched.warmup_steps or 0) if ratio is None else int(ratio * self.steps)

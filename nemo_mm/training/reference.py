@@ -37,8 +37,8 @@ def reference_weights(setup: TrainSetup, options: ReferenceOptions) -> WeightLoa
         spec = resolve_model(model)
         _check_same_inputs(setup, model, spec, f"{options.key}.ref_model")
     elif options.adapter and options.adapter != _FIRST_ADAPTER:
-        origin = adapter_origin(options.adapter, f"{options.key}.ref_adapter_name", model, spec)
-        spec = replace(spec, origins=[origin, *spec.origins])
+        source = adapter_origin(options.adapter, f"{options.key}.ref_adapter_name", model, spec)
+        spec = replace(spec, origins=[source, *spec.origins])
     return WeightLoader(spec, model, setup.cache)
 
 
@@ -54,7 +54,7 @@ def _other_model(model: ModelConfig, options: ReferenceOptions) -> ModelConfig:
 
 
 def _check_same_inputs(setup: TrainSetup, model: ModelConfig, spec: ModelSpec, key: str) -> None:
-    """Both chunks read the same micro-batches."""
+    """Refuse a reference model that cannot read the policy's micro-batches."""
     tokenizer = build_processor(
         replace(model, tokenizer=setup.config.model.tokenizer), spec
     ).tokenizer
@@ -75,7 +75,7 @@ def _check_same_inputs(setup: TrainSetup, model: ModelConfig, spec: ModelSpec, k
 
 
 class Reference:
-    """A copy of what trains, swapped in for a pass. All that is frozen is the policy's own."""
+    """A copy of the trained weights, swapped in for a pass. Frozen weights are the policy's."""
 
     def __init__(
         self, setup: TrainSetup, options: ReferenceOptions, runtime: Runtime, policy: LocalModel
@@ -93,7 +93,7 @@ class Reference:
         weights.fill(shard for shard in shards if has_adapter or part_of(shard.key) != "adapter")
 
     def restore(self, stored: StoredTensors) -> bool:
-        """False if the checkpoint holds no reference."""
+        """Load the reference from a checkpoint. Return False if the checkpoint holds none."""
         if not any(key.startswith(_PREFIX) for key in stored.shapes):
             return False
         stored.fill(self._shards(self._values, _PREFIX))
@@ -111,6 +111,7 @@ class Reference:
 
     @contextmanager
     def in_place_of(self, chunks: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """Yield model chunks that compute the reference, for the length of the block."""
         finish_gathering(chunks)  # else the policy's weights could land in the reference's
         self._swap()
         try:
@@ -120,13 +121,16 @@ class Reference:
 
     def score(self, chunks: Sequence[Any], batches: Sequence[DeviceBatch]) -> list[Tensor]:
         """Return each micro-batch's log-probabilities [sequences], on the last stage."""
-        views, objective = [self._own_view(batch) for batch in batches], self._setup.objective
+        views, objective = (
+            [self._reference_batch(batch) for batch in batches],
+            self._setup.objective,
+        )
         with self.in_place_of(chunks) as reference:
             return run_forward(
                 reference, views, lambda output, _: objective.sequence_log_probs(output)
             )
 
-    def _own_view(self, batch: DeviceBatch) -> DeviceBatch:
+    def _reference_batch(self, batch: DeviceBatch) -> DeviceBatch:
         return replace(batch, outputs=frozenset({"log_probs"}), aux_losses={})
 
     def _swap(self) -> None:
@@ -143,6 +147,8 @@ class Reference:
 
 
 class OtherModel(Reference):
+    """A reference that is a separate model, with chunks of its own."""
+
     def __init__(
         self, setup: TrainSetup, options: ReferenceOptions, runtime: Runtime, policy: LocalModel
     ) -> None:
@@ -171,5 +177,5 @@ class OtherModel(Reference):
     def in_place_of(self, chunks: Sequence[Any]) -> Iterator[Sequence[Any]]:
         yield self._model.chunks
 
-    def _own_view(self, batch: DeviceBatch) -> DeviceBatch:
-        return replace(super()._own_view(batch), tower_output=None)
+    def _reference_batch(self, batch: DeviceBatch) -> DeviceBatch:
+        return replace(super()._reference_batch(batch), tower_output=None)

@@ -1,4 +1,4 @@
-"""The reference's scores on disk. A sample is known by its content, whatever file it stands in.
+"""Cache the reference's scores on disk, keyed by a sample's content, whatever file it is in.
 
 A resumed run may have lost the reference's weights, and then depends on these files. So the keys
 hold values only, and no name of a class or a module.
@@ -25,7 +25,7 @@ from nemo_mm.utils.files import atomic_path, changed_fields, fingerprint
 
 
 class ScoreCache:
-    """Scores go into the run's folder, for its resumes, and into the cache, for other runs."""
+    """Stores scores in the run's folder, for its resumes, and in the cache, for other runs."""
 
     def __init__(self, setup: TrainSetup, identity: str, dtype: torch.dtype) -> None:
         self._corpus, objective = setup.data.corpus, setup.objective
@@ -42,7 +42,7 @@ class ScoreCache:
         self._names: dict[int, bytes] = {}
 
     def read(self, items: Ids, reads_stored_scores: bool) -> NDArray[np.float32]:
-        """Return [all items of the corpus, their sequences], with NaN where no score is known."""
+        """Return scores [all items of the corpus, their sequences], NaN where none is known."""
         known = read_scores(self._folders)
         scores = np.full((len(self._corpus), self._width), np.nan, np.float32)
         for item in items.tolist():

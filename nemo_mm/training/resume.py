@@ -1,4 +1,4 @@
-"""Choose the checkpoint to go on from, and say how this job differs from the one that saved it."""
+"""Choose the checkpoint to resume from, and say how this job differs from the one that saved it."""
 
 import logging
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from nemo_mm.utils.files import fingerprint
 
 log = logging.getLogger(__name__)
 _FRESH_START = "To start afresh, choose another folder with exp_manager.explicit_log_dir."
-# Settings that change what later steps do, and so are worth a word.
+# Settings that change what later steps do, and so are worth a warning.
 _NOTED = (
     "model.seed model.global_batch_size model.encoder_seq_length model.optim.lr model.optim.sched "
     "model.data.concat_sampling_probabilities model.data.dataloader_type trainer.max_steps "
@@ -26,29 +26,30 @@ _NOTED = (
 
 def choose_checkpoint(config: Config) -> Checkpoint | None:
     manager, run = config.exp_manager, config.exp_manager.run_folder
-    own = newest_checkpoint(run)
-    if own and not manager.resume_if_exists:
+    newest = newest_checkpoint(run)
+    if newest and not manager.resume_if_exists:
         raise ConfigError(
             f"{run} holds a run, and exp_manager.resume_if_exists is false. {_FRESH_START}"
         )
     if manager.resume_from_checkpoint:
         named = find_checkpoint(manager.resume_from_checkpoint)
-        if own is None or own.folder.samefile(named.folder):
+        if newest is None or newest.folder.samefile(named.folder):
             return named
         # A requeued job has the same command line, and must not go back to its start.
-        if own.config.exp_manager.resume_from_checkpoint != manager.resume_from_checkpoint:
+        if newest.config.exp_manager.resume_from_checkpoint != manager.resume_from_checkpoint:
             raise ConfigError(
                 f"exp_manager.resume_from_checkpoint names {named.folder}, but {run} has gone its "
-                f"own way up to step {own.step}. Choose another exp_manager.explicit_log_dir."
+                f"own way up to step {newest.step}. Choose another exp_manager.explicit_log_dir."
             )
-    if own is None and not manager.resume_ignore_no_checkpoint:
+    if newest is None and not manager.resume_ignore_no_checkpoint:
         raise ConfigError(
             f"{run} holds no checkpoint, and exp_manager.resume_ignore_no_checkpoint is false."
         )
-    return own
+    return newest
 
 
 def data_identity(setup: TrainSetup) -> dict[str, Any]:
+    """Describe the data for a checkpoint, so that a resume can tell what has changed."""
     corpus = setup.data.corpus
     return {
         "files": [[part.name, part.digest, len(part)] for part in corpus.parts],
@@ -58,9 +59,9 @@ def data_identity(setup: TrainSetup) -> dict[str, Any]:
 
 
 def compare_with(saved: Checkpoint, setup: TrainSetup) -> None:
-    """Refuse another model or objective. Other changes are allowed, and named."""
-    before = _model_facts(saved.config, saved.spec, saved.vocabulary)
-    now = _model_facts(setup.config, setup.spec, setup.vocabulary)
+    """Refuse to resume with another model or objective. Other changes only get a warning."""
+    before = _model_identity(saved.config, saved.spec, saved.vocabulary)
+    now = _model_identity(setup.config, setup.spec, setup.vocabulary)
     before["tokenizer"], now["tokenizer"] = (
         fingerprint(processor.tokenizer.pretrained.get_vocab())[:8]
         for processor in (processor_of(saved, saved.config), setup.processor)
@@ -79,12 +80,12 @@ def compare_with(saved: Checkpoint, setup: TrainSetup) -> None:
         log.warning("Changed since step %d: %s.", saved.step, "; ".join(changes))
 
 
-def _model_facts(config: Config, spec: ModelSpec, vocabulary: Vocabulary) -> dict[str, Any]:
-    # An origin may move; the hash of its weights is checked when they are read.
-    shapes = asdict(spec.without_sources())
-    shapes["decoder"] |= {"max_positions": None}
-    shapes["tower"] = shapes["tower"] and shapes["tower"] | {"aspect": None}
-    return shapes | {
+def _model_identity(config: Config, spec: ModelSpec, vocabulary: Vocabulary) -> dict[str, Any]:
+    # A weight source may move; the hash of its weights is checked when they are read.
+    specs = asdict(spec.without_sources())
+    specs["decoder"] |= {"max_positions": None}
+    specs["tower"] = specs["tower"] and specs["tower"] | {"aspect": None}
+    return specs | {
         "vocabulary": asdict(vocabulary) | {"multiple": None},
         "model.objective": config.model.objective,
         "what trains": ", ".join(sorted(spec.trained_parts(config.model))),

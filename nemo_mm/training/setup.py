@@ -1,4 +1,4 @@
-"""All that is resolved before the ranks meet and the model is built. Mistakes show here."""
+"""Resolve the model, data and schedule before the rendezvous, so that mistakes show early."""
 
 import math
 from contextlib import suppress
@@ -33,7 +33,7 @@ class TrainSetup:
     ranks: Ranks
     dims: ParallelDims
     layers: list[int]
-    """In each pipeline chunk."""
+    """The number of decoder layers in each pipeline chunk."""
     objective: Objective
     processor: Processor
     vocabulary: Vocabulary
@@ -65,6 +65,7 @@ class TrainSetup:
 
 
 def check_layout(config: Config, ranks: Ranks) -> tuple[ParallelDims, ModelSpec]:
+    """Resolve the model, and return the parallel sizes fitted to it together with its spec."""
     if ranks.knows_nodes:
         ranks.check_counts(config.trainer)
     dims = ParallelDims.of(config.model, ranks.size)
@@ -73,7 +74,10 @@ def check_layout(config: Config, ranks: Ranks) -> tuple[ParallelDims, ModelSpec]
 
 
 def _resumable(config: Config) -> Checkpoint | None:
-    """Whether the run does resume is settled, and said, once the ranks have met."""
+    """Return a readable checkpoint in the run's folder, if there is one.
+
+    Whether the run does resume is resolved, and logged, after the rendezvous.
+    """
     for folder in checkpoint_folders(config.exp_manager.run_folder):
         with suppress(WeightsError):
             return Checkpoint.open(folder)
@@ -110,6 +114,7 @@ def prepare_setup(config: Config, ranks: Ranks, dims: ParallelDims, spec: ModelS
 
 
 def typical_sample(corpus: Corpus) -> BatchStats:
+    """Return the mean stats of the corpus's samples."""
     lengths = corpus.lengths.astype(np.float64)
     columns = (lengths, np.square(lengths), corpus.frames, corpus.column("targets"))
     return BatchStats(*(float(column.mean()) for column in columns))

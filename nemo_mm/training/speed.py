@@ -1,4 +1,4 @@
-"""A device's peak rate, and the most memory that this rank has used on it."""
+"""Look up a device's peak FLOP/s, and measure the most memory that this rank has used on it."""
 
 import resource
 import sys
@@ -22,11 +22,13 @@ _PEAKS = {
 
 
 def peak_flops(device: torch.device) -> float | None:
+    """Return the device's dense bf16 FLOP/s, or None if the device is not in the table."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     return next((peak * 1e12 for model, peak in _PEAKS.items() if model in name), None)
 
 
 def peak_memory(device: torch.device) -> int:
+    """Return the peak bytes allocated on a GPU, or on a CPU the process's peak resident size."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (

@@ -1,4 +1,4 @@
-"""How far a run has come. It is the same on every rank, and is saved with each checkpoint."""
+"""A run's progress. It is the same on every rank, and is saved with each checkpoint."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,7 +12,7 @@ class TrainState:
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     broken_records: list[str] = field(default_factory=list)
-    """Those whose media turned out broken in mid-run. Each counts once."""
+    """The records whose media turned out broken during the run. Each counts once."""
 
 
 class Ending(NamedTuple):

@@ -26,7 +26,7 @@ class _QueuedStep(NamedTuple):
     number: int
     items: Ids
     result: Tensor
-    """On the device: the three values of `Optimizer.step`, and then the step's totals."""
+    """A device tensor of the three values of `Optimizer.step`, and then the step's totals."""
 
 
 class StepMeter:
@@ -52,7 +52,7 @@ class StepMeter:
         self._unread.append(_QueuedStep(step, items, result))
 
     def read(self, data_wait_seconds: float, peak_memory: float) -> dict[str, float]:
-        """Wait for the device. Return the last step's metrics, and the speed of all unread steps."""
+        """Wait for the device, and return the last step's metrics and the unread steps' speed."""
         setup, steps, self._unread = self._setup, self._unread, []
         results = torch.stack([step.result for step in steps]).cpu().numpy()
         seconds, flops = time.perf_counter() - self._began, 0.0
@@ -82,7 +82,10 @@ class StepMeter:
         }
 
     def _count_skipped(self, step: _QueuedStep, applied: bool, rescaled: bool) -> None:
-        """A step that was skipped only to lower the fp16 loss scale is no sign of divergence."""
+        """Count a skipped update, and raise after too many in a row.
+
+        A step that was skipped only to lower the fp16 loss scale is no sign of divergence.
+        """
         state, corpus = self._state, self._setup.data.corpus
         state.skipped_steps += not applied
         state.skipped_in_a_row = 0 if applied or rescaled else state.skipped_in_a_row + 1

@@ -22,12 +22,12 @@ STOP_REASONS = (
     "the end of the launcher",
     "a callback's request",
 )
-"""Ranks agree on a reason by its position here."""
+"""The reasons to stop. Ranks agree on one by an all-reduce of its index here."""
 _REPEAT_SECONDS = 1.0  # a launcher passes on the Ctrl-C that the terminal has sent already
 
 
 class StopRequests:
-    """A context that catches the signals. A second Ctrl-C raises KeyboardInterrupt at once."""
+    """A context that catches stop signals. A second Ctrl-C raises KeyboardInterrupt at once."""
 
     def __init__(self, trainer: TrainerConfig, run: Path, is_rank_zero: bool) -> None:
         self._file = run / STOP_FILE if is_rank_zero else None
@@ -38,9 +38,8 @@ class StopRequests:
         if trainer.max_time:
             self._deadlines["trainer.max_time"] = time.time() + seconds(trainer.max_time)
         if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit():
-            margin = min(
-                trainer.slurm_margin_seconds, (int(end) - time.time()) / 2
-            )  # short jobs train too
+            # The margin is at most half of the time left, so that short jobs train too.
+            margin = min(trainer.slurm_margin_seconds, (int(end) - time.time()) / 2)
             self._deadlines["the end of the Slurm allocation"] = int(end) - margin
 
     def __enter__(self) -> "StopRequests":
@@ -54,19 +53,25 @@ class StopRequests:
         self._patches.close()
 
     def reason(self, step_seconds: float, is_requested: bool = False) -> int:
-        """This rank's view, as a position in `STOP_REASONS`. A step that would overrun is not begun."""
-        found = [name for name, end in self._deadlines.items() if time.time() + step_seconds >= end]
+        """Return this rank's reason to stop as an index into `STOP_REASONS`, or 0 for none.
+
+        A deadline counts as reached if another step of `step_seconds` would overrun it.
+        """
+        reasons = [
+            name for name, end in self._deadlines.items() if time.time() + step_seconds >= end
+        ]
         if self._signalled:
-            found.append(self._signalled[0])
+            reasons.append(self._signalled[0])
         if self._file and self._file.exists():
-            found.append("the stop file")
+            reasons.append("the stop file")
         if self._launcher and os.getppid() != self._launcher:  # SIGUSR1 kills torchrun alone
-            found.append("the end of the launcher")
+            reasons.append("the end of the launcher")
         if is_requested:
-            found.append("a callback's request")
-        return STOP_REASONS.index(found[0]) if found else 0
+            reasons.append("a callback's request")
+        return STOP_REASONS.index(reasons[0]) if reasons else 0
 
     def honoured(self) -> None:
+        """Remove the stop file, now that the run has stopped."""
         if self._file:
             self._file.unlink(missing_ok=True)
 

@@ -1,4 +1,4 @@
-"""What a user should know before step 1."""
+"""Log a summary of the machine, the model and the data before step 1."""
 
 import logging
 import textwrap
@@ -21,9 +21,9 @@ _EXAMPLE_WIDTH = 240
 def announce(
     setup: TrainSetup, runtime: Runtime, model: LocalModel, saved: Checkpoint | None
 ) -> None:
-    """A collective."""
-    own = model.count_parameters() if runtime.is_first_replica else Counter()
-    counts: Counter[tuple[str, bool]] = sum(runtime.gather(own), Counter())
+    """Log the run's summary on rank 0. All ranks call this."""
+    local_counts = model.count_parameters() if runtime.is_first_replica else Counter()
+    counts: Counter[tuple[str, bool]] = sum(runtime.gather(local_counts), Counter())
     if not runtime.is_rank_zero:
         return
     split = f", layers per stage {setup.layers}" if setup.dims.pp > 1 else ""
@@ -45,8 +45,10 @@ def announce(
 
 def _parts(setup: TrainSetup, counts: Counter[tuple[str, bool]]) -> Iterator[tuple[str, str]]:
     for part, title in PARTS.items():
-        origin = setup.spec.origin_of(part)
-        start = origin.source.name if origin else "zero" if part == "new_rows" else "random weights"
+        weights = setup.spec.origin_of(part)
+        start = (
+            weights.source.name if weights else "zero" if part == "new_rows" else "random weights"
+        )
         for state, is_trained in (("trained", True), ("frozen", False)):
             if count := counts[part, is_trained]:
                 yield title, f"{count:,} {state} parameters, from {start}"

@@ -1,4 +1,4 @@
-"""Keep the console to what a user needs: one voice per job, and one message per mistake."""
+"""Set up console logging: only rank 0 logs, and each error is printed once per node."""
 
 import hashlib
 import logging
@@ -24,7 +24,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class _Handler(logging.Handler):
-    """Looks up `sys.stderr` each time, as a progress bar replaces it while it is shown."""
+    """A log handler that looks up `sys.stderr` each time, since a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
@@ -35,7 +35,7 @@ class _Handler(logging.Handler):
 
 
 def printable(text: str) -> str:
-    """Spell out the control characters with which a record could steer the terminal."""
+    """Escape the control characters with which a record could steer the terminal."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -58,7 +58,7 @@ def log_to_console(patches: Patches) -> None:
 
 
 def set_up_logging() -> None:
-    """Do the same for good, in a process that is ours, and drop the libraries' warnings too."""
+    """Set up console logging for good, in a process that is ours, and drop libraries' warnings."""
     log_to_console(Patches())
     if DEBUG in os.environ:
         return
@@ -75,6 +75,7 @@ def set_up_logging() -> None:
 
 
 def reporting_mistakes(command: Callable[[], int | None]) -> int:
+    """Run a command and return its exit status. A UserError is printed without a traceback."""
     try:
         return command() or 0
     except UserError as error:
@@ -97,7 +98,10 @@ def _say_error(message: str) -> None:
 
 
 def _is_first_to_say(message: str) -> bool:
-    """Most mistakes show before the ranks have met, so those of a node agree through a file."""
+    """Return whether this rank is the first on its node to report `message`.
+
+    Most mistakes show before the rendezvous, so the ranks of a node agree through a file.
+    """
     if "RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return True
     job = [os.getppid(), *map(os.environ.get, ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"))]

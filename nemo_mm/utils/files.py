@@ -1,4 +1,4 @@
-"""File habits that every package shares: atomic writes, locks, hashes and the cache folder."""
+"""File helpers that every package shares: atomic writes, locks, hashes and the cache folder."""
 
 import dataclasses
 import errno
@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.2
 
 
 def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
-    """The chosen folder, else $NEMO_MM_CACHE, else `nemo_mm` in the user's cache."""
+    """Create and return `chosen`, else $NEMO_MM_CACHE, else `nemo_mm` in the user's cache."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     folder = Path(chosen or os.environ.get("NEMO_MM_CACHE") or home / "nemo_mm").expanduser()
     try:
@@ -43,7 +43,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A temporary name to write to, which replaces `path` if the block ends well."""
+    """Yield a temporary path to write to, which replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
     try:
@@ -55,12 +55,13 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 text file atomically."""
     with atomic_path(path) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="replace")
 
 
 def write_output(path: Path, text: str) -> None:
-    """Write a file whose place the user chose."""
+    """Write a file whose path the user chose, and report a failure as a UserError."""
     try:
         write_text(path, text)
     except OSError as error:
@@ -101,12 +102,12 @@ def _try_lock(descriptor: int) -> bool:
 
 
 def fingerprint(value: object) -> str:
-    """A short hash of anything that JSON can hold."""
+    """Return a short hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
 def changed_fields(value: Any) -> Any:
-    """Return a dataclass without the fields at their defaults, so that a new one changes no hash."""
+    """Return a dataclass's non-default fields as a dict, so that a new field changes no hash."""
     if not dataclasses.is_dataclass(value):
         return value
     values = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
@@ -118,13 +119,13 @@ def _default(field: dataclasses.Field[Any]) -> Any:
 
 
 def file_stamp(path: Path) -> str:
-    """Changes whenever the file does, and costs no reading."""
+    """Return a hash that changes whenever the file does, without reading the file."""
     status = path.stat()
     return fingerprint([path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
 
 
 def file_digest(path: Path, cache: Path) -> str:
-    """The SHA-256 of a file, remembered in the cache for as long as the file is untouched."""
+    """Return a file's SHA-256, remembered in the cache for as long as the file is untouched."""
     memo = cache / "digests" / file_stamp(path)
     if memo.exists():
         return memo.read_text()

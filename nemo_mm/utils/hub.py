@@ -23,10 +23,11 @@ class ModelFiles:
     revision: str | None = None
 
     def folder(self) -> Path:
-        """The folder with the configuration and the tokenizer. No weights are fetched."""
+        """Return the folder with the configuration and the tokenizer. No weights are fetched."""
         return self._fetch(_DESCRIPTION_FILES)
 
     def weight_files(self, patterns: Sequence[str] = WEIGHT_FILES) -> list[Path]:
+        """Fetch and return the files of the first pattern that matches any."""
         if self.revision is None and Path(self.name).is_file():
             return [Path(self.name)]
         for pattern in patterns:
@@ -35,13 +36,13 @@ class ModelFiles:
         raise WeightsError(f"{self.name} holds no weights: expected {' or '.join(patterns)}.")
 
     def digest(self, files: list[Path], cache: Path) -> str:
-        """The hub names its files by their hash; other files are read, once."""
+        """Hash the files' content. The hub names its files by their hash; others are read once."""
         if self.revision and all(file.is_symlink() for file in files):
             return fingerprint([file.readlink().name for file in files])
         return fingerprint([file_digest(file, cache) for file in files])
 
     def read(self, file: str) -> dict[str, Any] | None:
-        """The content of one of the JSON files, or None if there is no such file."""
+        """Return the content of one of the JSON files, or None if there is no such file."""
         path = self.folder() / file
         try:
             return read_json(path) if path.exists() else None
@@ -106,20 +107,23 @@ def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """The client turns to its cache if the hub is away, but not if it names a revision and then
-    fails to deliver it. That must not stop a job whose files are all here."""
+    """Download a snapshot, and fall back on the cached copy if that fails.
+
+    The client turns to its cache if the hub is away, but not if the hub names a revision and then
+    fails to deliver it. That must not stop a job whose files are all here.
+    """
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     # Looked up first, since a download that fails may already have moved the cache's `main`.
-    held = None if revision else try_to_load_from_cache(name, "config.json")
+    cached_config = None if revision else try_to_load_from_cache(name, "config.json")
     try:
-        found = snapshot_download(
+        folder = snapshot_download(
             name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS
         )
     except OSError as error:
-        if not isinstance(held, str):
+        if not isinstance(cached_config, str):
             raise
         log.warning("Using the stored copy of %s, as the hub failed: %s", name, first_line(error))
         # Asked for by its revision, so that the client refuses a copy that is not whole.
-        return _download(name, Path(held).parent.name, patterns)
-    return Path(found)
+        return _download(name, Path(cached_config).parent.name, patterns)
+    return Path(folder)

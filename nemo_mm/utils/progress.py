@@ -1,4 +1,4 @@
-"""Progress of long preparation: a live line on a terminal, an occasional log line elsewhere."""
+"""Show progress: a live line on a terminal, and an occasional log line elsewhere."""
 
 import logging
 import sys
@@ -17,7 +17,7 @@ _LOG_SECONDS = 10.0
 def counting(
     title: str, unit: str, done: int = 0, is_shown: bool = True
 ) -> Iterator[Callable[[int], None]]:
-    """Yields a function that adds to the count."""
+    """Show a running count during the block, and yield a function that adds to it."""
     live = is_shown and sys.stderr.isatty()
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     began = logged = time.monotonic()

@@ -1,4 +1,4 @@
-"""Run a function over items in forked processes, a bounded way ahead, and keep their order."""
+"""Prefetch a function's results in forked processes, a bounded number at a time and in order."""
 
 import multiprocessing
 import os
@@ -26,7 +26,9 @@ def usable_cpus() -> int:
 
 
 class Prefetcher(Generic[Item, Result]):
-    """An iterator and a context. Work starts at once; with no workers it is done on demand.
+    """An iterator over `function(item)` that prefetches in workers; also a context manager.
+
+    Prefetching starts at once. With no workers, each result is computed on demand.
 
     Workers inherit the function by forking, so it may be a closure over mapped files. Results
     come back through a pipe, so a container's small /dev/shm does no harm.

@@ -29,7 +29,7 @@ _UNFINISHED = "partial_"
 
 class CheckpointManager(Callback):
     def __init__(self, trainer: Trainer, omitted: OmittedWeights, tower: str | None) -> None:
-        """`tower` identifies a frozen tower whose output is cached."""
+        """Prepare to save. `tower` identifies a frozen tower whose output is cached."""
         self._trainer, self._runtime = trainer, trainer.runtime
         self._setup = setup = trainer.setup
         self._run = setup.config.exp_manager.run_folder
@@ -83,7 +83,7 @@ class CheckpointManager(Callback):
                 writing.result()
 
     def _frozen_shards(self) -> list[Shard]:
-        """Return the frozen weights that no lasting file holds, such as random ones."""
+        """Return the frozen weights that no persistent file holds, such as random ones."""
         model, shards = self._trainer.model, []
         for parameter, placement in model.placements.items():
             is_needed = not parameter.requires_grad and placement.key not in self._omitted
@@ -114,7 +114,7 @@ class CheckpointManager(Callback):
 
 
 def prune(run: Path, settings: CheckpointConfig, latest: int) -> None:
-    """Keep the latest, and the best `save_top_k`."""
+    """Delete all checkpoints but the latest and the best `save_top_k`."""
     if settings.save_top_k == -1:
         return
     whole = []

@@ -1,4 +1,4 @@
-"""A progress bar on a terminal; elsewhere a plain line every few seconds."""
+"""Show training progress: a bar on a terminal, and elsewhere a plain line every few seconds."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one line per logged step and one per validation, each step once."""
+"""Write `metrics.jsonl`: one line per logged step and one per validation, each step once."""
 
 import json
 import math
@@ -11,9 +11,11 @@ from nemo_mm.utils.files import write_text
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """A line that a kill cut short is left out."""
+    """Read a JSON Lines file, if it exists. A line that a kill cut short is left out."""
+    if not path.exists():
+        return []
     records = []
-    for line in path.read_text(errors="replace").splitlines() if path.exists() else ():
+    for line in path.read_text(errors="replace").splitlines():
         try:
             records.append(json.loads(line))
         except ValueError:
@@ -23,7 +25,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 class MetricsFile(MetricsLogger):
     def __init__(self, run: Path, resumed_step: int) -> None:
-        """Steps after `resumed_step` will be trained again, so their lines go."""
+        """Drop the lines of steps after `resumed_step`, since those will be trained again."""
         self.path = path = run / "metrics.jsonl"
         kept = [record for record in read_metrics(path) if record["step"] <= resumed_step]
         write_text(path, "".join(json.dumps(record) + "\n" for record in kept))

@@ -1,4 +1,4 @@
-"""What the callbacks that keep metrics have in common."""
+"""The base class of the callbacks that record metrics."""
 
 from collections.abc import Mapping
 

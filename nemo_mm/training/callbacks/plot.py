@@ -1,4 +1,4 @@
-"""The loss curves of a run, as an image that needs no plotting library."""
+"""Draw a run's loss curves as an image, without a plotting library."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -56,15 +56,16 @@ def plot_losses(records: Sequence[dict[str, Any]], path: Path) -> None:
     for at, (name, (title, colour)) in enumerate(_CURVES.items()):
         line = [place(*point) for point in curves[name]]
         pen.line(line, colour, 4, joint="curve")
-        for point in line if len(line) < 40 else ():
-            pen.circle(point, 7, colour)
+        if len(line) < 40:
+            for point in line:
+                pen.circle(point, 7, colour)
         pen.text((_LEFT + 240 * at, 30), title if line else "", colour, font)
     with atomic_path(path) as temporary:
         image.reduce(2).save(temporary, "PNG")
 
 
 def _points(records: Sequence[dict[str, Any]], name: str) -> np.ndarray:
-    """[n, 2]. A long run is averaged in windows."""
+    """Return a metric's (step, value) points [n, 2]. A long run is averaged in windows."""
     points = np.array([(r["step"], r[name]) for r in records if r.get(name) is not None]).reshape(
         -1, 2
     )

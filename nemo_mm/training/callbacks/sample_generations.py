@@ -30,7 +30,7 @@ _PROMPTS, _MOST_TOKENS = 4, 128
 
 
 class SampleGenerations(Callback):
-    """It writes `game_log.jsonl`. Every rank samples the same tokens, from the same logits."""
+    """Writes `game_log.jsonl`. Every rank samples the same tokens, from the same logits."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._setup, self._runtime = trainer, trainer.setup, trainer.runtime
@@ -83,6 +83,7 @@ class SampleGenerations(Callback):
 
 
 def _prompt(sample: Sample) -> Sample:
+    """Cut a sample off before its first trained token."""
     length = int((sample.labels[1:] != IGNORE_INDEX).argmax()) + 1
     placeholders = [span for span in sample.placeholders if span.start < length]
     media = sample.media[: len({span.media_index for span in placeholders})]
