@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from nemo_mm import errors as errors
+
 __version__ = "0.1.0"
 
 # Each name is imported at its first use, so that importing the package imports no torch.

@@ -9,7 +9,7 @@ import pytest
 
 from nemo_mm.config import load_config
 from tests.support.commands import ROOT, nemo_mm
-from tests.support.ranks import run_ranks
+from tests.support.ranks import run_alone
 from tests.support.samples import noise_image, record, write_records, write_video
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,6 +39,10 @@ def _users_files():
     Path("images").mkdir()
     noise_image(0).save("images/0.jpg")
     write_video("clip.mp4", [noise_image(number, 32, 32) for number in range(5)])
+    for page in PAGES:  # a block that begins with a file's name is that file
+        for block in blocks(page, "python"):
+            if name := re.match(r"# (\w+\.py)\n", block):
+                Path(name[1]).write_text(block)
     write_records("data.json", [record("<image>\nWhat is it?", "A cat.", image="0.jpg")] * 20)
 
 
@@ -52,7 +56,7 @@ def test_commands_run(page):
 
 @with_blocks("python")
 def test_examples_run(page):
-    assert run_ranks(1, exec, "\n".join(blocks(page, "python")), {}) == [None]
+    assert run_alone(exec, "\n".join(blocks(page, "python")), {"__name__": "__main__"}) is None
 
 
 @with_blocks("sh", "yaml")

@@ -52,7 +52,7 @@ class Rendezvous:
     def _connect(self, meeting: str, serves: bool) -> dist.Store:
         ranks, patience = self._ranks, timedelta(seconds=self._seconds)
         if (address := (ranks.address, ranks.port)) not in _STORES:
-            # As a multi-tenant store, it shares the port with one that the user's script has opened.
+            # Being multi-tenant, it shares the port with a store that the user's script opened.
             _STORES[address] = dist.TCPStore(
                 *address, None, serves, patience, wait_for_workers=False, multi_tenant=True
             )

@@ -55,9 +55,9 @@ class TrainedModel:
     def require(self, scores: bool) -> "TrainedModel":
         """Refuse to generate with a reward model, or to score with any other."""
         if bool(self.processor.spec.scores) != scores:
-            command = "generate" if scores else "score"
+            article, command = ("no", "generate") if scores else ("a", "score")
             raise ConfigError(
-                f"{self._location} is {'no' if scores else 'a'} reward model. Use `nemo-mm {command}`."
+                f"{self._location} is {article} reward model. Use `nemo-mm {command}`."
             )
         return self
 

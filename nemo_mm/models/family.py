@@ -112,7 +112,7 @@ class ModelFamily:
         return False
 
     def without_unused_layers(self, spec: ModelSpec) -> tuple[ModelSpec, dict[str, Tensor]]:
-        """Return the model to export without such weights, and any that transformers still needs."""
+        """Return the model to export without such weights, and any that transformers needs."""
         return spec, {}
 
 

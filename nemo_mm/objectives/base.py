@@ -139,7 +139,7 @@ class Objective:
         raise NotImplementedError
 
     def metrics(self, totals: Totals) -> dict[str, float]:
-        """Return what to log beside the loss. By default, each summed number is averaged like it."""
+        """Return what to log beside the loss. By default, the mean of each summed number."""
         numbers = (name for name, shape in self.summed.items() if not shape)
         return {name: totals[name] / totals["weight"].sum() for name in numbers}
 

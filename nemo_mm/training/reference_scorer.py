@@ -1,4 +1,4 @@
-"""Give each batch its reference's log-probabilities: from a pass beside the policy's, or a cache."""
+"""Give each batch its reference's log-probabilities, from a pass of its own or from a cache."""
 
 import logging
 import time

@@ -68,19 +68,29 @@ def run_session(
             if saved := resume.choose_checkpoint(config):
                 resume.compare_with(saved, setup)
         state = TrainState(**saved.manifest["progress"]) if saved else TrainState()
-        if saved and state.step >= setup.schedule.steps:
-            reason, outcome = (
-                None,
-                f"{saved.folder} has reached step {saved.step} already. Raise trainer.max_steps to go on.",
-            )
-        elif reason := _train(setup, runtime, watchdog, saved, state, callbacks, stack):
-            outcome = f"Stopped after step {state.step} for {reason}. The same command goes on from there."
-        else:
-            steps = "1 step" if state.step == 1 else f"{state.step} steps"
-            outcome = f"Finished {steps}. The run is in {run}"
+        is_done = state.step >= setup.schedule.steps
+        reason = (
+            None if is_done else _train(setup, runtime, watchdog, saved, state, callbacks, stack)
+        )
         with runtime.raise_on_all_ranks():  # so no rank returns before the folder is up to date
             _write_status(setup, "stopped" if reason else "finished", state, reason)
-    log.info("%s", outcome)
+    if saved and is_done:
+        log.info(
+            "%s has reached step %d already. Raise trainer.max_steps to go on.",
+            saved.folder,
+            saved.step,
+        )
+    elif reason:
+        log.info(
+            "Stopped after step %d for %s. The same command goes on from there.", state.step, reason
+        )
+    else:
+        log.info(
+            "Finished %d %s. The run is in %s",
+            state.step,
+            "step" if state.step == 1 else "steps",
+            run,
+        )
     return Ending(state.step, reason)
 
 

@@ -57,12 +57,12 @@ class StepTotals:
     def report(
         self, losses: Tensor, values: Mapping[str, Tensor], batch: DeviceBatch
     ) -> LossReport:
-        """Check what an objective's `loss` has returned. A mean in it would depend on the layout."""
+        """Check what an objective's `loss` has returned. A mean would depend on the layout."""
         objective, (items, _) = self._objective, batch.host.scored_sequences()
         items = items[::2] if objective.sample_format == "pair" else items
         declared = {"losses": (), "loss": (), **objective.summed, **objective.listed}
         returned = {"losses": losses, "loss": losses, **values}
-        for name in declared.keys() | returned.keys():
+        for name in {**declared, **returned}:
             expected = (len(items), *declared[name]) if name in declared else None
             shape = tuple(returned[name].shape) if name in returned else None
             if shape != expected:

@@ -34,7 +34,7 @@ class Watchdog:
     """A context. A rank that stands still, or loses a peer, calls the roll through the store.
 
     The main thread may be inside a collective for good, so the process is ended from another. A
-    user's own process is never ended: there the finding is logged, and the backend's timeout raises.
+    user's own process is never ended: there it warns, and the backend's timeout raises.
     """
 
     def __init__(

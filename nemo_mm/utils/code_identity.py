@@ -41,7 +41,7 @@ def code_identity(value: Any) -> list[Any] | None:
 
 
 def _constants(function: Any) -> dict[str, Any]:
-    """Return the global numbers and texts that it reads. A pickle names a module's functions only."""
+    """Return the global numbers and texts that it reads, which its pickle may not hold."""
     if not inspect.isfunction(function):
         return {}
     used = inspect.getclosurevars(function).globals

@@ -186,9 +186,21 @@ def test_the_exported_chat_template_writes_the_training_text(name):
             )
 
 
+def test_smolvlm_follows_its_own_processor_and_exports_as_itself(question):
+    models.save_smolvlm("smol")
+    expected = their_logits("smol", question, do_image_splitting=False)
+    assert_close(logits("smol", question)[0], expected, atol=1e-4)
+    write("smol")
+    assert_same_bits(tensors("out"), tensors("smol"))
+    assert_close(their_logits("out", question), expected, atol=1e-6)
+
+
+@pytest.mark.slow
 def test_the_published_smolvlm(question):
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     folder = models.downloaded(name)
     write(name)
     assert_same_bits(tensors("out"), tensors(folder))
-    assert_close(logits(name, question)[0], their_logits("out", question), atol=1e-3)
+    expected = their_logits(folder, question, do_image_splitting=False)
+    assert_close(logits(name, question)[0], expected, atol=1e-3)
+    assert_close(their_logits("out", question), expected, atol=1e-5)

@@ -1,6 +1,7 @@
 """What each format stored opens in every later version, under either Megatron."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 
 from nemo_mm.training.callbacks.jsonl import read_metrics
 from tests.support.commands import nemo_mm
-from tests.support.models import logits
+from tests.support.models import logits, save_smolvlm
 from tests.support.ranks import EP2, TP2, curve, run_ranks, train_rank
 from tests.support.samples import GOLDEN
 
@@ -66,6 +67,40 @@ def test_each_kind_of_run_resumes(kind):
     run_ranks(1, train_rank, [f"+conf={kind}.yaml"])
     expected = curve(read_metrics(Path(kind, "unbroken.jsonl"))[2:])
     assert curve(read_metrics(Path(kind, "metrics.jsonl"))) == pytest.approx(expected, rel=1e-4)
+
+
+def test_dpo_resumes_by_its_stored_scores_without_the_run_that_it_began_with():
+    """The scores go by the media's times. The second resume is from today's format."""
+    for name in ("0.png", "0.mp4"):
+        os.utime(name, ns=(0, 0))
+    for stop in (
+        "exp_manager.checkpoint_callback_params.every_n_train_steps=1",
+        "trainer.max_steps=4",
+    ):
+        shutil.rmtree("dpo_without_reference/checkpoints/step_00000004", ignore_errors=True)
+        run_ranks(1, train_rank, ["+conf=dpo_without_reference.yaml", stop])
+    found, unbroken = (
+        read_metrics(Path("dpo_without_reference", name))
+        for name in ("metrics.jsonl", "unbroken.jsonl")
+    )
+    assert curve(found) == pytest.approx(curve(unbroken[2:]), rel=1e-4)
+
+
+def test_a_checkpoint_of_format_3_resumes_and_an_export_of_format_2_opens():
+    shutil.copytree(GOLDEN / "formats/3", "third")
+    run_ranks(1, train_rank, ["+conf=settings.yaml", "exp_manager.explicit_log_dir=third"])
+    expected = curve(read_metrics(Path("unbroken.jsonl"))[2:])
+    assert curve(read_metrics(Path("third/metrics.jsonl"))) == pytest.approx(expected, rel=1e-4)
+    found = logits("third/export", QUESTION)[0][-1]
+    np.testing.assert_allclose(found, np.load("last_logits.npy"), atol=1e-4)
+
+
+def test_an_export_of_smolvlm_from_before_families_is_smolvlm(question):
+    save_smolvlm("smol"), nemo_mm("export", "smol", "old")
+    manifest = json.loads(Path("old/nemo_mm.json").read_text()) | {"format": 1}
+    del manifest["architecture"]["family"], manifest["architecture"]["extra"]
+    Path("old/nemo_mm.json").write_text(json.dumps(manifest))
+    np.testing.assert_array_equal(logits("old", question), logits("smol", question))
 
 
 def test_adapters_give_their_logits_from_a_run_and_from_an_export():

@@ -1,13 +1,15 @@
 import logging
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
 from nemo_mm.config import foreign_keys, load_config
-from nemo_mm.config.compose import recipe_names
+from nemo_mm.config.compose import RECIPES, recipe_names
 from nemo_mm.config.schema import Config
-from nemo_mm.config.typed import all_keys, nest
+from nemo_mm.config.typed import all_keys, flatten, nest
 from nemo_mm.errors import ConfigError
 from tests.support.samples import golden
 
@@ -21,7 +23,13 @@ def neva_values(name):
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_composes(name):
-    assert load_config([f"+conf={name}"]) != Config()
+    """Its own values win over those of its groups, and each reaches its setting."""
+    found = dict(flatten(asdict(load_config([f"+conf={name}"]))))
+    written = OmegaConf.to_container(OmegaConf.load(RECIPES / f"{name}.yaml"))
+    written.pop("defaults", None)
+    assert found["exp_manager.name"] == name
+    for key, value in flatten(written):
+        assert found[key] == value or found[key] == str(value), key
 
 
 @pytest.mark.parametrize("prefix", ["", "+", "++"])

@@ -34,8 +34,10 @@ def data_for(model):
 def test_a_shrunken_recipe_trains_a_step(name, tmp_path):
     model = load_config([f"+conf={name}"]).model
     if model.restore_from_path:
-        models.save_llava("llava")
-        parts = ["model.restore_from_path=llava"]
+        (models.save_smolvlm if "SmolVLM" in model.restore_from_path else models.save_llava)(
+            "whole"
+        )
+        parts = ["model.restore_from_path=whole"]
     else:
         (
             models.save_decoder("llm", FAMILIES.get(name.partition("_")[0], "llama")),

@@ -226,9 +226,10 @@ LLAVA_TEMPLATE = (
 )
 
 
-def save_llava(folder, family="clip", dtype=torch.float32, chat_template=LLAVA_TEMPLATE):
+def save_llava(folder, family="clip", dtype=torch.float32, chat_template=LLAVA_TEMPLATE, **kind):
+    """`kind` may give a related model's `model_type`, and its other settings."""
     from tokenizers.processors import TemplateProcessing
-    from transformers import LlavaConfig, LlavaForConditionalGeneration, LlavaProcessor
+    from transformers import AutoModelForImageTextToText, LlavaProcessor
 
     decoder, (tower, pictures) = (
         save_decoder(f"{folder}_llm"),
@@ -242,14 +243,14 @@ def save_llava(folder, family="clip", dtype=torch.float32, chat_template=LLAVA_T
         f"{bos[0]} $A", special_tokens=[bos]
     )
     strategy = {"vision_feature_select_strategy": "default" if is_clip else "full"}
-    config = LlavaConfig(
+    config = AutoConfig.for_model(
         vision_config=tower.config,
         text_config=decoder.config,
         image_token_index=len(tokenizer) - 1,
         tie_word_embeddings=False,
-        **strategy,
+        **kind or {"model_type": "llava"} | strategy,
     )
-    model = _shaken(LlavaForConditionalGeneration(config)).to(dtype)
+    model = _shaken(AutoModelForImageTextToText.from_config(config)).to(dtype)
     model.save_pretrained(folder)
     LlavaProcessor(
         pictures,
@@ -259,6 +260,49 @@ def save_llava(folder, family="clip", dtype=torch.float32, chat_template=LLAVA_T
         num_additional_image_tokens=int(is_clip),
         **strategy,
     ).save_pretrained(folder)
+    return model
+
+
+# In the manner of SmolVLM's, with the built-in tokenizer's start and end.
+SMOLVLM_TEMPLATE = (
+    "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}"
+    "{{ ':' if m.content[0].type == 'image' else ': ' }}{% for part in m.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{{ '<|im_end|>\\n' }}"
+    "{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
+)
+
+
+def save_smolvlm(folder):
+    """With a processor that would split images, as the published one does."""
+    from transformers import (
+        AutoModelForImageTextToText,
+        Idefics3Config,
+        Idefics3ImageProcessorPil,
+        Idefics3Processor,
+    )
+
+    tokenizer = built_in()
+    marks = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+    tokenizer.add_tokens(marks, special_tokens=True)
+    tokenizer.pad_token = tokenizer.eos_token
+    sizes = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2}
+    config = Idefics3Config(
+        vision_config={"image_size": 32, "patch_size": 8, "num_attention_heads": 2, **sizes},
+        text_config=save_decoder(f"{folder}_llm").config,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+        scale_factor=2,
+        tie_word_embeddings=False,
+    )
+    model = _shaken(AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(folder)
+    images = Idefics3ImageProcessorPil(
+        size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
+    )
+    processor = Idefics3Processor(
+        images, tokenizer, image_seq_len=4, chat_template=SMOLVLM_TEMPLATE
+    )
+    processor.save_pretrained(folder)
     return model
 
 

@@ -96,6 +96,17 @@ def run_ranks(size, function, *arguments):
     return outcomes
 
 
+def _without_launcher(function, *arguments):
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
+    return function(*arguments)
+
+
+def run_alone(function, *arguments):
+    """In a process of its own that no launcher has started, as a user's script is."""
+    return run_ranks(1, _without_launcher, function, *arguments)[0]
+
+
 def train_rank(overrides):
     from nemo_mm.training import run
 

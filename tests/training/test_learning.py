@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from nemo_mm.checkpoint.manifest import find_checkpoint
 from nemo_mm.data.sources import synthetic
+from nemo_mm.data.text.tokenizer_files import from_folder
+from tests.support import models, samples
 from tests.support.commands import nemo_mm
 from tests.support.ranks import AUDIO, FROZEN_TOWER, OVERLAP, SP, TP2, curve, train
 from tests.support.samples import noise_image, record, write_audio, write_records
@@ -112,6 +115,22 @@ def test_pictures_videos_and_sounds_mix_under_any_layout(objective):
             expected, rel=1e-4
         )
     asked = [f"--{kind}={name}" for kind, name in media.items()]
-    assert nemo_mm("generate", "one", *asked, "--prompt=Why?", "--max-new-tokens=4").out.endswith(
-        "\n"
+    ask = ("--prompt=Why?", "--max-new-tokens=1")
+    tokenizer = from_folder(find_checkpoint("one").folder / "tokenizer")
+    (with_all,) = models.logits("one", media | {"prompt": "Why?"})
+    likeliest = tokenizer.decode(
+        [with_all[-1, : len(tokenizer)].argmax()], skip_special_tokens=True
     )
+    assert nemo_mm("generate", "one", *asked, *ask).out == f"{likeliest.strip()}\n"
+    # Each of the media reaches the model: with other content in one of them, the logits change.
+    (
+        samples.noise_image(7).save("other.png"),
+        samples.write_video("other.mp4", [samples.noise_image(8, 32, 32)] * 3),
+    )
+    samples.write_audio("other.wav", np.zeros((9000, 1)), 16000)
+    others = [
+        media | {"prompt": "Why?", kind: f"other{Path(name).suffix}"}
+        for kind, name in media.items()
+    ]
+    for changed in models.logits("one", *others):
+        assert np.abs(changed[-1] - with_all[-1]).max() > 1e-4

@@ -47,6 +47,10 @@ def store_records(records: Any, name: str, cache: Path) -> Path:
 
 
 def _records_of(records: Any, name: str) -> Iterable[Any]:
+    if isinstance(records, str | os.PathLike):
+        raise DataError(
+            f"`{name}` takes records. Name a file in model.data.data_path or val_dataset."
+        )
     if (
         isinstance(records, Mapping)
         or hasattr(records, "columns")
