@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
 
-.PHONY: demo test lint gpu gpu-headline gpu-lora gpu-tests gpu-sft gpu-dpo
+.PHONY: demo test test-slow lint gpu gpu-headline gpu-lora gpu-tests gpu-sft gpu-dpo
 
 demo: $(VENV)/.installed
 	@rm -rf nemo_experiments/demo
@@ -13,8 +13,13 @@ demo: $(VENV)/.installed
 	@$(BIN)/nemo-mm evaluate nemo_experiments/demo
 	@$(BIN)/nemo-mm evaluate nemo_experiments/demo --shuffle-media | tail -n 1
 
+PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

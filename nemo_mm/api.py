@@ -27,7 +27,7 @@ from nemo_mm.training.spawn import train_in_new_ranks
 from nemo_mm.utils.console import DEBUG, log_to_console
 from nemo_mm.utils.files import cache_folder
 from nemo_mm.utils.patching import Patches
-from nemo_mm.utils.plugins import load_plugins
+from nemo_mm.utils.plugins import load_plugins, plugin_scope
 
 Media = Any
 """A path, bytes or a PIL image, or a list of those."""
@@ -148,7 +148,7 @@ class Model:
 
 @contextmanager
 def _borrowed_process() -> Iterator[None]:
-    with restoring_process_state(), Patches() as patches:
+    with restoring_process_state(), plugin_scope(), Patches() as patches:
         if not logging.getLogger("nemo_mm").handlers:  # else the user has set up the log
             log_to_console(patches)
         if DEBUG not in os.environ:

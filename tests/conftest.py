@@ -1,5 +1,6 @@
 import json
 import os
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
@@ -12,6 +13,17 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Only the tests marked `gpu` see one.
 GPUS = os.environ.setdefault("GPUS_OF_THE_TESTS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked `slow_matrix(every=n)`, every n-th case runs in the quick tier."""
+    cases = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("slow_matrix"):
+            if cases[item.function] % marker.kwargs["every"]:
+                item.add_marker("slow")
+            cases[item.function] += 1
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -229,7 +229,7 @@ def test_callbacks_follow_the_run(mixed_data):
 
 
 class AsksAndStops(nemo_mm.Callback):
-    """Only the last rank asks, and only it uses a whole model in mid-run."""
+    """Only the last rank has it, so only that rank uses a whole model in mid-run."""
 
     def on_log(self, run, metrics):
         if run.rank == 1 and run.step == 1:
@@ -242,7 +242,8 @@ class AsksAndStops(nemo_mm.Callback):
 def _stop_and_go_on(overrides, starts_group):
     if starts_group:
         torch.distributed.init_process_group("gloo")
-    stopped = nemo_mm.train(overrides, callbacks=[callback := AsksAndStops()])
+    callback = AsksAndStops()
+    stopped = nemo_mm.train(overrides, callbacks=[callback] if os.environ["RANK"] == "1" else [])
     finished = nemo_mm.train(overrides)
     assert torch.distributed.is_initialized() == starts_group
     if starts_group:
@@ -350,19 +351,36 @@ class Signs(nemo_mm.Callback):
     def on_train_end(self, run):
         (run.folder / "first").touch()
 
+class Nothing(nemo_mm.Objective):
+    def loss(self, output, batch):
+        return output.sum_per_sequence(0 * output.log_probs), {}
+
 nemo_mm.register_callback("signs", Signs)
+nemo_mm.register_objective("sft", Nothing)
 """)
     short, plugin = "trainer.max_steps=1", "model.data.plugins=[mine.py]"
-    nemo_mm.train(settings("with", data, short, plugin))
-    nemo_mm.train(settings("without", data, short))
-    Path("mine.py").write_text(Path("mine.py").read_text().replace("first", "later"))
-    nemo_mm.train(settings("edited", data, short, plugin))
+    runs = [nemo_mm.train(settings("with", data, short, plugin))]
+    runs.append(nemo_mm.train(settings("without", data, short)))
+    Path("mine.py").write_text(
+        Path("mine.py").read_text().replace("first", "later").replace('"sft"', '"other"')
+    )
+    runs.append(nemo_mm.train(settings("edited", data, short, plugin)))
+    return [run.metrics[0]["loss"] > 0 for run in runs]
 
 
-def test_a_plugins_callback_serves_its_own_runs_and_is_replaced_by_an_edit(mixed_data):
-    run_alone(_registered_callbacks, mixed_data)
+def test_a_plugin_serves_only_its_own_runs_and_an_edit_replaces_it(mixed_data):
+    assert run_alone(_registered_callbacks, mixed_data) == [False, True, True]
     signed = [str(path) for name in ("first", "later") for path in Path().glob(f"*/{name}")]
     assert signed == ["with/first", "edited/later"]
+
+
+def test_settings_compose_in_a_script_that_uses_hydra():
+    import hydra
+
+    Path("own.yaml").write_text("model: {seed: 7}")
+    with hydra.initialize_config_dir(str(Path.cwd()), version_base="1.3"):
+        assert load_config(["+conf=own.yaml"]).model.seed == 7
+        assert hydra.compose("own").model.seed == 7
 
 
 def test_importing_the_package_imports_no_torch():

@@ -46,6 +46,7 @@ def _users_files():
     write_records("data.json", [record("<image>\nWhat is it?", "A cat.", image="0.jpg")] * 20)
 
 
+@pytest.mark.slow
 @with_blocks("bash")
 def test_commands_run(page):
     """In their order, with runs and answers cut short."""
@@ -54,6 +55,7 @@ def test_commands_run(page):
         nemo_mm(command, *arguments, *SHORT.get(command, ()))
 
 
+@pytest.mark.slow
 @with_blocks("python")
 def test_examples_run(page):
     assert run_alone(exec, "\n".join(blocks(page, "python")), {"__name__": "__main__"}) is None

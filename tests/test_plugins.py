@@ -12,7 +12,18 @@ import yaml
 from nemo_mm.errors import ConfigError
 from tests.support import models
 from tests.support.commands import ROOT, nemo_mm
-from tests.support.ranks import FROZEN_TOWER, LORA, PP2, SP, TP2, curve, roll_back, settings, train
+from tests.support.ranks import (
+    FROZEN_TOWER,
+    LORA,
+    PP2,
+    SP,
+    TIED,
+    TP2,
+    curve,
+    roll_back,
+    settings,
+    train,
+)
 from tests.support.samples import record, write_records
 
 SIMPO = ("model.data.plugins=[simpo.py]", "model.objective=my_simpo")
@@ -134,22 +145,48 @@ def test_a_reference_for_single_sequences_is_the_same_live_and_cached(mixed_data
     assert curves[0] == pytest.approx(curves[1], rel=1e-4)
 
 
-def test_whole_logits_train_as_log_probabilities_do(mixed_data):
+@pytest.mark.parametrize("tied", [(), (TIED,)], ids=["untied", "tied"])
+def test_whole_logits_train_as_log_probabilities_do(tied, mixed_data):
     Path("mine.py").write_text("""
 import nemo_mm, torch
 
 class Mine(nemo_mm.Objective):
-    outputs = ["logits"]
+    outputs = ["logits", "log_probs"]
+    summed = {"one": ()}
 
     def loss(self, output, batch):
         targets = batch.put(batch.host.targets)
         losses = torch.nn.functional.cross_entropy(output.logits, targets, reduction="none")
-        return output.sum_per_sequence(losses), {}
+        halves = output.sum_per_sequence(losses - output.log_probs) / 2
+        return halves, {"one": torch.ones_like(halves)}
 
 nemo_mm.register_objective("mine", Mine)
 """)
-    found = train("mine", mixed_data, *MINE, TP2, ranks=2)
-    assert curve(found) == pytest.approx(curve(train("sft", mixed_data)), rel=1e-4)
+    found = train("mine", mixed_data, *MINE, *tied, TP2, ranks=2)
+    assert [line["one"] for line in found] == [1] * 5
+    assert curve(found) == pytest.approx(curve(train("sft", mixed_data, *tied)), rel=1e-4)
+
+
+def test_a_score_head_is_trained_where_it_is_read():
+    Path("mine.py").write_text("""
+import nemo_mm
+
+class Mine(nemo_mm.Objective):
+    num_scores = 1
+
+    def loss_weights(self, batch):
+        return super().loss_weights(batch).clip(max=1)
+
+    def loss(self, output, batch):
+        return self.named_scores(output, batch)["score_0"], {}
+
+nemo_mm.register_objective("mine", Mine)
+""")
+    data = write_records("data.json", [record("Why?", "red fog heron")])
+    options = (*MINE, "trainer.max_steps=1", "model.optim.lr=1e-12")
+    loss = train("run", data, *options)[0]["loss"]
+    output = nemo_mm("score", "run", "--prompt=Why?", "--response=red fog heron")
+    assert json.loads(output.out)["reward"] == pytest.approx(loss, abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,13 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from nemo_mm.config.compose import RECIPES
 from tests.support.commands import ROOT, run
 
 
+@pytest.mark.slow
 def test_the_wheel_carries_the_recipes_and_trains_from_an_empty_folder(tmp_path):
     built = run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT

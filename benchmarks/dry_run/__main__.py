@@ -23,7 +23,7 @@ def describe(found: Measurement) -> str:
     sent = ", ".join(f"{name} {size / 1e6:,.0f} MB" for name, size in found.sent.items())
     mfu = found.counted_flops / seconds / _PEAK_FLOPS
     rows = {
-        "Layout": f"{found.dims}, {len(lengths)} pass(es) of up to {max(lengths):,} tokens",
+        "Layout": f"{found.layout}, {len(lengths)} pass(es) of up to {max(lengths):,} tokens",
         "Memory": f"{found.peak_gib:.1f} GiB; planned {found.planned_gib:.1f}",
         "Arithmetic": f"{found.flops / 1e12:,.1f} TFLOP; counted {found.counted_flops / 1e12:,.1f}",
         "Sent": sent or "nothing",

@@ -4,7 +4,8 @@ import json
 import logging
 import math
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
@@ -140,13 +142,25 @@ def _compose(recipe: str | None, groups: tuple[tuple[str, str | None], ...]) -> 
         name = _USER_FILE
         folder = QuotedString(f"file://{path.resolve().parent}", Quote.single)
         search = [f"hydra.searchpath=[{folder.with_quotes()}]"]
-    with initialize_config_dir(str(RECIPES), version_base="1.3"), warnings.catch_warnings():
+    with _own_hydra(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Defaults list is missing `_self_`")
         chosen = (
             compose(name, search, return_hydra_config=True).hydra.runtime.choices if groups else {}
         )
         choices = [_group_choice(group, choice, group in chosen) for group, choice in groups]
         return dict(flatten(OmegaConf.to_container(compose(name, search + choices))))
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Hydra allows one instance, and the user's script may have started it with `@hydra.main`."""
+    earlier = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(RECIPES), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = earlier
 
 
 def _group_choice(group: str, choice: str | None, replaces: bool) -> str:

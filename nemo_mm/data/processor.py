@@ -123,6 +123,8 @@ class Processor:
         if conversation.compares_videos:
             sides = [self.for_scoring(conversation, [item]) for item in media]
             return replace(pairs.join_sides(sides, shared=0), ratings=conversation.ratings)
+        if self.spec.scores and len(conversation.response) == 1:
+            return self.for_scoring(conversation, media)
         if self.template.name == "auto" and not conversation.raw:
             single = replace(conversation, response=conversation.response[:1])
             auto_template.check(self.renderer, self.tokenizer.pretrained, single)

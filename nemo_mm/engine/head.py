@@ -166,3 +166,32 @@ class _TargetLogProbs(torch.autograd.Function):
                 for_extra[chunk] = for_logits[:, shard.extra_columns]
         for_weight = gradient.for_autograd() if gradient else None
         return for_hidden, for_weight, for_extra, None, None, None
+
+
+def all_logits(
+    hidden: Tensor, weight: Tensor, shard: VocabularyShard, extra: Tensor | None
+) -> Tensor:
+    """Return this rank's logits [N, V] at once, with gradients."""
+    logits = _Logits.apply(hidden, weight, shard.fuses_gradient)
+    if extra is None or shard.extra_columns is None:
+        return logits
+    return logits.index_add(1, shard.extra_columns, extra)
+
+
+class _Logits(torch.autograd.Function):
+    """Once any use of the weight has added its gradient in place, Megatron drops autograd's."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, is_fused: bool) -> Tensor:
+        ctx.weight, ctx.is_fused = weight, is_fused
+        ctx.save_for_backward(hidden)
+        return hidden @ weight.T
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden,), (upstream,), for_weight = ctx.saved_tensors, gradients, None
+        if ctx.needs_input_grad[1]:
+            gradient = WeightGradient(ctx.weight, ctx.is_fused)
+            add_weight_gradient(hidden, upstream, gradient.total)
+            for_weight = gradient.for_autograd()
+        return upstream @ ctx.weight, for_weight, None

@@ -27,8 +27,10 @@ class TrainedModel:
         self._location, self.config, self.processor = location, saved.config, saved.processor
         spec, settings = saved.processor.spec, saved.config.model
         self._machine = inspect_machine(
-            saved.config.trainer, settings, Ranks(), spec.decoder.kv_channels
+            saved.config.trainer, settings, _alone(), spec.decoder.kv_channels
         )
+        # It is made now, while the run's plugins are in force.
+        self._objective = make_objective(settings) if spec.scores else None
         self._patches: list[Patches] = []
         with self:
             # Megatron loads only now, since the machine decides what it may import.
@@ -76,4 +78,13 @@ class TrainedModel:
     def scores(self, batch: MicroBatch) -> dict[str, Tensor]:
         """Return each sequence's scores by name, as the objective reads them off the head."""
         on_device = DeviceBatch(batch, self._machine.device)
-        return make_objective(self.config.model).named_scores(self._stage(on_device), on_device)
+        assert self._objective is not None
+        return self._objective.named_scores(self._stage(on_device), on_device)
+
+
+def _alone() -> Ranks:
+    """Place the model on this rank's GPU under a launcher, and else on the current one."""
+    launched = Ranks.from_environment()
+    if launched.launcher:
+        return Ranks(local_rank=launched.local_rank % max(torch.cuda.device_count(), 1))
+    return Ranks(local_rank=torch.cuda.current_device() if torch.cuda.is_initialized() else 0)

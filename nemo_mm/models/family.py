@@ -142,7 +142,7 @@ def _built_in() -> dict[str, type[ModelFamily]]:
     return {name: family for family in families for name in family.model_types}
 
 
-FAMILIES: Registry[type[ModelFamily]] = Registry(f"{__name__}:FAMILIES", _built_in)
+FAMILIES: Registry[type[ModelFamily]] = Registry("family", _built_in)
 
 
 def register_family(model_type: str, family: type[ModelFamily]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from nemo_mm.config.model_spec import Vocabulary
 from nemo_mm.engine.device_batch import DeviceBatch
-from nemo_mm.engine.head import VocabularyShard, target_log_probs
+from nemo_mm.engine.head import VocabularyShard, all_logits, target_log_probs
 from nemo_mm.engine.head_output import STATISTICS
 from nemo_mm.models.embedding import Embedding, new_token_deltas
 
@@ -47,7 +47,7 @@ class OutputLayer(nn.Module):
             extra = hidden @ deltas[self._local_delta_indices].T
         fields = {}
         if "logits" in batch.outputs:
-            logits = self.shard.logits(hidden, self.weight, extra).float()
+            logits = all_logits(hidden, self.weight, self.shard, extra).float()
             whole = tensor_parallel.gather_from_tensor_model_parallel_region(logits)
             fields["logits"] = whole[:, : self._size]
         if batch.outputs - {"logits"}:

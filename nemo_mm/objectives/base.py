@@ -25,7 +25,7 @@ T = TypeVar("T")
 Losses = tuple[Tensor, Mapping[str, Tensor]]
 """A loss for each sample of a micro-batch, and values to report for each of them."""
 Totals = dict[str, NDArray[Any]]
-"""The reported values of a whole step. `loss` and `weight` hold a sum for each dataset."""
+"""A whole step's reported values, its `samples`, and each dataset's `loss` and `weight`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +141,7 @@ class Objective:
     def metrics(self, totals: Totals) -> dict[str, float]:
         """Return what to log beside the loss. By default, the mean of each summed number."""
         numbers = (name for name, shape in self.summed.items() if not shape)
-        return {name: totals[name] / totals["weight"].sum() for name in numbers}
+        return {name: float(totals[name] / totals["samples"]) for name in numbers}
 
     def is_headline(self, metric: str) -> bool:
         """Return whether the console shows this metric after a validation."""
@@ -177,7 +177,7 @@ def _built_in() -> dict[str, type[Objective]]:
     return {objective.name: objective for objective in subclasses_in(__package__, Objective)}
 
 
-OBJECTIVES: Registry[type[Objective]] = Registry(f"{__name__}:OBJECTIVES", _built_in)
+OBJECTIVES: Registry[type[Objective]] = Registry("objective", _built_in)
 
 
 def register_objective(name: str, objective: type[Objective]) -> None:
@@ -198,11 +198,11 @@ def make_objective(model: ModelConfig) -> Objective:
         return kind(getattr(model, kind.options_key))
     given = model.objective_options or {}
     objective = kind(kind.Options and build(kind.Options, given, "model.objective_options"))
-    _check_declarations(objective, model.objective)
+    _check_declarations(objective, model)
     return objective
 
 
-def _check_declarations(objective: Objective, name: str) -> None:
+def _check_declarations(objective: Objective, model: ModelConfig) -> None:
     problem = None
     if objective.sample_format not in ("single", "pair"):
         problem = f"its sample_format is {objective.sample_format!r}, not `single` or `pair`"
@@ -210,7 +210,9 @@ def _check_declarations(objective: Objective, name: str) -> None:
         problem = (
             f"its outputs hold {min(unknown)!r}, which is none of {', '.join(sorted(OUTPUTS))}"
         )
-    elif taken := {"loss", "weight"} & {*objective.summed, *objective.listed}:
+    elif taken := {"loss", "losses", "weight", "samples"} & {*objective.summed, *objective.listed}:
         problem = f"it declares the value {min(taken)!r}, a name that the trainer uses"
+    elif objective.listed and model.data.packed_sequence:
+        problem = "it has `listed` values, for which stored packs have no place"
     if problem:
-        raise ConfigError(f"The objective {name} cannot be used: {problem}.")
+        raise ConfigError(f"The objective {model.objective} cannot be used: {problem}.")

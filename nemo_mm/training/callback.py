@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_mm.config.schema import Config
-from nemo_mm.utils.plugins import full_name
 from nemo_mm.utils.registry import Registry, check_subclass
 
 
@@ -66,15 +65,10 @@ class Callback:
         """Release files and connections. This is called after an error too."""
 
 
-CALLBACKS: Registry[type[Callback]] = Registry(f"{__name__}:CALLBACKS", dict)
+CALLBACKS: Registry[type[Callback]] = Registry("callback", dict)
 
 
 def register_callback(name: str, callback: type[Callback]) -> None:
     """Add an instance of this class to runs: to a plugin's own, or from a script to all."""
     check_subclass(callback, Callback, "register_callback")
     CALLBACKS.register(name, callback)
-
-
-def registered_callbacks(config: Config) -> list[Callback]:
-    plugins = {None, *map(full_name, config.model.data.plugins or ())}
-    return [entry.value() for entry in CALLBACKS.registered.values() if entry.plugin in plugins]

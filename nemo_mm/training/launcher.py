@@ -90,6 +90,8 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
         if None not in statuses or time.monotonic() > deadline:
             break
         time.sleep(0.1)
+    if failure and failure[0] == -signal.SIGINT:
+        raise KeyboardInterrupt
     if failure and failure[0] < 0:
         name = signal.Signals(-failure[0]).name
         hint = ", often for lack of memory" if name == "SIGKILL" else ""

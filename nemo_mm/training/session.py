@@ -22,7 +22,7 @@ from nemo_mm.models.family import family_of
 from nemo_mm.models.self_check import check_kernels
 from nemo_mm.training import resume
 from nemo_mm.training.agreement import check_ranks_agree
-from nemo_mm.training.callback import Callback, registered_callbacks
+from nemo_mm.training.callback import CALLBACKS, Callback
 from nemo_mm.training.callbacks.checkpointer import CheckpointManager
 from nemo_mm.training.callbacks.console import ConsoleDisplay
 from nemo_mm.training.callbacks.jsonl import MetricsFile
@@ -141,7 +141,7 @@ def _train(
             ]
             users = [
                 stack.enter_context(closing(one))
-                for one in (*registered_callbacks(config), *callbacks)
+                for one in (*(kind() for kind in CALLBACKS.values()), *callbacks)
             ]
         reason = trainer.train(batches, built_in, users)
     stops.honoured()

@@ -24,14 +24,13 @@ from nemo_mm.training.run import train_rank
 from nemo_mm.training.state import Ending
 from nemo_mm.utils.console import set_up_logging
 from nemo_mm.utils.files import read_json, write_json
-from nemo_mm.utils.plugins import load_plugins
-from nemo_mm.utils.registry import repeat_registrations, script_registrations
+from nemo_mm.utils.plugins import load_plugins, script_registrations
 
 
 def train_in_new_ranks(config: Config, callbacks: Sequence[Callback], count: int) -> Ending:
     """Wait for the ranks, and raise the error that ended them, if one did."""
     try:
-        payload = cloudpickle.dumps((config, callbacks, script_registrations()))
+        payload = cloudpickle.dumps((config, callbacks, script_registrations))
     except Exception as error:  # pickling raises whatever the held values do
         raise ConfigError(
             f"A callback or a registered class cannot be sent to the {count} ranks "
@@ -64,7 +63,7 @@ def main() -> None:
     try:
         load_plugins(imports["plugins"])  # the pickle may name their classes
         config, callbacks, registrations = pickle.loads((folder / "job.pickle").read_bytes())
-        repeat_registrations(registrations)
+        script_registrations.extend(registrations)
         train_rank(config, callbacks, owns_process=True)
     except Exception as error:
         # The files sort by time, since the first error is the cause of the others.

@@ -40,6 +40,7 @@ class StepTotals:
             SQUARED_GRAD_NORM: (),
             "loss": (datasets,),
             "weight": (datasets,),
+            "samples": (),
             _AUX_LOSS: (),
             BATCH_STATS: (len(BatchStats._fields),),
             **self._objective.summed,
@@ -129,6 +130,7 @@ class StepTotals:
         datasets = batch.put(self._setup.data.corpus.dataset_of(items))
         fields["loss"].index_add_(0, datasets, joined("loss"))
         fields["weight"].index_add_(0, datasets, batch.put(weights).double())
+        fields["samples"] += len(items)
         for name in self._objective.summed:
             fields[name] += joined(name).sum(0)
         for name in self._objective.listed:

@@ -79,7 +79,9 @@ class Trainer:
         users: Sequence[Callback] = (),
     ) -> str | None:
         """Train to the last step, or return the reason for stopping before it."""
-        self._callbacks, self._has_user_callbacks = [*built_in, *users], bool(users)
+        self._callbacks = [*built_in, *users]
+        # A script may give its callbacks to one rank only.
+        self._has_user_callbacks = bool(self.runtime.all_reduce_max([len(users)])[0])
         self._context.step = self.state.step
         self._notify("on_train_start")
         self.meter.restart()

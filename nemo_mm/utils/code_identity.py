@@ -11,11 +11,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import psutil
+
 from nemo_mm.errors import first_line
 from nemo_mm.utils.files import fingerprint
+from nemo_mm.utils.plugins import SOURCE_ATTRIBUTE
 
 log = logging.getLogger(__name__)
 
+_STARTED = psutil.Process().create_time()
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), "/site-packages/", "/dist-packages/")
 
 
@@ -56,7 +60,14 @@ def _source_digests(module: ModuleType | None, seen: set[str]) -> Iterator[str]:
     path = Path(vars(module).get("__file__") or "")
     if not path.is_file():  # a notebook, whose code is in the pickle
         return
-    yield fingerprint(path.read_bytes())
+    if source := vars(module).get(SOURCE_ATTRIBUTE):
+        yield fingerprint(source)
+    else:
+        # A file that was edited while this process ran may differ from the code in its memory.
+        # What that code makes must not be found later under the file's new content.
+        yield fingerprint(
+            [path.read_bytes(), _STARTED if path.stat().st_mtime > _STARTED else None]
+        )
     for value in list(vars(module).values()):
         other = value if isinstance(value, ModuleType) else None
         if inspect.isfunction(value) or isinstance(value, type):

@@ -4,36 +4,41 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from nemo_mm.errors import ConfigError, suggest
-from nemo_mm.utils.plugins import plugin_being_imported
+from nemo_mm.utils import plugins
 
 T = TypeVar("T")
 
 
-class Registration(NamedTuple):
-    value: Any
-    plugin: str | None
-    """The plugin that made it while it was imported, or None for a script or a notebook."""
-
-
 class Registry(Mapping[str, T], Generic[T]):
-    """Holds the built-in entries and users' own. A user's entry replaces any of the same name."""
+    """Holds the built-in entries and users' own. A user's entry replaces any of the same name.
 
-    def __init__(self, address: str, built_in: Callable[[], Mapping[str, T]]) -> None:
-        """`address` is `module:name` of this object, by which another process finds its own."""
+    A script's entries last. A plugin's count only in the calls whose settings name that plugin.
+    """
+
+    def __init__(self, kind: str, built_in: Callable[[], Mapping[str, T]]) -> None:
+        """`kind` names this table among the others, such as `objective`."""
         self._find_built_in = built_in
-        self.registered: dict[str, Registration] = {}
-        _REGISTRIES[address] = self
+        self._kind = kind
 
     @cached_property
     def built_in(self) -> Mapping[str, T]:
         return self._find_built_in()
 
+    @property
+    def registered(self) -> dict[str, T]:
+        """Return users' entries that are in force, the latest last."""
+        entries: dict[str, T] = {}
+        for kind, name, value in plugins.registrations_in_force():
+            if kind == self._kind:
+                entries.pop(name, None)
+                entries[name] = value
+        return entries
+
     def register(self, name: str, value: T) -> None:
-        self.registered.pop(name, None)  # so that the order is that of the latest registrations
-        self.registered[name] = Registration(value, plugin_being_imported())
+        plugins.record_registration(self._kind, name, value)
 
     def look_up(self, name: str, key: str) -> T:
         """Return the entry that the setting `key` names."""
@@ -46,16 +51,14 @@ class Registry(Mapping[str, T], Generic[T]):
         return self[name]
 
     def __getitem__(self, name: str) -> T:
-        return self.registered[name].value if name in self.registered else self.built_in[name]
+        registered = self.registered
+        return registered[name] if name in registered else self.built_in[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter({**self.built_in, **self.registered})
 
     def __len__(self) -> int:
         return len({**self.built_in, **self.registered})
-
-
-_REGISTRIES: dict[str, Registry[Any]] = {}
 
 
 def subclasses_in(package: str, base: type[T]) -> Iterator[type[T]]:
@@ -74,18 +77,3 @@ def check_subclass(value: object, base: type, function: str) -> None:
             f"{function} takes a subclass of nemo_mm.{base.__name__}, not {value!r:.80}. Pass the "
             "class itself, without calling it."
         )
-
-
-def script_registrations() -> list[tuple[str, str, Any]]:
-    """List what this process has registered outside plugins, to hand it to the ranks it starts."""
-    return [
-        (address, name, entry.value)
-        for address, registry in _REGISTRIES.items()
-        for name, entry in registry.registered.items()
-        if entry.plugin is None
-    ]
-
-
-def repeat_registrations(registrations: list[tuple[str, str, Any]]) -> None:
-    for address, name, value in registrations:
-        pkgutil.resolve_name(address).register(name, value)

@@ -22,6 +22,7 @@ def _output(name, options):
     return out.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -28,6 +28,7 @@ JOBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_a_step_at_full_size(job):
     """A tensor of the host among the device's, or in the wrong collective, raises by itself."""

@@ -123,6 +123,7 @@ def decoder():
     return models.save_decoder("llm", vocab_size=32000)
 
 
+@pytest.mark.slow_matrix(every=3)
 @pytest.mark.parametrize("layout", ["torch_dist", "ckpt", "older"])
 def test_a_language_model_equals_the_same_weights_from_transformers(layout, decoder):
     path = archive("llm.nemo", nemo_names(decoder), {}, layout)
@@ -131,6 +132,7 @@ def test_a_language_model_equals_the_same_weights_from_transformers(layout, deco
     np.testing.assert_array_equal(found, logits("llm", question, overrides=WITH_TOKENIZER)[0])
 
 
+@pytest.mark.slow
 def test_training_starts_from_an_archive_under_any_layout(decoder, mixed_data):
     path = archive("llm.nemo", nemo_names(decoder), {}, "torch_dist")
     common = (
@@ -143,6 +145,7 @@ def test_training_starts_from_an_archive_under_any_layout(decoder, mixed_data):
     assert curve(found) == pytest.approx(curve(expected), rel=1e-4)
 
 
+@pytest.mark.slow_matrix(every=3)
 @pytest.mark.parametrize("content", ["projector", "lora", "all"])
 def test_a_neva_archive_holds_only_what_was_trained(content, decoder, question, mixed_data):
     tower, _ = models.save_tower("tower")

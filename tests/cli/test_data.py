@@ -72,6 +72,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text(data):
     assert "<b>.png" in texts and HOSTILE + "<|im_end|>" in texts
 
 
+@pytest.mark.slow
 def test_after_prepare_a_job_needs_no_network(tmp_path):
     downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
     path = write_records("a.json", [record("Why?", "So.")])

@@ -22,6 +22,7 @@ def demo(tmp_path_factory):
     return folder / "nemo_experiments/demo", output
 
 
+@pytest.mark.slow
 def test_it_answers_from_the_picture(demo):
     seen, guessed = (
         json.loads(nemo_mm("evaluate", demo[0], "--json", *more).out)

@@ -22,6 +22,7 @@ def one_broken():
     return samples.write_records("data.json", records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -38,6 +39,7 @@ def test_one_message_from_our_launcher(overrides, words, one_broken):
     assert "Traceback" not in output.err
 
 
+@pytest.mark.slow
 def test_one_message_under_torchrun(one_broken):
     output = run([*torchrun(2), *settings("run", one_broken, TP2, "model.num_query_groups=1")])
     assert output.status != 0
@@ -56,6 +58,7 @@ def test_a_broken_picture_is_raised_on_every_rank(layout, one_broken):
     )
 
 
+@pytest.mark.slow_matrix(every=3)
 @pytest.mark.parametrize("layout", [(1,), (2,), (2, PP2)], ids=["one", "dp2", "pp2"])
 def test_a_skipped_picture_has_no_weight(layout, one_broken):
     found = train(

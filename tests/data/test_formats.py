@@ -8,9 +8,10 @@ import pytest
 
 from nemo_mm.config.data_schema import Columns, DatasetConfig
 from nemo_mm.data import open_media, register_converter
+from nemo_mm.data.conversation import Conversation, Message
 from nemo_mm.data.formats.converters import CONVERTERS
 from nemo_mm.data.formats.recognise import to_conversation
-from nemo_mm.errors import ConfigError, DataError
+from nemo_mm.errors import DataError
 from tests.support import datasets
 from tests.support.samples import golden, noise_image, record, write_records
 
@@ -216,5 +217,14 @@ def test_a_plugin_with_a_converter_a_template_and_a_hook():
         "again => a<extra_id_7>",
     ]
     assert "record 2" in output.err and "raised KeyError('key')" in output.err
-    with pytest.raises(ConfigError, match="registered already"):
-        register_converter("alpaca", print)
+
+
+def test_a_registered_converter_replaces_a_built_in_one(monkeypatch):
+    def convert(record, dataset):
+        return Conversation(prompt=[Message("user", "q")], response=[Message("assistant", "mine")])
+
+    monkeypatch.setattr("nemo_mm.utils.plugins.script_registrations", [])
+    path = write_records("a.json", [{"instruction": "q", "output": "theirs"}])
+    assert "theirs" in texts(path, "model.data.formatting=alpaca")[0]
+    register_converter("alpaca", convert)
+    assert "mine" in texts(path, "model.data.formatting=alpaca")[0]

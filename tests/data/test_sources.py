@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.sources import json_files, text_files
 from nemo_mm.errors import DataError
 from tests.support import datasets
@@ -86,7 +87,7 @@ def test_records_that_straddle_the_read_buffer(monkeypatch):
     path = write_records("a.json", records)
     for size in (1, 2, 7, 64):
         monkeypatch.setattr(json_files, "_BLOCK", size)
-        rows = list(json_files.read_json_records(path, None))
+        rows = list(json_files.JsonSource().records(path, DatasetConfig()))
         assert [row.value for row in rows] == records
         assert [row.line for row in rows] == [2 + 8 * number for number in range(50)]
 

@@ -342,8 +342,8 @@ def test_tool_formats(style, listing, call, result):
 
 
 def test_a_registered_template_with_efficient_eos(monkeypatch):
-    monkeypatch.setitem(TEMPLATES, "glm", None)
-    del TEMPLATES["glm"]
+    monkeypatch.setattr("nemo_mm.utils.plugins.script_registrations", [])
+    register_template(Template(name="glm", user="To be replaced: {content}"))
     register_template(
         Template(
             name="glm",

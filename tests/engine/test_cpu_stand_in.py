@@ -22,6 +22,7 @@ def _modules_with_the_real_torch(overrides):
     ]
 
 
+@pytest.mark.slow
 def test_training_imports_no_part_of_megatron_after_the_stand_in(mixed_data):
     overrides = settings("run", mixed_data, TP2, SP, PP2, INTERLEAVED, "trainer.max_steps=1")
     assert run_ranks(4, _modules_with_the_real_torch, overrides) == [[]] * 4

@@ -115,6 +115,7 @@ def one_process(mixed_data, tmp_path_factory):
     return reference
 
 
+@pytest.mark.slow_matrix(every=8)
 @pytest.mark.parametrize(("variant", "layout"), CASES)
 def test_losses_and_gradient_norms_equal_one_process(variant, layout, one_process, mixed_data):
     ranks, *overrides = LAYOUTS[layout]

@@ -80,6 +80,7 @@ def features():
     return sorted(Path("cache/features").rglob("*.npy"))
 
 
+@pytest.mark.slow_matrix(every=2)
 @pytest.mark.parametrize(
     "layout", [(1,), (2, TP2, "trainer.precision=bf16")], ids=["one", "tp2_bf16"]
 )

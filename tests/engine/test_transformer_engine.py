@@ -30,6 +30,8 @@ from tests.support.ranks import (
 )
 from tests.support.samples import GOLDEN, write_records
 
+pytestmark = pytest.mark.slow
+
 BF16, FP8, DPO = "trainer.precision=bf16", "model.fp8=true", "model.objective=dpo"
 DELAYED = (FP8, "model.fp8_amax_history_len=16")
 FUSED = "model.gradient_accumulation_fusion=true"

@@ -151,6 +151,7 @@ DECODERS = {
 SPREAD = {"one": (1,), "tp2_pp2": (4, TP2, SP, PP2), "ep2": (2, EP2)}
 
 
+@pytest.mark.slow_matrix(every=4)
 @pytest.mark.parametrize(
     ("name", "layout"), [*product(DECODERS, ["one", "tp2_pp2"]), ("mixtral", "ep2")]
 )

@@ -33,6 +33,7 @@ def _step(overrides):
         return metrics, gradients, job.data.corpus.parts[0].samples(0)[0]
 
 
+@pytest.mark.slow_matrix(every=2)
 @pytest.mark.parametrize(
     "layout",
     [(1,), (4, TP2, PP2, RECOMPUTE, "model.pipeline_layers=[2,2]")],
@@ -64,6 +65,7 @@ def test_the_loss_and_its_gradient_ignore_padding(layout):
     )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_layouts(mixed_data):
     options = (*EXPERTS, "trainer.max_steps=8", "trainer.val_check_interval=2")
     expected, run = curve(train("whole", mixed_data, *options)), "whole"

@@ -94,6 +94,7 @@ def one_process(pair_data, tmp_path_factory):
     return reference
 
 
+@pytest.mark.slow_matrix(every=6)
 @pytest.mark.parametrize(("variant", "way"), CASES)
 def test_every_way_gives_the_same_result(variant, way, one_process, pair_data):
     ranks, *options = (*WAYS[way], *DPO, *VARIANTS[variant], "model.data.cache_dir=cache")
@@ -130,6 +131,7 @@ def test_another_picture_changes_all_four_scores():
     assert np.abs(np.subtract(*scores)).min() > 1e-3
 
 
+@pytest.mark.slow_matrix(every=3)
 @pytest.mark.parametrize(
     "options",
     [
@@ -274,6 +276,7 @@ def test_what_cannot_work_is_refused(options, words, pair_data):
     assert words in nemo_mm("train", *settings("run", pair_data, *DPO, *options), status=1).err
 
 
+@pytest.mark.slow
 def test_the_demo_prefers_what_the_picture_shows():
     nemo_mm(
         "train",

@@ -70,6 +70,7 @@ def test_the_head_reads_what_transformers_computes(pooling):
     )
 
 
+@pytest.mark.slow_matrix(every=2)
 @pytest.mark.parametrize("kind", ["answers", "videos"])
 def test_layouts_agree(kind, pair_data, table):
     data, *options = (
@@ -126,6 +127,7 @@ def test_the_table_is_read_with_its_ties_and_scores(table):
     assert "needs model.objective=reward" in datasets.check(table)["problems"][0]["message"]
 
 
+@pytest.mark.slow
 def test_the_demo_tells_clips_apart():
     nemo_mm(
         "train",

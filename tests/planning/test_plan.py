@@ -159,6 +159,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow_matrix(every=4)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_activations_are_within_a_fifth(shape):
     for number in range(16):
@@ -184,5 +185,5 @@ def test_yi_34b_on_1024_gpus(monkeypatch):
     offers = [line.split() for line in lines if line.startswith("    model.")]
     assert len(offers) == 5
     for overrides in offers:
-        assert ParallelDims.of(load_config(["+conf=yi_34b", *overrides]).model, 1024).data <= 256
+        assert ParallelDims.of(load_config(["+conf=yi_34b", *overrides]).model, 1024).dp <= 256
     assert "No layout fits" in nemo_mm("plan", "+conf=yi_34b", "--gpus=2", status=1).out

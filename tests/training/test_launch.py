@@ -27,6 +27,7 @@ SRUN = {
 }
 
 
+@pytest.mark.slow
 def test_two_nodes_with_caches_of_their_own(mixed_data):
     meeting = (f"--master-port={free_port()}", "--master-addr=127.0.0.1")
 
@@ -44,6 +45,7 @@ def test_two_nodes_with_caches_of_their_own(mixed_data):
     assert any(Path("cache1/index").iterdir())
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_job_that_lost_a_rank(mixed_data):
     options = (
         "trainer.max_steps=16",

@@ -121,6 +121,7 @@ def two_hosts():
             run(["ip", "netns", "delete", name])
 
 
+@pytest.mark.slow
 def test_gloo_connects_where_the_masters_own_name_leads_to_its_loopback(two_hosts, mixed_data):
     """Debian's hosts file gives a machine's own name the address 127.0.1.1."""
     options = settings("run", mixed_data, "trainer.max_steps=2")
@@ -164,6 +165,7 @@ def test_a_batch_script_asks_for_the_nodes_memory(script):
     assert "#SBATCH --mem=0" in (ROOT / f"scripts/slurm/{script}.sbatch").read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_the_install_script_drops_the_images_pins_and_imports_megatron():
     """Only pip is replaced, since it would download."""
     python = f"""case "$*" in

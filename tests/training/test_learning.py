@@ -33,6 +33,7 @@ def learn(make, count, *options):
     nemo_mm("train", "+conf=demo_video", *QUIET, *data, *options)
 
 
+@pytest.mark.slow
 def test_the_order_of_frames():
     nemo_mm("train", "+conf=demo_video", *QUIET)
     assert exact_match() >= 0.9
@@ -45,6 +46,7 @@ def flash(rng, number):
     return record("<video>When is it?", f"<t{at}>", video=name)
 
 
+@pytest.mark.slow
 def test_lita_says_when_an_event_happens():
     learn(
         flash,
@@ -77,6 +79,7 @@ def tone(rng, number):
     )
 
 
+@pytest.mark.slow
 def test_a_task_that_needs_the_sound():
     learn(
         tone, 250, *AUDIO, "~vision_encoder", "~model.mm_cfg.vision_encoder", "trainer.max_steps=80"
@@ -84,6 +87,7 @@ def test_a_task_that_needs_the_sound():
     assert exact_match() >= 0.9 and exact_match("--shuffle-media") < 0.5
 
 
+@pytest.mark.slow_matrix(every=2)
 @pytest.mark.parametrize("objective", ["sft", "dpo"])
 def test_pictures_videos_and_sounds_mix_under_any_layout(objective):
     rng = random.Random(0)

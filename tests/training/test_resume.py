@@ -38,6 +38,7 @@ SAME_LAYOUT = {
 }
 
 
+@pytest.mark.slow_matrix(every=3)
 @pytest.mark.parametrize("layout", SAME_LAYOUT)
 def test_ten_steps_equal_five_and_five_bit_for_bit(layout, mixed_data):
     """The 27 samples run out in steps 4 and 7."""
@@ -50,6 +51,7 @@ def test_ten_steps_equal_five_and_five_bit_for_bit(layout, mixed_data):
     assert_same_bits(saved_tensors("run"), saved_tensors("whole"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [(), (TIED, "model.optim.weight_decay=0.1")])
 def test_a_run_moves_between_layouts(variant, mixed_data):
     options = (

@@ -81,6 +81,7 @@ def start_again(job):
     run(["scontrol", "update", f"JobId={job}", "StartTime=now"])
 
 
+@pytest.mark.slow
 def test_a_job_is_preempted_runs_out_of_time_and_still_finishes(slurm, mixed_data):
     Path("slow_disk.py").write_text(SLOW_DISK)
     options = (

@@ -54,6 +54,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(name, running):
     assert_stopped(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "reason", "ranks"),
     [("SIGTERM", "SIGTERM", 2), ("SIGINT", "SIGINT", 1), ("SIGUSR1", "the end of the launcher", 1)],
@@ -86,6 +87,7 @@ def test_the_end_of_a_slurm_allocation(running, monkeypatch):
     assert_stopped("the end of the Slurm allocation")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "name", "words"),
     [
@@ -102,6 +104,7 @@ def test_a_lost_rank_ends_the_job_with_its_name(victim, name, words, running):
     assert words in said() and "Traceback" not in said()
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_for_a_file_is_named(mixed_data):
     """The plugin stands for a hung file server."""
     Path("hang.py").write_text(
@@ -144,6 +147,7 @@ def test_several_in_a_row_stop_the_run_and_name_the_samples(every, poisoned):
     assert "2 steps in a row" in output.err and "a.json, record 2" in output.err
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_change_nothing(tmp_path):
     report = fault_drill.drill(tmp_path, kills=4, seed=0)
     assert len(report) == 4 and any("save" in line for line in report)

@@ -89,7 +89,7 @@ BUILT_IN: dict[str, Converter] = {
     "openai": openai,
     "text": text,
 }
-CONVERTERS: Registry[Converter] = Registry(f"{__name__}:CONVERTERS", lambda: BUILT_IN)
+CONVERTERS: Registry[Converter] = Registry("converter", lambda: BUILT_IN)
 
 
 def register_converter(name: str, converter: Converter) -> None:

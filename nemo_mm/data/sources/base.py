@@ -74,7 +74,7 @@ def _built_in() -> dict[str, type[DataSource]]:
     return {source.__name__.removesuffix("Source").lower(): source for source in sources}
 
 
-SOURCES: Registry[type[DataSource]] = Registry(f"{__name__}:SOURCES", _built_in)
+SOURCES: Registry[type[DataSource]] = Registry("source", _built_in)
 
 
 def register_source(name: str, source: type[DataSource]) -> None:

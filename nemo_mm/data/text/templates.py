@@ -170,7 +170,7 @@ _BUILT_IN = {
         Template(name="interleaved", layout="document", zero_patch_id=True),
     )
 }
-TEMPLATES: Registry[Template] = Registry(f"{__name__}:TEMPLATES", lambda: _BUILT_IN)
+TEMPLATES: Registry[Template] = Registry("template", lambda: _BUILT_IN)
 RAW = Template(name="raw", answer=CONTENT + EOS)
 """The template for records that are used without a chat template."""
 

@@ -29,6 +29,8 @@ class Wandb(MetricsLogger):
                 config=asdict(config),
                 id=fingerprint(manager.run_folder.resolve())[:16],  # a requeued job joins its run
                 resume="allow",
+                # A run that the user's script has opened must go on beside ours.
+                reinit=None if self._starts_service else "create_new",
             )
         except wandb.Error as error:
             raise ConfigError(
