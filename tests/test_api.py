@@ -251,6 +251,7 @@ def _stop_and_go_on(overrides, starts_group):
     return stopped, finished, vars(callback).get("answer")
 
 
+@pytest.mark.slow_matrix(every=2)
 @pytest.mark.parametrize(("layout", "starts_group"), [(TP2, False), (PP2, True)])
 def test_launched_ranks_train_in_place_twice(layout, starts_group, mixed_data, question):
     expected = curve(train("teacher", mixed_data))
@@ -287,6 +288,7 @@ def _disturbed(data):
     return [(run.step, run.stop_reason) for run in runs]
 
 
+@pytest.mark.slow
 def test_a_signal_or_a_stall_never_ends_the_process(mixed_data):
     assert run_alone(_disturbed, mixed_data) == [(2, "SIGINT"), (5, None), (5, None)]
 

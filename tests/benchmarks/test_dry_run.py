@@ -45,6 +45,7 @@ def test_a_step_at_full_size(job):
     assert "not measured" in describe(found)
 
 
+@pytest.mark.slow
 def test_a_logged_step_waits_once():
     options = ["model.global_batch_size=4", "trainer.log_every_n_steps=1", TP2]
     (found,) = run_ranks(1, measure, "tiny", 4, options)

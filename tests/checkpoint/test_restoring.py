@@ -26,6 +26,7 @@ def same_logits(first, second, question):
     np.testing.assert_allclose(logits(first, question)[0], logits(second, question)[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_stage_two_starts_where_stage_one_ended_and_outlives_it(parts, question, mixed_data):
     train("one", mixed_data, *parts, FROZEN_LLM)
     options = (

@@ -13,6 +13,7 @@ from nemo_mm.data.formats.converters import CONVERTERS
 from nemo_mm.data.formats.recognise import to_conversation
 from nemo_mm.errors import DataError
 from tests.support import datasets
+from tests.support.datasets import texts
 from tests.support.samples import golden, noise_image, record, write_records
 
 GOLDEN = golden("datasets/converters.json")

@@ -88,6 +88,7 @@ def test_packs_give_the_losses_of_the_records(ends, mixed_data):
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_training_from_packs_equals_training_from_the_records(mixed_data):
     prefix = pack(mixed_data, "out")
     count = len(datasets.run_data(prefix, PACKED).corpus)

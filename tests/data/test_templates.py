@@ -360,8 +360,8 @@ def test_a_registered_template_with_efficient_eos(monkeypatch):
     assert sample.tokens.tolist() == [user, a, bot, b, user, a, bot, b, eos]
     assert sample.labels.tolist() == [-100, -100, -100, b, eos, -100, -100, b, eos]
     assert made.stop_ids() == {eos}
-    with pytest.raises(ConfigError, match="exists already"):
-        register_template(Template(name="glm"))
+    with pytest.raises(ConfigError, match="the tokenizer's own"):
+        register_template(Template(name="auto"))
 
 
 TRIMMING = (

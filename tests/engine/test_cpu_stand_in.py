@@ -61,6 +61,7 @@ def _look_around():
     return compiled
 
 
+@pytest.mark.slow
 def test_only_megatron_sees_the_stand_in():
     assert run_ranks(1, _look_around) == [2.0]
 

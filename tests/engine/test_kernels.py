@@ -153,6 +153,7 @@ def _train_with_fused_sums(overrides):
     return len(calls)
 
 
+@pytest.mark.slow_matrix(every=2)
 @pytest.mark.parametrize("layout", [OVERLAP, (TP2, SP, RECOMPUTE)], ids=["dp2", "tp2"])
 def test_gradients_summed_inside_the_product_give_the_same_run(layout, mixed_data):
     options = (*EXPERTS, TIED, "trainer.max_steps=2")

@@ -159,6 +159,7 @@ def test_initial_weights_do_not_depend_on_the_layout(mixed_data):
     assert not torch.equal(first, second)
 
 
+@pytest.mark.slow_matrix(every=2)
 @pytest.mark.parametrize("layout", ["one_pack", "tp2_sp", "pp2", "dp2"])
 def test_bf16_follows_float32(layout, one_process, mixed_data):
     ranks, *overrides = LAYOUTS[layout]

@@ -199,6 +199,7 @@ def test_another_model_or_a_named_adapter_as_the_reference(pair_data):
         assert abs(line["rewards/chosen"]) > 1e-3
 
 
+@pytest.mark.slow
 def test_the_table_of_answers_is_the_same_under_any_layout():
     noise_image(0).save("0.png")
     pair_data = write_records(

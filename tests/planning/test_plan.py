@@ -107,6 +107,7 @@ def _real_and_planned(overrides, measures):
 ODD = ("model.hidden_size=40", "model.ffn_hidden_size=52", "model.make_vocab_size_divisible_by=3")
 
 
+@pytest.mark.slow_matrix(every=2)
 @pytest.mark.parametrize(
     "layout",
     [

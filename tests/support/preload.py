@@ -10,12 +10,20 @@ with warnings.catch_warnings(action="ignore"):
     import torch.utils.tensorboard  # noqa: F401
     import transformers.models.clip.modeling_clip
     import transformers.models.siglip.modeling_siglip  # noqa: F401
+    from PIL import Image
     from transformers import AutoModel, AutoTokenizer  # noqa: F401
 
     import nemo_mm.training.run
     import nemo_mm.training.session  # noqa: F401
+    from nemo_mm.config import load_config
+    from nemo_mm.data.sources.base import SOURCES
     from nemo_mm.engine import cpu_stand_in
+    from nemo_mm.models.family import FAMILIES
+    from nemo_mm.objectives.base import OBJECTIVES
 
     cpu_stand_in.import_megatron()
+    # Each rank would else spend a fifth of a short run on these.
+    load_config(["+conf=demo", "trainer.accelerator=cpu"]), Image.init()
+    len(FAMILIES), len(OBJECTIVES), len(SOURCES)
 
 gc.freeze()  # else each rank's first collection would copy the whole heap
