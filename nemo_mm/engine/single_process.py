@@ -5,10 +5,12 @@ replaced by a group of one, so it can answer beside other models and in the midd
 """
 
 import re
+from functools import cache
 
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.utils import GlobalMemoryBuffer
+from torch.distributed import distributed_c10d
 
 from nemo_mm.engine.default_group import start_default_group
 from nemo_mm.engine.device_setup import set_up_device
@@ -27,14 +29,21 @@ def run_alone(machine: Machine, patches: Patches) -> None:
         rendezvous = Rendezvous(Ranks(), seconds=0)
         rendezvous.choose_gloo_interface()
         start_default_group("gloo", rendezvous.store, Ranks(), None, patches)
-    # It has no backend, and so neither threads nor sockets. Layers may keep it for good.
-    alone = dist.ProcessGroup(dist.HashStore(), 0, 1)
+    alone = _group_of_one()
+    # Transformer Engine asks torch for its rank in the group, which torch looks up here.
+    known_groups = distributed_c10d._world.pg_group_ranks
+    if alone not in known_groups:
+        known_groups[alone] = {dist.get_rank(): 0}
+        patches.callback(known_groups.pop, alone)
     for name in list(vars(parallel_state)):
         if _GROUP.fullmatch(name):
             patches.set(parallel_state, name, alone)
         elif name.startswith(("_MPU_", "_VIRTUAL_PIPELINE_")):
             patches.set(parallel_state, name, None)
-    # Else these two would be looked up among torch's registered groups.
-    patches.set(parallel_state, "_MPU_PIPELINE_MODEL_PARALLEL_RANK", 0)
-    patches.set(parallel_state, "_MPU_PIPELINE_MODEL_PARALLEL_WORLD_SIZE", 1)
     patches.set(parallel_state, "_GLOBAL_MEMORY_BUFFER", GlobalMemoryBuffer())
+
+
+@cache
+def _group_of_one() -> dist.ProcessGroup:
+    """Make a group without a backend, and so without threads or sockets. Layers keep it."""
+    return dist.ProcessGroup(dist.HashStore(), 0, 1)

@@ -1,5 +1,6 @@
 """A model, loaded whole into this process."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -84,7 +85,7 @@ class TrainedModel:
 
 def _alone() -> Ranks:
     """Place the model on this rank's GPU under a launcher, and else on the current one."""
-    launched = Ranks.from_environment()
-    if launched.launcher:
-        return Ranks(local_rank=launched.local_rank % max(torch.cuda.device_count(), 1))
+    local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID", "")
+    if local_rank.isdigit():
+        return Ranks(local_rank=int(local_rank) % max(torch.cuda.device_count(), 1))
     return Ranks(local_rank=torch.cuda.current_device() if torch.cuda.is_initialized() else 0)

@@ -27,6 +27,7 @@ from tests.support.ranks import (
     TP2,
     curve,
     roll_back,
+    run_alone,
     run_ranks,
     settings,
     train,
@@ -149,6 +150,25 @@ def _micro_batch_in_debug_mode(overrides):
 def test_a_micro_batch_never_waits_for_the_device(gpu, mixed_data):
     with gpu():
         assert run_ranks(1, _micro_batch_in_debug_mode, settings("run", mixed_data, *GPU))[0] > 0
+
+
+def _gpu_then_cpu_then_gpu(data):
+    import nemo_mm
+
+    curves, answers = [], []
+    for name, options in (("first", GPU), ("between", ()), ("last", GPU)):
+        run = nemo_mm.train(settings(name, data, *options, "trainer.precision=32"))
+        curves.append(curve(run.metrics))
+        model = nemo_mm.load(run.folder, ["trainer.precision=32", *options])
+        answers.append(model.generate("Why?", max_new_tokens=4))
+    return curves, answers
+
+
+def test_runs_on_a_gpu_and_on_the_cpu_share_a_process(gpu, mixed_data):
+    with gpu():
+        curves, answers = run_alone(_gpu_then_cpu_then_gpu, mixed_data)
+    assert curves[0] == pytest.approx(curves[1], rel=1e-4) == curves[2]
+    assert len(set(answers)) == 1
 
 
 def test_the_demo_learns_in_bf16(gpu):

@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from nemo_mm.training.callbacks.jsonl import read_metrics
@@ -34,6 +35,7 @@ pytestmark = pytest.mark.slow
 
 BF16, FP8, DPO = "trainer.precision=bf16", "model.fp8=true", "model.objective=dpo"
 DELAYED = (FP8, "model.fp8_amax_history_len=16")
+FULL = "trainer.precision=32"
 FUSED = "model.gradient_accumulation_fusion=true"
 SHORT = ("trainer.max_steps=3", "exp_manager.create_checkpoint_callback=false")
 BIASED = ("model.bias=true", "model.normalization=layernorm1p", "model.activation=squared-relu")
@@ -47,16 +49,21 @@ def _train_rank(overrides):
 
 
 @pytest.fixture(scope="module")
-def with_te():
-    """Train as `train` does. Return the curve, and rank 0's kernel calls and FP8 scales."""
+def te_ranks():
     with te.server() as run_ranks:
+        yield run_ranks
 
-        def train_with_te(folder, data, *more, ranks=1):
-            overrides = settings(folder, data, "trainer.precision=32", *more)
-            calls, scales = run_ranks(ranks, _train_rank, overrides)[0]
-            return curve(read_metrics(Path(folder, "metrics.jsonl"))), calls, scales
 
-        yield train_with_te
+@pytest.fixture(scope="module")
+def with_te(te_ranks):
+    """Train as `train` does. Return the curve, and rank 0's kernel calls and FP8 scales."""
+
+    def train_with_te(folder, data, *more, ranks=1):
+        overrides = settings(folder, data, "trainer.precision=32", *more)
+        calls, scales = te_ranks(ranks, _train_rank, overrides)[0]
+        return curve(read_metrics(Path(folder, "metrics.jsonl"))), calls, scales
+
+    return train_with_te
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +133,19 @@ def test_pretrained_weights_find_their_places(
     found, _, _ = with_te("run", mixed_data, *options, ranks=2)
     expected = curve(train("torch", mixed_data, *options, ranks=2))
     assert found == pytest.approx(expected, rel=tolerance)
+
+
+def _loaded_logits(folder, question):
+    found = models._logits(folder, [question], ["model.transformer_engine=true", FULL])
+    return found, te_extension.CALLS
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_loaded_model_answers_through_it(family, te_ranks):
+    models.save_decoder("llm", family)
+    ((found, calls),) = te_ranks(1, _loaded_logits, "llm", {"prompt": "Why?"})
+    assert calls
+    np.testing.assert_allclose(found, models.logits("llm", {"prompt": "Why?"}), atol=1e-5)
 
 
 def test_a_run_with_experts_goes_on_from_torchs_layers_and_back(with_te, mixed_data):
