@@ -63,6 +63,8 @@ def test_an_objective_trains_under_any_layout(pair_data):
     assert metrics[0]["accuracy"] == first["rewards/accuracies"]
     assert "eval_accuracy" in metrics[-1] and "`my_simpo`" in Path("alone/README.md").read_text()
 
+    Path("simpo.py").write_text("import absent_here")
+    assert "absent_here" in nemo_mm("generate", "alone", "--prompt=Why?", "--max-new-tokens=2").err
     Path("simpo.py").unlink()
     output = nemo_mm("generate", "alone", "--prompt=Why?", "--max-new-tokens=2")
     assert "simpo.py is missing" in output.err

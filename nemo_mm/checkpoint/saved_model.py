@@ -18,11 +18,11 @@ from nemo_mm.config.typed import build
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.text.templates import Template
 from nemo_mm.data.text.tokenizer_files import from_folder
-from nemo_mm.errors import WeightsError
+from nemo_mm.errors import ConfigError, WeightsError
 from nemo_mm.models.processing import build_processor
 from nemo_mm.utils.files import cache_folder
 from nemo_mm.utils.hub import locate
-from nemo_mm.utils.plugins import full_name, load_plugins, plugin_exists
+from nemo_mm.utils.plugins import full_name, import_plugin, load_plugins, plugin_exists
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class SavedModel:
 
     @classmethod
     def of(cls, config: Config, saved: Checkpoint | None = None) -> "SavedModel":
-        """Without a checkpoint, the model that these settings would start from."""
+        """Open a checkpoint, or without one the model that these settings would start from."""
         if saved:
             processor = processor_of(saved, config)
             vocabulary = saved.vocabulary
@@ -73,7 +73,7 @@ def processor_of(saved: Checkpoint, config: Config) -> Processor:
 
 
 def describe_run(config: Config, processor: Processor, vocabulary: Vocabulary) -> dict[str, Any]:
-    """The part of a manifest that is the same for every checkpoint of a run."""
+    """Return the part of a manifest that is the same for every checkpoint of a run."""
     return {
         "format": FORMAT,
         "version": __version__,
@@ -86,15 +86,19 @@ def describe_run(config: Config, processor: Processor, vocabulary: Vocabulary) -
 
 
 def _stored_plugins(saved: Checkpoint) -> list[str] | None:
-    """Find the run's plugins, where they were or from here. Most models open without theirs."""
-    given, present = saved.config.model.data.plugins or [], []
+    """Import the run's plugins, where they were or from here. Most models open without theirs."""
+    given, imported = saved.config.model.data.plugins or [], []
     for names in zip(saved.manifest.get("plugins", given), given, strict=True):
-        if name := next(filter(plugin_exists, names), None):
-            log.info("Importing the run's plugin %s", name)
-            present.append(name)
-        else:
+        if (name := next(filter(plugin_exists, names), None)) is None:
             log.warning("The run's plugin %s is missing. Going on without it.", names[0])
-    return present or None
+            continue
+        log.info("Importing the run's plugin %s", name)
+        try:
+            import_plugin(name)
+            imported.append(name)
+        except ConfigError as error:  # this machine may lack what only the training data needed
+            log.warning("%s. Going on without it.", error)
+    return imported or None
 
 
 def _starting_from(location: str) -> Config:
@@ -112,7 +116,7 @@ def _starting_from(location: str) -> Config:
 
 
 def _for_one_process(config: Config) -> Config:
-    """How the run was spread and sped up says nothing about this machine."""
+    """Drop how the run was spread and sped up, which says nothing about this machine."""
     model = replace(
         config.model,
         parallel_layout="manual",

@@ -1,4 +1,4 @@
-"""The device, the precision and the kernels. They are settled before Megatron is imported."""
+"""Choose the device, the precision and the kernels, before Megatron is imported."""
 
 import importlib
 import importlib.util
@@ -31,7 +31,7 @@ class Machine:
     dtype: torch.dtype
     transformer_engine: bool = False
     attention: str = "sdpa"
-    """`te`, `flash` or `sdpa`."""
+    """The attention kernel: `te`, `flash` or `sdpa`."""
     compiles: bool = True
     """Whether a GPU runs the small functions that `torch.compile` fuses."""
     grouped_mm: bool = True
@@ -105,7 +105,7 @@ def inspect_machine(
 
 
 def _set_cuda_variables(model: ModelConfig, ranks: Ranks) -> None:
-    """CUDA reads these as it starts, which is before the planner has chosen a layout."""
+    """Set what CUDA reads as it starts, which is before the planner has chosen a layout."""
     may_split_layers = "tensor_model_parallel_size" in model.planned_keys() and ranks.size > 1
     if model.tensor_model_parallel_size > 1 or may_split_layers:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # orders Megatron's overlaps

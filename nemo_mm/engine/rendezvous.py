@@ -93,11 +93,11 @@ class Rendezvous:
         if ranks.knows_nodes:
             return ranks
         hosts = self.all_gather("host", socket.gethostname())
-        own = hosts[ranks.rank]
+        local = hosts[ranks.rank]
         return replace(
             ranks,
-            local_rank=int(os.environ.get("LOCAL_RANK", hosts[: ranks.rank].count(own))),
-            local_size=hosts.count(own),
+            local_rank=int(os.environ.get("LOCAL_RANK", hosts[: ranks.rank].count(local))),
+            local_size=hosts.count(local),
             nodes=len(set(hosts)),
             knows_nodes=True,
         )
@@ -108,12 +108,12 @@ class Rendezvous:
         By itself gloo binds to what the host's name resolves to. That is a loopback address on
         many clusters, and nothing at all in many containers.
         """
-        own = _source_address(self._ranks.address)
-        outside = [found for found in self.all_gather("address", own) if _is_outside(found)]
-        if outside and not _is_outside(own):  # the master's own name led it to its loopback
-            own = _source_address(outside[0])
+        local = _source_address(self._ranks.address)
+        outside = [address for address in self.all_gather("address", local) if _is_outside(address)]
+        if outside and not _is_outside(local):  # the master's own name led it to its loopback
+            local = _source_address(outside[0])
         for interface, entries in psutil.net_if_addrs().items():
-            if any(entry.address == own for entry in entries):
+            if any(entry.address == local for entry in entries):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 

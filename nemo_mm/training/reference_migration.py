@@ -11,13 +11,12 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from nemo_mm.checkpoint.manifest import Checkpoint
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.config.model_spec import ModelSpec
 from nemo_mm.data.media.library import MediaLibrary
-from nemo_mm.data.sample import Ids, MediaItem
+from nemo_mm.data.sample import MediaItem
 from nemo_mm.errors import DataError
 from nemo_mm.training.reference_cache import ScoreCache, read_scores, score_name
 from nemo_mm.training.setup import TrainSetup
@@ -38,14 +37,9 @@ _VIDEO_READERS = {"pyav": "video", "decord": "decord_reader"}
 
 
 def adopt_format_2_scores(
-    setup: TrainSetup,
-    saved: Checkpoint,
-    dtype: torch.dtype,
-    cache: ScoreCache,
-    items: Ids,
-    scores: NDArray[np.float32],
+    setup: TrainSetup, saved: Checkpoint, dtype: torch.dtype, cache: ScoreCache
 ) -> None:
-    """Fill the gaps in `scores`, and store what was found under today's keys."""
+    """Store all the run's scores under today's keys. A longer run may need past steps' again."""
     if saved.manifest["format"] > 2:
         return
     parts = _spelt_parts(setup.spec, saved.manifest["architecture"])
@@ -57,8 +51,11 @@ def adopt_format_2_scores(
     fp8 = setup.config.model.fp8_options()
     key = fingerprint([*inputs, fp8] if fp8 else inputs)
     known = read_scores([setup.config.exp_manager.run_folder / "reference" / key])
-    adopted = []
-    for item in items[np.isnan(scores[items, 0])].tolist():
+    if not known:
+        return
+    items, adopted = np.arange(len(setup.data.corpus)), []
+    scores = cache.read(items, reads_stored_scores=False)
+    for item in items[np.isnan(scores[:, 0])].tolist():
         with suppress(DataError, KeyError):  # it is scored anew
             scores[item] = known[_name(setup, item, parts["tower"])]
             adopted.append(item)

@@ -113,9 +113,9 @@ class ReferenceScorer:
             identity, dtype = self.identity or self._check_identity(), runtime.machine.dtype
             cache = ScoreCache(self._setup, identity, dtype)
             if runtime.is_rank_zero:
-                known = cache.read(items, self._options.reads_stored_scores)
                 if self._saved:
-                    adopt_format_2_scores(self._setup, self._saved, dtype, cache, items, known)
+                    adopt_format_2_scores(self._setup, self._saved, dtype, cache)
+                known = cache.read(items, self._options.reads_stored_scores)
         self._scores = runtime.broadcast(known, source=0)
         missing = loader.without_broken(items[np.isnan(self._scores[items, 0])])
         unit = self._setup.sample_unit

@@ -74,24 +74,18 @@ def run_session(
         )
         with runtime.raise_on_all_ranks():  # so no rank returns before the folder is up to date
             _write_status(setup, "stopped" if reason else "finished", state, reason)
-    if saved and is_done:
-        log.info(
-            "%s has reached step %d already. Raise trainer.max_steps to go on.",
-            saved.folder,
-            saved.step,
-        )
-    elif reason:
-        log.info(
-            "Stopped after step %d for %s. The same command goes on from there.", state.step, reason
-        )
-    else:
-        log.info(
-            "Finished %d %s. The run is in %s",
-            state.step,
-            "step" if state.step == 1 else "steps",
-            run,
-        )
+    _log_ending(run, state.step, reason, saved if is_done else None)
     return Ending(state.step, reason)
+
+
+def _log_ending(run: Path, step: int, reason: str | None, done_already: Checkpoint | None) -> None:
+    if done_already:
+        way_on = "Raise trainer.max_steps to go on."
+        log.info("%s has reached step %d already. %s", done_already.folder, step, way_on)
+    elif reason:
+        log.info("Stopped after step %d for %s. The same command goes on from there.", step, reason)
+    else:
+        log.info("Finished %d %s. The run is in %s", step, "step" if step == 1 else "steps", run)
 
 
 def _train(
@@ -110,13 +104,7 @@ def _train(
     )
     with runtime.raise_on_all_ranks():
         tower = _cached_tower(setup, saved)
-    encoder = [
-        tower,
-        runtime.machine.dtype,
-        setup.spec.extra,
-        code_identity(type(family_of(setup.spec))),
-    ]
-    loader = StepLoader(setup, runtime, state, tower and fingerprint(encoder))
+    loader = StepLoader(setup, runtime, state, tower and _feature_key(setup, runtime, tower))
     batches = stack.enter_context(loader.training())  # workers fork while memory is small
     model, omitted = _filled_model(setup, runtime, saved)
     for chunk in model.chunks:
@@ -168,7 +156,7 @@ def _built_in(trainer: Trainer, omitted: OmittedWeights, tower: str | None) -> I
 
 
 def _cached_tower(setup: TrainSetup, saved: Checkpoint | None) -> str | None:
-    """What identifies the frozen tower, if its output is to be cached."""
+    """Return what identifies the frozen tower, if its output is to be cached."""
     if not (setup.config.model.data.feature_cache_gib and setup.spec.tower):
         return None
     if saved and saved.manifest["tower"]:
@@ -177,7 +165,15 @@ def _cached_tower(setup: TrainSetup, saved: Checkpoint | None) -> str | None:
     return fingerprint([weights.identity({"tower"}), replace(setup.spec.tower, aspect="")])
 
 
+def _feature_key(setup: TrainSetup, runtime: Runtime, tower: str) -> str:
+    """Hash all that a frozen tower's output depends on, apart from the pixels."""
+    family = code_identity(type(family_of(setup.spec)))
+    return fingerprint([tower, runtime.machine.dtype, setup.spec.extra, family])
+
+
 def _claim(run: Path, stack: ExitStack) -> None:
+    """Lock the run's folder until `stack` closes."""
+
     def refuse() -> NoReturn:
         raise JobError(
             f"Another job is running in {run}. Stop it, or choose another "
@@ -213,7 +209,7 @@ def _filled_model(
 def _write_status(
     setup: TrainSetup, status: str, state: TrainState, reason: str | None = None
 ) -> None:
-    """Batch scripts read `status.json` to decide on a requeue."""
+    """Write the settings and `status.json`, by which batch scripts decide on a requeue."""
     if setup.ranks.rank == 0:
         run = setup.config.exp_manager.run_folder
         write_text(run / "config.yaml", yaml.safe_dump(asdict(setup.config), sort_keys=False))

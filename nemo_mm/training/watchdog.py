@@ -31,7 +31,7 @@ class _Place(NamedTuple):
 
 
 class Watchdog:
-    """A context. A rank that stands still, or loses a peer, calls the roll through the store.
+    """Inside this context, a rank that stalls or loses a peer calls the roll through the store.
 
     The main thread may be inside a collective for good, so the process is ended from another. A
     user's own process is never ended: there it warns, and the backend's timeout raises.
@@ -70,14 +70,14 @@ class Watchdog:
             ) from error
 
     def now(self, doing: str, is_slow: bool = False) -> None:
-        """Every rank makes the same calls. Reading and writing weights is slow."""
+        """Note what this rank begins, as all ranks do. Reading and writing weights is slow."""
         trainer = self._trainer
         patience = trainer.startup_timeout_seconds if is_slow else trainer.timeout_seconds
         self._place = _Place(self._place.number + 1, doing, patience)
         self.tick()
 
     def tick(self) -> None:
-        """This rank has got on a little."""
+        """Note that this rank has made progress."""
         self._idle_seconds = 0.0
 
     def _watch(self) -> None:
