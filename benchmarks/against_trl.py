@@ -28,7 +28,8 @@ from nemo_mm.checkpoint.export import export_model
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.config import load_config
 from nemo_mm.data.dataset import open_readers
-from nemo_mm.data.records import ReadStats, Usable
+from nemo_mm.data.read_stats import ReadStats
+from nemo_mm.data.records import Usable
 from nemo_mm.data.text.render import text_of
 from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.speed import peak_flops

@@ -43,7 +43,7 @@ def loader(tar: Path, cache: str, resize_with: str) -> Callable[[list[str]], Any
     processor = build_processor(model, resolve_model(model))
     library = processor.library(SourceOptions(image_folder=str(tar)), Path())
     return lambda names: np.concatenate(
-        [library.load(library.describe("image", name, set())) for name in names]
+        [library.load(library.describe("image", name)) for name in names]
     )
 
 

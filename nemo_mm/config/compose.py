@@ -35,7 +35,8 @@ _PACKAGE = Path(__file__).parents[1]
 RECIPES = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 _MAX_FILE_BYTES = 1 << 20
 _USER_FILE = "_user_file_"
-_OPTIONS = "model.objective_options"
+# Under these keys, users choose the names.
+_MAPPINGS = ("model.objective_options", "model.data.chat_template_kwargs")
 _KEYS = list(all_keys(Config))
 _SECTIONS = {key[:at] for key in _KEYS for at, letter in enumerate(key) if letter == "."}
 
@@ -109,7 +110,7 @@ def _defaults_under(key: str) -> dict[str, Any]:
     defaults = {
         name: value for name, value in flatten(asdict(Config())) if f"{name}.".startswith(f"{key}.")
     }
-    return defaults if defaults or key.startswith(_OPTIONS) else {key: None}
+    return defaults if defaults or key.startswith(_MAPPINGS) else {key: None}
 
 
 @lru_cache(maxsize=1024)
@@ -221,9 +222,12 @@ def _resolve_foreign_keys(flat: dict[str, Any]) -> dict[str, Any]:
             raise ConfigError(
                 f"{copy}={value} conflicts with {original}={flat[original]}. Set only the second."
             )
-    if flat.get(_OPTIONS) is None:  # it would stand in the way of the keys under it
-        flat.pop(_OPTIONS, None)
-    foreign = [key for key in _without(flat, _OPTIONS) if key not in _KEYS and key not in _SECTIONS]
+    named = flat
+    for mapping in _MAPPINGS:
+        if flat.get(mapping) is None:  # it would stand in the way of the keys under it
+            flat.pop(mapping, None)
+        named = _without(named, mapping)
+    foreign = [key for key in named if key not in _KEYS and key not in _SECTIONS]
     for key in foreign:
         if not foreign_keys.is_ignored(key, flat.pop(key)):
             known = [*_KEYS, *foreign_keys.FIXED, *foreign_keys.WITHOUT_EFFECT]

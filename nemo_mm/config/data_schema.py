@@ -1,7 +1,7 @@
 """The settings under `model.data`."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Literal
+from typing import Any, Literal
 
 from nemo_mm.config.typed import (
     NonNegativeFloat,
@@ -48,6 +48,13 @@ class Columns:
     """The column with videos."""
     audios: str | None = None
     """The column with audio clips."""
+    thought: str | None = None
+    """The column with the reasoning before the last answer."""
+    choices: str | None = None
+    """The column with the options of a multiple-choice question. An answer that is a number counts
+    them from 0."""
+    kto_tag: str | None = None
+    """The column that says whether the answer is wanted. Unwanted answers are left out."""
     role_tag: str | None = None
     """The key that holds a message's role."""
     content_tag: str | None = None
@@ -79,6 +86,9 @@ class SourceOptions(Columns):
     """Read only this many records from the start of each training dataset."""
     encoding: str | None = None
     """The encoding of text data files. Null reads UTF-8, UTF-16 and UTF-32."""
+    ignore_fields: list[str] | None = None
+    """Fields to remove from each record before it is read, by the names that `data check` reports.
+    `*` matches any text."""
 
 
 @dataclass(kw_only=True)
@@ -119,8 +129,13 @@ class DataConfig(SourceOptions):
     `file.py:function`."""
 
     conv_template: str | None = None
-    """The chat template. Null follows `model_type`, then a restored model; else it is `auto`, the
-    tokenizer's own."""
+    """The chat template: a name or a `.jinja` file. Null follows `model_type`, then a restored
+    model; else it is `auto`, the tokenizer's own."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for a Jinja chat template, such as `{reasoning_effort: low}`."""
+    parse_special_tokens: bool = False
+    """In plain texts, which get no template, read the tokenizer's special tokens as their ids. Set
+    it for text that a chat template has already rendered."""
     default_system: Text | None = None
     """The system text of records without one. Null is the template's."""
     tool_format: Literal["default", "qwen", "mistral"] | None = None
@@ -160,6 +175,8 @@ class DataConfig(SourceOptions):
     """The maximum number of frames per video when sampling at `video_fps`."""
     splice_single_frame: Literal["first", "middle", "last"] | None = None
     """Take only this frame of each video."""
+    norm_bbox: Literal["norm1000", "norm1", "pixels"] = "norm1000"
+    """How grounding boxes are written: from 0 to 1000, from 0 to 1, or in the tower's pixels."""
     num_time_tokens: PositiveInt = 100
     """The number of LITA's time tokens, which divide a clip evenly."""
     video_reader: Literal["pyav", "decord"] = "pyav"

@@ -14,12 +14,40 @@ class LeftOutError(DataError):
     """A valid record gives no sample: nothing is left to train, or media would be cut."""
 
 
+class ToolResult(NamedTuple):
+    content: str
+    name: str | None = None
+    """The name of the tool, if the record gives it."""
+    call_id: str | None = None
+
+
+class Excerpt(NamedTuple):
+    """Refers to the part of a video or an audio clip between two times, in seconds."""
+
+    source: Any
+    start: float = 0.0
+    end: float | None = None
+
+
 class Message(NamedTuple):
     role: str
-    """`user`, `observation` (a tool's result), `assistant` or `function` (a call of a tool)."""
+    """`user`, `observation` (tools' results), `assistant` or `function` (calls of tools)."""
     content: str
+    """The text. Calls are JSON: objects with a `name`, `arguments` and perhaps an `id`."""
     label: str | None = None
     """SteerLM attributes of an answer."""
+    trained: bool = True
+    """False keeps an answer in the text, but out of the loss."""
+    thought: str = ""
+    """The reasoning before an answer, where the record holds it apart from the text."""
+    preface: str = ""
+    """What the model says before its calls."""
+    results: tuple[ToolResult, ...] = ()
+    """An observation's results one by one. Without them, `content` is the only result."""
+    parts: tuple[str, ...] = ()
+    """The record's content parts, each a text or a placeholder. `content` holds them joined."""
+    system: str = ""
+    """The text of a system message that stands before this question, in mid-conversation."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -34,11 +62,15 @@ class Conversation:
     images: list[Any] = field(default_factory=list)
     """The images' names or bytes, in the order of their placeholders."""
     videos: list[Any] = field(default_factory=list)
-    """The videos' names, bytes or lists of frames."""
+    """The videos' names, bytes or lists of frames, or an `Excerpt` of one."""
     audios: list[Any] = field(default_factory=list)
     raw: bool = False
     """The text is used as it stands, without the chat template."""
-
+    branches: tuple[list[Message], ...] = ()
+    """For a pair whose sides differ in several messages: each side's answers and questions in turn,
+    between the prompt and its entry in `response`. They hold no media."""
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """The record's own variables for a Jinja chat template."""
     ratings: list[Any] = field(default_factory=list)
     """The numbers that came with a pair, as in `Sample.ratings`."""
 

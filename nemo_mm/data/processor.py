@@ -14,6 +14,7 @@ from nemo_mm.data import pairs
 from nemo_mm.data.conversation import Conversation, LeftOutError
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.media.processor import MediaProcessor
+from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, PlaceholderSpan, Sample
 from nemo_mm.data.text import auto_template
 from nemo_mm.data.text.render import Piece, Renderer, Turn, expand_media
@@ -109,6 +110,10 @@ class Processor:
             multiple=model.make_vocab_size_divisible_by,
             trained_ids=tuple(new_targets) if "llm" not in self.spec.trained_parts(model) else (),
         )
+
+    def adapt(self, conversation: Conversation, stats: ReadStats) -> list[Conversation]:
+        """Fit a conversation to the template, and return one conversation for each sample."""
+        return [conversation]
 
     def render(self, conversation: Conversation, media: list[MediaItem]) -> list[Turn]:
         """Render the training text. A pair's two answers follow as turns without a source."""

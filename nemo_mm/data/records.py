@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from nemo_mm.data.formats import rated_videos
 from nemo_mm.data.formats.converters import CONVERTERS
 from nemo_mm.data.formats.recognise import USUAL_NAMES, column_name, to_conversation
 from nemo_mm.data.processor import Processor
+from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.sample import Sample
 from nemo_mm.data.sources.base import DataShard, RawRecord
 from nemo_mm.errors import DataError
@@ -37,17 +38,6 @@ class Problem(NamedTuple):
 class Usable(NamedTuple):
     conversation: Conversation
     sample: Sample
-
-
-@dataclass
-class ReadStats:
-    """Collects what was seen while reading some records."""
-
-    repairs: Counter[str] = field(default_factory=Counter)
-    formats: Counter[str] = field(default_factory=Counter)
-    columns: Counter[str] = field(default_factory=Counter)
-    """How often each column that the settings name was present."""
-    watched: set[Path | None] = field(default_factory=set)
 
 
 class RecordReader:
@@ -129,8 +119,9 @@ class RecordReader:
                 format_name = "preference"
         usable = []
         if "dropped a tie" not in repairs:
-            media = [self.library.describe(*item, stats.watched) for item in conversation.media()]
-            usable = [Usable(conversation, self.processor.sample(conversation, media))]
+            for piece in self.processor.adapt(conversation, stats):
+                media = [self.library.describe(*item, stats) for item in piece.media()]
+                usable.append(Usable(piece, self.processor.sample(piece, media)))
         stats.repairs.update(repairs)
         stats.formats[format_name] += 1
         return usable

@@ -85,7 +85,7 @@ class Answerer:
         try:
             seconds = float(
                 question.get("duration")
-                or self._library.seconds(self._library.describe("video", videos[0], set()))
+                or self._library.seconds(self._library.describe("video", videos[0]))
             )
         except (TypeError, ValueError):
             seconds = math.nan

@@ -13,7 +13,8 @@ from nemo_mm.data.conversation import Conversation
 from nemo_mm.data.dataset import enforce_limits, open_readers, open_run_data, validation_entries
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.order import permutation
-from nemo_mm.data.records import Problem, ReadStats, RecordReader
+from nemo_mm.data.read_stats import ReadStats
+from nemo_mm.data.records import Problem, RecordReader
 from nemo_mm.errors import ConfigError, DataError
 from nemo_mm.inference.generation import Sampling, generate
 from nemo_mm.inference.prompts import prompt_sample
@@ -167,7 +168,7 @@ def _run_batch(model: TrainedModel, cases: list[_Case], sampling: Sampling) -> l
 
 def _loss(model: TrainedModel, case: _Case, library: MediaLibrary) -> tuple[float, int]:
     try:
-        media = [library.describe(*media_item, set()) for media_item in case.conversation.media()]
+        media = [library.describe(*media_item) for media_item in case.conversation.media()]
         batch = collate([(0, model.processor.sample(case.conversation, media))], alignment=1)
         batch = replace(batch, pixels=[library.load(media_item) for media_item in batch.media])
     except DataError as error:

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.data.index import codec
 from nemo_mm.data.index.columns import ColumnWriter, StoredColumns
-from nemo_mm.data.records import Problem, ReadStats, RecordReader
+from nemo_mm.data.read_stats import ReadStats
+from nemo_mm.data.records import Problem, RecordReader
 from nemo_mm.data.sources.base import RawRecord
 from nemo_mm.errors import DataError
 from nemo_mm.utils.progress import counting
@@ -26,7 +27,6 @@ SAMPLE_COLUMNS = ("record", "line", "length", "targets", "frames", "was_cut", "i
 _COMMIT_SECONDS = 5.0
 _MOST_WORKERS = 16
 _CHUNK_BYTES = 16 << 20
-_COUNTERS = ("repairs", "formats", "columns")
 
 NumberedRecords = list[tuple[int, RawRecord]]
 
@@ -110,7 +110,7 @@ def _tokenise(reader: RecordReader, records: NumberedRecords) -> _Chunk:
         arrays[f"{name}_end"] = np.cumsum([len(item[name]) for item in encoded], dtype=np.int64)
     arrays["problems"] = _json_lines(problems)
     arrays["watched"] = _json_lines([str(path), modified(path)] for path in stats.watched if path)
-    return _Chunk(len(records), arrays, {name: getattr(stats, name) for name in _COUNTERS})
+    return _Chunk(len(records), arrays, stats.counters())
 
 
 def _json_lines(items: Iterable[object]) -> NDArray[np.uint8]:

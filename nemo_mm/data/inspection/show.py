@@ -13,7 +13,8 @@ from nemo_mm.data.dataset import open_readers, validation_entries
 from nemo_mm.data.inspection.excerpts import Span, spans
 from nemo_mm.data.media.store import label
 from nemo_mm.data.processor import Processor
-from nemo_mm.data.records import Problem, ReadStats
+from nemo_mm.data.read_stats import ReadStats
+from nemo_mm.data.records import Problem
 from nemo_mm.data.sample import Sample
 from nemo_mm.data.text.render import Turn, text_of
 from nemo_mm.errors import ConfigError, DataError

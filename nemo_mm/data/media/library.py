@@ -15,6 +15,7 @@ from nemo_mm.config.data_schema import DataConfig, SourceOptions
 from nemo_mm.data.media import decord_reader, images, video
 from nemo_mm.data.media.processor import MediaProcessor
 from nemo_mm.data.media.store import MediaStore, label, open_media
+from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.sample import MediaItem
 from nemo_mm.errors import DataError
 from nemo_mm.utils.code_identity import code_identity
@@ -55,12 +56,13 @@ class MediaLibrary:
             "sampling": asdict(self.sampling),
         }
 
-    def describe(self, kind: str, reference: Any, watched: set[Path | None]) -> MediaItem:
+    def describe(self, kind: str, reference: Any, stats: ReadStats | None = None) -> MediaItem:
         """Check that a media item exists, and return it as the encoder takes it.
 
         It is opened only if its number of features depends on its content. The paths whose change
-        would outdate the answer are added to `watched`.
+        would outdate the answer are added to `stats`.
         """
+        watched = (stats or ReadStats()).watched
         if kind not in self._media.kinds:
             raise DataError(f"the record has {kind} input, but the model has no encoder for it")
         if kind == "audio":

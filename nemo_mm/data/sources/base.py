@@ -19,6 +19,8 @@ class RawRecord(NamedTuple):
     error: str | None = None
     size: int = 0
     """The record's approximate size in bytes."""
+    corrections: tuple[str, ...] = ()
+    """What applies to it of `ReadStats.corrections`."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class DataShard:
     """Each call reads the records anew, in the same order."""
     source: type | None = None
     """The class of the source, which is filled in for it. Its code is part of the index's key."""
+    dataset: DatasetConfig | None = None
+    """The dataset's settings, if the source has added to them, as from a description file."""
 
 
 class DataSource:

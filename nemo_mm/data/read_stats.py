@@ -1,0 +1,39 @@
+"""Count what happens to records while they are read, so that nothing happens in silence."""
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+
+@dataclass(slots=True)
+class ReadStats:
+    """Each counter maps a short text to how often it applied. The index stores all of them."""
+
+    repairs: Counter[str] = field(default_factory=Counter)
+    """Harmless changes, such as "added a missing <image>"."""
+    warnings: Counter[str] = field(default_factory=Counter)
+    """Whole sentences that name what may be unintended, and the key that changes it."""
+    corrections: Counter[str] = field(default_factory=Counter)
+    """Readings that differ from those of runs with checkpoints of format 1 or 2, such as "answers
+    with a weight of 0 are not trained". Resuming such a run lists them."""
+    formats: Counter[str] = field(default_factory=Counter)
+    columns: Counter[str] = field(default_factory=Counter)
+    """The columns that the settings name."""
+    contents: Counter[str] = field(default_factory=Counter)
+    """Records with each kind of media, and trained and untrained answers."""
+    unread: Counter[str] = field(default_factory=Counter)
+    """Fields that nothing has read, as encoded by `UnreadField.key`."""
+    watched: set[Path | None] = field(default_factory=set)
+    """The paths whose change would outdate what was read."""
+
+    def counters(self) -> dict[str, Counter[str]]:
+        return {name: getattr(self, name) for name in _COUNTERS}
+
+    def add(self, other: "ReadStats") -> None:
+        """Add the counts of `other`."""
+        for name in _COUNTERS:
+            if counts := getattr(other, name):
+                getattr(self, name).update(counts)
+
+
+_COUNTERS = tuple(option.name for option in fields(ReadStats) if option.name != "watched")
