@@ -13,13 +13,19 @@ from PIL import Image
 
 from nemo_mm.config.data_schema import DataConfig, SourceOptions
 from nemo_mm.data.media import decord_reader, images, video
-from nemo_mm.data.media.processor import MediaProcessor
+from nemo_mm.data.media.processor import MediaProcessor, VisibleRegion
 from nemo_mm.data.media.store import MediaStore, label, open_media
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.sample import MediaItem
 from nemo_mm.errors import DataError
 from nemo_mm.utils.code_identity import code_identity
 from nemo_mm.utils.files import fingerprint
+
+_ENCODER_KEYS = {"image": "vision_encoder", "video": "vision_encoder", "audio": "audio_encoder"}
+
+
+class MissingEncoderError(DataError):
+    """The record is sound, but the model has no encoder for one of its kinds of media."""
 
 
 class MediaLibrary:
@@ -50,10 +56,11 @@ class MediaLibrary:
             self._decode_video = decord_reader.decode
 
     def identity(self) -> dict[str, Any]:
-        """Return all that decides how many features a media item gives."""
+        """Return all that decides how many features a media item gives, and where boxes lie."""
         return {
             "stores": [store.identity() for store in self.stores.values()],
             "sampling": asdict(self.sampling),
+            "region": self._media.region_key(),
         }
 
     def describe(self, kind: str, reference: Any, stats: ReadStats | None = None) -> MediaItem:
@@ -63,8 +70,7 @@ class MediaLibrary:
         would outdate the answer are added to `stats`.
         """
         watched = (stats or ReadStats()).watched
-        if kind not in self._media.kinds:
-            raise DataError(f"the record has {kind} input, but the model has no encoder for it")
+        self._require_encoder(kind)
         if kind == "audio":
             clip = self._locate(kind, reference, watched, opens=True)
             samples = len(self.stores[kind].audio(clip, self._media.sampling_rate))
@@ -79,6 +85,12 @@ class MediaLibrary:
         frames = 1 if kind == "image" else self._count_frames(source)
         width, height = self._size(kind, source) if self._media.needs_size else (1, 1)
         return self._media.encoder_input(MediaItem(kind, source, frames, height, width))
+
+    def visible_region(self, reference: Any, stats: ReadStats | None = None) -> VisibleRegion:
+        """Return an image's upright size, and the part of it that the tower's input shows."""
+        self._require_encoder("image")
+        source = self._locate("image", reference, (stats or ReadStats()).watched, opens=True)
+        return self._media.visible_region(*self._size("image", source))
 
     def exists(self, item: MediaItem) -> bool:
         sources = item.source if isinstance(item.source, list) else [item.source]
@@ -139,6 +151,13 @@ class MediaLibrary:
             ]
         with store.open(item.source) as file:
             return self._decode_video(file, label(item.source), sampling)
+
+    def _require_encoder(self, kind: str) -> None:
+        if kind not in self._media.kinds:
+            raise MissingEncoderError(
+                f"the record has {kind} input, but the model has no encoder for it; add one with "
+                f"model.mm_cfg.{_ENCODER_KEYS[kind]}.from_pretrained"
+            )
 
     def _locate(
         self, kind: str, reference: Any, watched: set[Path | None], opens: bool

@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 
 from nemo_mm.data.sample import MediaItem
 from nemo_mm.data.text.render import Piece
+from nemo_mm.errors import DataError
+
+Box = tuple[float, float, float, float]
+"""The left, top, right and bottom edges of a rectangle."""
 
 
 class MediaLayout(NamedTuple):
@@ -19,6 +23,18 @@ class MediaLayout(NamedTuple):
     def num_features(self) -> int:
         """Count the tokens whose embeddings the encoder's features overwrite."""
         return sum(piece.repeat for piece in self.pieces if piece.overwritten)
+
+
+class VisibleRegion(NamedTuple):
+    """Says which part of an image the tower sees, so that a box can follow resizing."""
+
+    width: int
+    height: int
+    """The size of the upright image."""
+    box: Box
+    """What the tower's input shows, in the image's pixels. Padding reaches past the image."""
+    input_size: tuple[int, int]
+    """The width and height of the tower's input."""
 
 
 class MediaProcessor:
@@ -46,6 +62,13 @@ class MediaProcessor:
         """Turn PIL frames into bytes [frames, height, width, 3], or audio to [windows, samples]."""
         raise NotImplementedError
 
+    def visible_region(self, width: int, height: int) -> VisibleRegion:
+        """Return what `preprocess` keeps of an upright image of this size."""
+        raise DataError(
+            f"boxes cannot be placed, since {type(self).__name__} does not say how it crops or "
+            "pads an image; give it a `visible_region` method, or write the boxes into the text"
+        )
+
     def blank(self, item: MediaItem) -> NDArray[Any]:
         """Return what takes the place of a broken file, whose sample gets no weight."""
         if item.kind == "audio":
@@ -54,6 +77,10 @@ class MediaProcessor:
 
     def layout_key(self) -> object:
         """Return all that `encoder_input` and `layout` depend on, for the key of an index."""
+        return None
+
+    def region_key(self) -> object:
+        """Return all that `visible_region` depends on, for the key of an index."""
         return None
 
     def pixel_key(self, kind: str) -> object:

@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from nemo_mm.config.model_spec import VisionSpec
+from nemo_mm.data.media.processor import Box
+
+Size = tuple[int, int]
+"""A width and a height."""
 
 _KEEP_SHORT, _KEEP_LONG = 224, 448  # NeVA's bounds, whatever the tower
 _TORCH_MODES = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
@@ -37,6 +41,27 @@ class Resizer:
         wanted = min(max(area, self.min_pixels or 0), self.max_pixels or math.inf)
         scale = math.sqrt(wanted / area)
         return max(int(width * scale), 1), max(int(height * scale), 1)
+
+    def visible_box(self, width: int, height: int) -> Box:
+        """Return the rectangle of an image of this size that the tower's input shows."""
+        box: Box = (0, 0, width, height)
+        size = self.limited_size(width, height)
+        if self.tower.aspect == "pad":
+            square = (max(size), max(size))
+            left, top = _centred(size, square)[:2]
+            box = _part_of(box, size, (-left, -top, square[0] - left, square[1] - top))
+            size = square
+        if self.tower.aspect == "keep" or self.tower.short_side is None:
+            return box
+        if (shortened := _shortened_strip(size)) != size:
+            box, size = _part_of(box, size, _centred(shortened, size)), shortened
+        size = _with_short_side(size, self.tower.short_side)
+        return _part_of(box, size, _centred((self.tower.image_size,) * 2, size))
+
+    def geometry(self) -> list[object]:
+        """Return the settings that `visible_box` depends on."""
+        tower = self.tower
+        return [tower.aspect, tower.image_size, tower.short_side, self.min_pixels, self.max_pixels]
 
     def __call__(self, image: Image.Image, height: int, width: int) -> NDArray[np.uint8]:
         """Return the resized image's pixels [height, width, 3]."""
@@ -74,14 +99,32 @@ class Resizer:
         return square
 
     def _resize_and_crop(self, image: Image.Image, short_side: int) -> NDArray[np.uint8]:
-        short, side = min(image.size), self.tower.image_size
-        if max(image.size) > _MAX_STRETCH * short:
-            image = _centre(image, *(min(length, 8 * short) for length in image.size))
-        width, height = (int(short_side * length / short) for length in image.size)
-        left, top = (width - side) // 2, (height - side) // 2
-        return self._resize(image, width, height)[top : top + side, left : left + side]
+        if (shortened := _shortened_strip(image.size)) != image.size:
+            image = image.crop(_centred(shortened, image.size))
+        size = _with_short_side(image.size, short_side)
+        left, top, right, bottom = _centred((self.tower.image_size,) * 2, size)
+        return self._resize(image, *size)[top:bottom, left:right]
 
 
-def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = (image.width - width) // 2, (image.height - height) // 2
-    return image.crop((left, top, left + width, top + height))
+def _shortened_strip(size: Size) -> Size:
+    """Return how much of an image to keep before resizing, of which only the centre is used."""
+    short = min(size)
+    if max(size) <= _MAX_STRETCH * short:
+        return size
+    return min(size[0], 8 * short), min(size[1], 8 * short)
+
+
+def _with_short_side(size: Size, side: int) -> Size:
+    return int(side * size[0] / min(size)), int(side * size[1] / min(size))
+
+
+def _centred(inner: Size, outer: Size) -> tuple[int, int, int, int]:
+    left, top = (outer[0] - inner[0]) // 2, (outer[1] - inner[1]) // 2
+    return left, top, left + inner[0], top + inner[1]
+
+
+def _part_of(box: Box, size: Size, part: Box) -> Box:
+    """Return `part` in the coordinates of `box`, given that `box` was resized to `size`."""
+    left, top, right, bottom = box
+    x, y = (right - left) / size[0], (bottom - top) / size[1]
+    return left + x * part[0], top + y * part[1], left + x * part[2], top + y * part[3]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.config.model_spec import ImageTokens, ModelSpec, ProjectorSpec, VisionSpec
-from nemo_mm.data.media.processor import MediaLayout, MediaProcessor
+from nemo_mm.data.media.processor import MediaLayout, MediaProcessor, VisibleRegion
 from nemo_mm.data.sample import MediaItem
 from nemo_mm.data.text.render import Piece
 from nemo_mm.errors import ConfigError
@@ -80,12 +80,21 @@ class LlavaProcessor(MediaProcessor):
         resize = self._resizers[item.kind]
         return np.stack([resize(frame, item.height, item.width) for frame in decoded])
 
+    def visible_region(self, width: int, height: int) -> VisibleRegion:
+        resizer = self._resizers["image"]
+        input_height, input_width = resizer.input_size(width, height)
+        box = resizer.visible_box(width, height)
+        return VisibleRegion(width, height, box, (input_width, input_height))
+
     def layout_key(self) -> object:
         spec, tower = self._spec, self._spec.tower
         grid = tower and [tower.image_size, tower.patch_dim, _class_tokens(tower)]
         areas = [[resizer.min_pixels, resizer.max_pixels] for resizer in self._resizers.values()]
         sizes = [grid, spec.projector.merged_side, self.needs_size and areas]
         return [spec.marks, spec.lita, spec.audio, sizes]
+
+    def region_key(self) -> object:
+        return self._resizers["image"].geometry() if self._resizers else None
 
     def pixel_key(self, kind: str) -> object:
         return None if kind == "audio" else changed_fields(self._resizers[kind])
