@@ -56,6 +56,11 @@ class Checkpoint:
         return self.manifest["progress"]["step"]
 
     @property
+    def reads_fewer_fields(self) -> bool:
+        """Return whether its run read data without what `ReadStats` counts as corrections."""
+        return self.manifest["format"] < 3
+
+    @property
     def config(self) -> Config:
         return build(Config, self.manifest["config"])
 

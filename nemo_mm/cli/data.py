@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +53,8 @@ def add_commands(parent: Any) -> None:
     parser.add_argument("--seed", type=int, default=0)
 
 
-def _load(overrides: list[str]) -> tuple["Config", "Processor"]:
+def _load(overrides: list[str]) -> tuple["Config", "Processor", bool]:
+    """Return the settings and the processor as training has them, and whether it takes pairs."""
     from nemo_mm.checkpoint.resolve import resolve_model
     from nemo_mm.config import load_config
     from nemo_mm.models.processing import build_processor
@@ -60,8 +62,9 @@ def _load(overrides: list[str]) -> tuple["Config", "Processor"]:
 
     config = load_config(overrides)
     spec = resolve_model(config.model)
-    make_objective(config.model).check(config.model, spec)
-    return config, build_processor(config.model, spec)
+    objective = make_objective(config.model)
+    config = replace(config, model=objective.check(config.model, spec))
+    return config, build_processor(config.model, spec), objective.sample_format == "pair"
 
 
 def check(options: argparse.Namespace, overrides: list[str]) -> int:
@@ -74,12 +77,11 @@ def check(options: argparse.Namespace, overrides: list[str]) -> int:
     from nemo_mm.engine.parallel_dims import ParallelDims
     from nemo_mm.models.flops import FlopsModel, batch_limits
 
-    config, processor = _load(overrides)
+    config, processor, takes_pairs = _load(overrides)
     model = config.model
     flops = FlopsModel.of(processor.spec, model, processor.vocabulary(model).size)
-    report = check_data(
-        model, processor, batch_limits(model, ParallelDims.as_configured(config), flops)
-    )
+    limits = batch_limits(model, ParallelDims.as_configured(config), flops)
+    report = check_data(model, processor, limits, takes_pairs)
     if options.json:
         print(json.dumps(report))
     else:
@@ -89,24 +91,50 @@ def check(options: argparse.Namespace, overrides: list[str]) -> int:
 
 def show(options: argparse.Namespace, overrides: list[str]) -> None:
     """Print samples, with their trained tokens marked."""
-    from nemo_mm.cli.data_display import print_sample
-    from nemo_mm.data.inspection.page import render_page
     from nemo_mm.data.inspection.show import Shown, read_for_showing
+    from nemo_mm.data.read_stats import ReadStats
+    from nemo_mm.data.verdict import log_notes
+
+    config, processor, takes_pairs = _load(overrides)
+    stats = ReadStats()
+    items = read_for_showing(
+        config.model.data, processor, options.split, options.start, takes_pairs, stats
+    )
+    limit = options.limit or (None if options.json else 100 if options.html else 5)
+    if options.html:
+        _write_page(_up_to(items, limit, Shown), options.html)
+    else:
+        _print(_up_to(items, limit, Shown), options.json)
+    log_notes(stats.warnings, stats.unread)
+
+
+def _write_page(items: Iterable[Any], path: Path) -> None:
+    from nemo_mm.data.inspection.page import render_page
+    from nemo_mm.data.inspection.show import NothingUsableError
     from nemo_mm.utils.files import write_output
 
-    config, processor = _load(overrides)
-    items = read_for_showing(config.model.data, processor, options.split, options.start)
-    items = _up_to(
-        items, options.limit or (None if options.json else 100 if options.html else 5), Shown
-    )
-    if options.html:
-        write_output(options.html, render_page(items))
-        log.info("Wrote %s", options.html)
-        return
+    refusals = []
+
+    def until_refused() -> Iterator[Any]:  # a page of nothing but problems is worth having too
+        try:
+            yield from items
+        except NothingUsableError as error:
+            refusals.append(error)
+
+    write_output(path, render_page(until_refused()))
+    log.info("Wrote %s", path)
+    if refusals:
+        raise refusals[0]
+
+
+def _print(items: Iterable[Any], as_json: bool) -> None:
+    from nemo_mm.cli.data_display import print_sample
+    from nemo_mm.data.inspection.show import Shown
+
     for item in items:
         if not isinstance(item, Shown):
             log.warning("Passing over %s", item)
-        elif options.json:
+        elif as_json:
             print(json.dumps(item.as_json()))
         else:
             print_sample(item)
@@ -128,8 +156,8 @@ def prepare(options: argparse.Namespace, overrides: list[str]) -> None:
     from nemo_mm.data.dataset import open_run_data
     from nemo_mm.utils.files import cache_folder
 
-    config, processor = _load(overrides)
-    data = open_run_data(config.model, processor)
+    config, processor, takes_pairs = _load(overrides)
+    data = open_run_data(config.model, processor, takes_pairs)
     WeightLoader(processor.spec, config.model, cache_folder(config.model.data.cache_dir)).identity()
     for name in dict.fromkeys(weights.source.name for weights in processor.spec.origins):
         log.info("The weights of %s are at hand.", name)
@@ -144,7 +172,7 @@ def pack(options: argparse.Namespace, overrides: list[str]) -> None:
     length = (
         [f"model.encoder_seq_length={options.max_seq_length}"] if options.max_seq_length else []
     )
-    config, processor = _load([*overrides, *length])
+    config, processor, _ = _load([*overrides, *length])
     packed = pack_dataset(
         config.model, processor, options.output_dir, options.packing_algorithm, abs(options.seed)
     )

@@ -1,5 +1,6 @@
 """Print data reports and samples on the console. Users' text is never read as markup."""
 
+from collections import Counter
 from typing import Any
 
 from rich.console import Console
@@ -34,12 +35,19 @@ def print_report(report: dict[str, Any]) -> None:
         print(printable(str(Problem(**problem))))
     left_out = sum(problem["left_out"] for problem in report["problems"])
     bad = len(report["problems"]) - left_out
+    unread = Counter[str]()
+    for field in report["unread"]:
+        unread[field["name"]] += field["records"]
     rows = [
         (
             "Records",
             f"{report['total']:,}: {report['usable']:,} usable, {bad:,} bad, {left_out:,} left out",
         ),
         *((name.title(), _counts(report[name])) for name in ("datasets", "formats", "repairs")),
+        ("Media", _counts({f"records with {k}": n for k, n in report["media"].items() if n})),
+        ("Answers", "{trained:,} trained, {untrained:,} untrained".format(**report["answers"])),
+        ("Unread", _counts(unread)),
+        *(("Warning", text) for text in report["warnings"]),
         ("Template", report["template"]),
         *(_measurements(report) if report["usable"] else ()),
         (

@@ -87,8 +87,8 @@ class SourceOptions(Columns):
     encoding: str | None = None
     """The encoding of text data files. Null reads UTF-8, UTF-16 and UTF-32."""
     ignore_fields: list[str] | None = None
-    """Fields to remove from each record before it is read, by the names that `data check` reports.
-    `*` matches any text."""
+    """Fields that are not to be read or reported, by the names that `data check` gives. A name with
+    `*` only silences the unread fields that it matches."""
 
 
 @dataclass(kw_only=True)
@@ -226,6 +226,15 @@ class DataConfig(SourceOptions):
 
     def validation_sets(self) -> list[DatasetConfig]:
         return [self._inherit(entry, self.val_max_samples) for entry in _entries(self.val_dataset)]
+
+    def ignoring(self, names: list[str]) -> "DataConfig":
+        """Return these settings with more `ignore_fields` for every dataset."""
+
+        def extended(entries: list[DatasetConfig]) -> list[str | DatasetConfig]:
+            return [replace(e, ignore_fields=[*(e.ignore_fields or ()), *names]) for e in entries]
+
+        validation = extended(self.validation_sets()) or None
+        return replace(self, data_path=extended(self.training_sets()), val_dataset=validation)
 
     def _inherit(self, entry: DatasetConfig, max_samples: int | None) -> DatasetConfig:
         shared = {option.name: getattr(self, option.name) for option in fields(SourceOptions)}

@@ -1,6 +1,6 @@
 """Define the normal form that every file format is converted to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from nemo_mm.errors import DataError
@@ -12,6 +12,10 @@ PLACEHOLDERS = {"image": "<image>", "video": "<video>", "audio": "<audio>"}
 
 class LeftOutError(DataError):
     """A valid record gives no sample: nothing is left to train, or media would be cut."""
+
+
+class UnwantedError(LeftOutError):
+    """A record says itself that it is not to be trained on."""
 
 
 class ToolResult(NamedTuple):
@@ -78,6 +82,11 @@ class Conversation:
     def compares_videos(self) -> bool:
         """Return whether this asks one question about two videos, with ratings but no answer."""
         return bool(self.ratings) and not self.response
+
+    def chosen(self) -> "Conversation":
+        """Return a pair's chosen side as a conversation, which changes no single answer."""
+        prompt = self.prompt + (self.branches[0] if self.branches else [])
+        return replace(self, prompt=prompt, response=self.response[:1], branches=())
 
     def media(self) -> list[tuple[str, Any]]:
         """Return the kind and the reference of every media item."""

@@ -20,6 +20,7 @@ from nemo_mm.data.processor import Processor
 from nemo_mm.data.records import Problem, RecordReader
 from nemo_mm.data.sample import Ids, Sample
 from nemo_mm.data.sources.find import brings_validation, open_shards
+from nemo_mm.data.verdict import check_unread, count_skipped, log_notes, warn_of_problems
 from nemo_mm.errors import ConfigError, DataError
 from nemo_mm.utils.files import cache_folder
 
@@ -60,7 +61,7 @@ class Corpus:
         return np.concatenate([np.empty(0, np.int32), *(part.columns[name] for part in self.parts)])
 
     def counts(self, name: str) -> Counter[str]:
-        """Sum the parts' counters of one name: `repairs` or `formats`."""
+        """Sum the parts' counters of one name, as in `ReadStats`."""
         return sum((Counter(part.metadata.get(name, {})) for part in self.parts), Counter())
 
     def locate(self, item: int) -> tuple[Part, int]:
@@ -87,6 +88,8 @@ class RunData:
     validation: Ids
     bad_records: int
     """How much of `skip_bad_records` is used up before step 1."""
+    was_tolerated: bool = False
+    """Whether a new run would have been refused this data."""
 
 
 def validation_entries(data: DataConfig) -> list[DatasetConfig]:
@@ -100,7 +103,7 @@ def validation_entries(data: DataConfig) -> list[DatasetConfig]:
     return [replace(entry, max_samples=data.val_max_samples, split="validation") for entry in drawn]
 
 
-def open_corpus(data: DataConfig, processor: Processor) -> Corpus:
+def open_corpus(data: DataConfig, processor: Processor, takes_pairs: bool = False) -> Corpus:
     """Open the training datasets, then those for validation. Bad records do not raise here."""
     training, validation = data.training_sets(), validation_entries(data)
     if not training:
@@ -110,46 +113,111 @@ def open_corpus(data: DataConfig, processor: Processor) -> Corpus:
         for entry in entries:
             name = entry.name or Path(entry.path).name.partition(".")[0] or "data"
             name += f"_{len(datasets)}" if name in datasets else ""
-            datasets[name] = _open_parts(entry, split, data, processor)
+            datasets[name] = _open_parts(entry, split, data, processor, takes_pairs)
     return Corpus(datasets)
 
 
 def open_readers(
-    entry: DatasetConfig, split: str, data: DataConfig, processor: Processor
+    entry: DatasetConfig,
+    split: str,
+    data: DataConfig,
+    processor: Processor,
+    takes_pairs: bool = False,
 ) -> list[RecordReader]:
     files = open_shards(entry, split, cache_folder(data.cache_dir))
-    return [RecordReader(file, entry, data, processor) for file in files]
+    return [RecordReader(file, entry, data, processor, takes_pairs) for file in files]
 
 
 def _open_parts(
-    entry: DatasetConfig, split: str, data: DataConfig, processor: Processor
+    entry: DatasetConfig, split: str, data: DataConfig, processor: Processor, takes_pairs: bool
 ) -> list[Part]:
     if data.packed_sequence and (split == "train" or Path(f"{entry.path}.idx").exists()):
         return [StoredPacks(entry, data, processor)]
     parts: list[Part] = []
-    for reader in open_readers(entry, split, data, processor):
+    for reader in open_readers(entry, split, data, processor, takes_pairs):
         if entry.max_samples:  # the limit is the dataset's, not each file's
             remaining = entry.max_samples - sum(part.metadata["total"] for part in parts)
             if not remaining:
                 break
-            reader.dataset = replace(entry, max_samples=remaining)
+            reader.dataset = replace(
+                reader.dataset, max_samples=min(remaining, reader.dataset.max_samples or remaining)
+            )
         parts.append(FileIndex.open(reader, data))
     return parts
 
 
-def open_run_data(model: ModelConfig, processor: Processor) -> RunData:
-    """Open the corpus, enforce the limits on bad records, and split off the validation items."""
+def open_run_data(
+    model: ModelConfig, processor: Processor, takes_pairs: bool | None = None
+) -> RunData:
+    """Open the corpus, judge it, and split off the validation items.
+
+    `takes_pairs` is what the objective needs, or None if the data is not to be trained on here.
+    """
+    corpus = open_corpus(model.data, processor, bool(takes_pairs))
+    run_data = judge(corpus, corpus.problems(), model, takes_pairs)
+    _warn(corpus, model.data)
+    return run_data
+
+
+def open_tolerantly(model: ModelConfig, processor: Processor, takes_pairs: bool | None) -> RunData:
+    """Open the data that a stored run has trained on, even if `judge` refuses it."""
     data = model.data
-    corpus = open_corpus(data, processor)
-    bad_records = enforce_limits(corpus.problems(), len(corpus), data)
+    corpus = open_corpus(data, processor, bool(takes_pairs))
+    try:
+        count_skipped(corpus.problems(), len(corpus), data)
+    except DataError:  # the cause may be a field that the run has never read
+        if fields := sorted(corpus.counts("extra_fields")):
+            log.warning("This run goes on without the fields %s.", ", ".join(fields))
+            corpus = open_corpus(data.ignoring(fields), processor, bool(takes_pairs))
+    _check_objective_fits(corpus, model.objective, takes_pairs)
+    _warn(corpus, data)
+    bad = sum(not problem.left_out for problem in corpus.problems())
+    return replace(_split(corpus, model, min(bad, data.skip_bad_records)), was_tolerated=True)
+
+
+def judge(
+    corpus: Corpus, problems: list[Problem], model: ModelConfig, takes_pairs: bool | None
+) -> RunData:
+    """Return the run's data, or raise the reason why training must not start."""
+    bad_records = count_skipped(problems, len(corpus), model.data)
+    _check_objective_fits(corpus, model.objective, takes_pairs)
+    for part in corpus.parts:
+        check_unread(part.name, part.metadata.get("unread", {}))
+    return _split(corpus, model, bad_records)
+
+
+def _warn(corpus: Corpus, data: DataConfig) -> None:
+    warn_of_problems(corpus.problems())
+    log_notes(corpus.counts("warnings"), corpus.counts("unread"))
+    if data.val_rate and data.val_dataset:
+        log.warning("model.data.val_rate is not used, since model.data.val_dataset is set.")
+
+
+def _check_objective_fits(corpus: Corpus, objective: str, takes_pairs: bool | None) -> None:
+    if takes_pairs is None:
+        return
+    if len(misfits := np.flatnonzero(corpus.column("is_pair") != takes_pairs)):
+        kinds = ("one answer", "a chosen and a rejected answer")
+        problem = corpus.problem(int(misfits[0]), f"it holds {kinds[not takes_pairs]}")
+        remedy = (
+            "Name the pair's columns in model.data.chosen and rejected, or set model.objective=sft."
+            if takes_pairs
+            else "Set model.objective=dpo, or train on the chosen answers with "
+            "model.data.ranking=false model.data.response=chosen."
+        )
+        raise DataError(
+            f"{problem}, and model.objective={objective} takes {kinds[takes_pairs]}. {remedy}"
+        )
+
+
+def _split(corpus: Corpus, model: ModelConfig, bad_records: int) -> RunData:
+    data = model.data
     starts, count = corpus.dataset_starts, len(data.training_sets())
     for name, size in zip(corpus.names, np.diff(starts), strict=True):
         if not size:
             raise DataError(f"The dataset {name} has no usable record. See `nemo-mm data check`.")
     training = [np.arange(starts[at], starts[at + 1]) for at in range(count)]
     validation = np.arange(starts[count], starts[-1])[: data.valid_size]
-    if len(validation) and data.val_rate:
-        log.warning("model.data.val_rate is not used, since model.data.val_dataset is set.")
     if not len(validation) and (data.val_rate or data.valid_size):
         validation = _held_out(int(starts[count]), data, model.seed)
         training = [np.setdiff1d(items, validation, assume_unique=True) for items in training]
@@ -164,39 +232,3 @@ def open_run_data(model: ModelConfig, processor: Processor) -> RunData:
 def _held_out(total: int, data: DataConfig, seed: int) -> Ids:
     by_rate = max(round(total * data.val_rate), 1) if data.val_rate else total
     return permutation(total, seed, stream=-1)[: min(by_rate, data.valid_size or total)]
-
-
-def enforce_limits(problems: list[Problem], usable: int, data: DataConfig) -> int:
-    """Return what `count_skipped` does, and warn about the records that are passed over."""
-    skipped = count_skipped(problems, usable, data)
-    if problems:
-        log.warning("Passing over %d record(s):\n%s", len(problems), list_problems(problems))
-    return skipped
-
-
-def count_skipped(problems: list[Problem], usable: int, data: DataConfig) -> int:
-    """Count how much of `skip_bad_records` the problems use. Raise if the settings forbid them."""
-    bad = [problem for problem in problems if not problem.left_out]
-    left_out = [problem for problem in problems if problem.left_out]
-    if len(bad) > data.skip_bad_records:
-        raise DataError(
-            f"{len(bad)} bad record(s):\n{list_problems(bad)}\nMend them, or pass over them with "
-            f"model.data.skip_bad_records={len(bad)}. `nemo-mm data check` lists them all."
-        )
-    share = len(left_out) / max(usable + len(problems), 1)
-    too_many = share > data.max_dropped_share
-    if too_many and len(problems) > data.skip_bad_records:
-        raise DataError(
-            f"{len(left_out)} record(s), or {share:.1%}, give no "
-            f"sample:\n{list_problems(left_out)}\n"
-            "Mend them, raise model.encoder_seq_length if they are too long, or allow more than "
-            f"model.data.max_dropped_share={data.max_dropped_share}."
-        )
-    return len(problems) if too_many else len(bad)
-
-
-def list_problems(problems: Sequence[Problem], limit: int = 10) -> str:
-    lines = [f"  {problem}" for problem in problems[:limit]]
-    if more := len(problems) - len(lines):
-        lines.append(f"  and {more} more")
-    return "\n".join(lines)

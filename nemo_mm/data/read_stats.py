@@ -16,6 +16,9 @@ class ReadStats:
     corrections: Counter[str] = field(default_factory=Counter)
     """Readings that differ from those of runs with checkpoints of format 1 or 2, such as "answers
     with a weight of 0 are not trained". Resuming such a run lists them."""
+    extra_fields: Counter[str] = field(default_factory=Counter)
+    """The fields that were read although a record is whole without them, such as a `weight`. Runs
+    with checkpoints of format 1 or 2 did not read them."""
     formats: Counter[str] = field(default_factory=Counter)
     columns: Counter[str] = field(default_factory=Counter)
     """The columns that the settings name."""

@@ -1,17 +1,23 @@
 """Turn one file's records into samples, or into the reasons why they give none."""
 
-from collections import Counter
+import re
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nemo_mm.config.data_schema import DataConfig, DatasetConfig
-from nemo_mm.data.conversation import Conversation, LeftOutError
+from nemo_mm.data.conversation import ANSWERING_ROLES, Conversation, LeftOutError, UnwantedError
 from nemo_mm.data.formats import rated_videos
+from nemo_mm.data.formats.columns import USUAL_NAMES
 from nemo_mm.data.formats.converters import CONVERTERS
-from nemo_mm.data.formats.recognise import USUAL_NAMES, column_name, to_conversation
+from nemo_mm.data.formats.fields import Fields, Reading, column_name
+from nemo_mm.data.formats.grounding import fill_objects
+from nemo_mm.data.formats.recognise import to_conversation
+from nemo_mm.data.formats.unread import judge_unread
+from nemo_mm.data.media.library import MissingEncoderError
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.sample import Sample
@@ -19,6 +25,12 @@ from nemo_mm.data.sources.base import DataShard, RawRecord
 from nemo_mm.errors import DataError
 from nemo_mm.utils import plugins
 from nemo_mm.utils.code_identity import code_identity
+
+_RATED_COLUMN = re.compile(r"path_[ab]|prompt|(mos_[ab]_)?(vq|mq|ta)|(fps|num_frames)_[ab]")
+_UNWRITTEN_LABEL = (
+    "Answers have a `label`, which only a SteerLM template writes, such as "
+    "model.data.conv_template=nv_steerlm."
+)
 
 
 class Problem(NamedTuple):
@@ -29,6 +41,10 @@ class Problem(NamedTuple):
     message: str
     left_out: bool = False
     """Whether the record is valid, but has nothing to train or is too long."""
+    unwanted: bool = False
+    """Whether it is left out because it says so itself. No limit applies to such records."""
+    needs_encoder: bool = False
+    """Whether it is the model that lacks something, so that skipping records is no remedy."""
 
     def __str__(self) -> str:
         line = f" (line {self.line})" if self.line else ""
@@ -42,9 +58,17 @@ class Usable(NamedTuple):
 
 class RecordReader:
     def __init__(
-        self, file: DataShard, dataset: DatasetConfig, data: DataConfig, processor: Processor
+        self,
+        file: DataShard,
+        dataset: DatasetConfig,
+        data: DataConfig,
+        processor: Processor,
+        takes_pairs: bool = False,
     ) -> None:
+        """`takes_pairs` decides for a record that is whole with or without its rejected answer."""
+        dataset = file.dataset or dataset
         self.file, self.dataset, self.processor = file, dataset, processor
+        self._takes_pairs, self._norm_bbox = takes_pairs, data.norm_bbox
         self.library = processor.library(dataset, file.home)
         self.named_columns = {
             column_name(name): role for role in USUAL_NAMES if (name := getattr(dataset, role))
@@ -66,6 +90,8 @@ class RecordReader:
             "content": self.file.digest,
             "dataset": settings,
             "media": self.library.identity(),
+            "boxes": [self._norm_bbox, self.processor.media.region_key()],
+            "takes_pairs": self._takes_pairs,
             "processor": self.processor.identity(),
             "code": [
                 code_identity(code) for code in (self.file.source, self._converter, self._hook)
@@ -83,16 +109,26 @@ class RecordReader:
             records = self._apply_hook(raw_record.value)
         except DataError as error:
             return [Problem(self.file.name, index, raw_record.line, str(error))]
+        stats.corrections.update(raw_record.corrections)
         outcomes: list[Usable | Problem] = []
         for record in records:
+            own = ReadStats(watched=stats.watched)
             try:
-                outcomes += self._convert(record, stats)
+                outcomes += self._convert(record, own)
             except DataError as error:
-                left_out = isinstance(error, LeftOutError)
-                outcomes.append(
-                    Problem(self.file.name, index, raw_record.line, str(error), left_out)
-                )
+                outcomes.append(self._problem(error, index, raw_record.line, own))
+                # What was repaired in a record that gives no sample is of no interest.
+                own = ReadStats(columns=own.columns, extra_fields=own.extra_fields)
+            stats.add(own)
         return outcomes
+
+    def _problem(self, error: DataError, index: int, line: int | None, own: ReadStats) -> Problem:
+        message, left_out = str(error), isinstance(error, LeftOutError)
+        if own.extra_fields and not left_out:
+            names = ",".join(own.extra_fields)
+            message += f" (model.data.ignore_fields=[{names:.200}] reads it without those fields)"
+        kinds = (isinstance(error, kind) for kind in (UnwantedError, MissingEncoderError))
+        return Problem(self.file.name, index, line, message, left_out, *kinds)
 
     def _apply_hook(self, record: Any) -> list[Any]:
         if self._hook is None:
@@ -104,32 +140,60 @@ class RecordReader:
         return [] if result is None else result if isinstance(result, list) else [result]
 
     def _convert(self, record: Any, stats: ReadStats) -> list[Usable]:
-        columns = (
-            {column_name(str(k)): v for k, v in record.items()} if isinstance(record, dict) else {}
-        )
-        stats.columns.update(self.named_columns.keys() & columns.keys())
-        repairs: Counter[str] = Counter()
-        if columns.keys() & rated_videos.COLUMNS and not self.dataset.formatting:
-            conversation = self._rated_videos(columns, repairs)
-            format_name = "rated videos"
+        if not isinstance(record, dict):
+            raise DataError(f"a record must be an object with named fields, not {record!r:.60}")
+        if self.named_columns:
+            stats.columns.update(self.named_columns.keys() & map(column_name, record))
+        reading = Reading(record, self.dataset, stats)
+        if (
+            any(map(reading.record.__contains__, rated_videos.COLUMNS))
+            and not self.dataset.formatting
+        ):
+            conversation, format_name = self._rated_videos(reading), "rated videos"
         else:
-            conversation, format_name = to_conversation(record, self.dataset, repairs)
+            conversation, format_name = to_conversation(record, reading, self._takes_pairs)
+            region_of = partial(self.library.visible_region, stats=stats)
+            fill_objects(conversation, reading, region_of, self._norm_bbox)
             if len(conversation.response) == 2:
-                conversation.ratings = _reference_scores(columns)
-                format_name = "preference"
-        usable = []
-        if "dropped a tie" not in repairs:
-            for piece in self.processor.adapt(conversation, stats):
-                media = [self.library.describe(*item, stats) for item in piece.media()]
-                usable.append(Usable(piece, self.processor.sample(piece, media)))
-        stats.repairs.update(repairs)
+                conversation.ratings = _reference_scores(reading.record)
+        # A user's converter has chosen what to read.
+        unread = judge_unread(reading, conversation, format_name, may_stop=not self._converter)
+        if len(conversation.response) == 2:
+            format_name = "preference"
         stats.formats[format_name] += 1
+        if "dropped a tie" in stats.repairs:
+            return []
+        stats.unread.update(field.key for field in unread)
+        self._count_contents(conversation, stats)
+        usable = []
+        for piece in self.processor.adapt(conversation, stats):
+            media = [self.library.describe(*item, stats) for item in piece.media()]
+            usable.append(Usable(piece, self.processor.sample(piece, media)))
         return usable
 
-    def _rated_videos(self, columns: dict[str, Any], repairs: Counter[str]) -> Conversation:
-        model = self.processor.settings
+    def _count_contents(self, conversation: Conversation, stats: ReadStats) -> None:
+        stats.contents.update({kind for kind, _ in conversation.media()})
+        history = [message for message in conversation.prompt if message.role in ANSWERING_ROLES]
+        own = [*conversation.response, *(m for side in conversation.branches for m in side[::2])]
+        trains_history = (
+            len(conversation.response) == 1 and not self.processor.supervision.mask_history
+        )
+        trained = sum(answer.trained for answer in (history + own if trains_history else own))
+        stats.contents["trained"] += trained
+        stats.contents["untrained"] += len(history) + len(own) - trained
+        if any(answer.label for answer in history + own) and not self.processor.template.label:
+            stats.warnings[_UNWRITTEN_LABEL] += 1
+
+    def _rated_videos(self, reading: Reading) -> Conversation:
+        model, record, repairs = self.processor.settings, reading.record, reading.stats.repairs
         if not self.processor.spec.scores:
             raise DataError("it compares two videos, which needs model.objective=reward")
+        dimensions = [name.lower() for name in model.reward.eval_dim]
+        columns = {
+            name: record.take(name)
+            for name in record.names()
+            if _RATED_COLUMN.fullmatch(name) or name.rpartition("_")[2] in dimensions
+        }
         conversation = rated_videos.convert(columns, model.reward)
         labels = conversation.ratings[0]
         if count := labels.count(rated_videos.INVALID):
@@ -139,9 +203,9 @@ class RecordReader:
         return conversation
 
 
-def _reference_scores(columns: dict[str, Any]) -> list[float]:
+def _reference_scores(record: Fields) -> list[float]:
     """Return the reference model's log-probabilities, which TRL stores with a pair."""
-    scores = [columns.get(f"ref_{side}_logps") for side in ("chosen", "rejected")]
+    scores = [record.take(f"ref_{side}_logps") for side in ("chosen", "rejected")]
     try:
         return [] if None in scores or "" in scores else [float(str(score)) for score in scores]
     except ValueError as error:

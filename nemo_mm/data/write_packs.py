@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import VisionSpec
-from nemo_mm.data.dataset import Corpus, count_skipped, list_problems, open_run_data
+from nemo_mm.data.dataset import Corpus, open_run_data
 from nemo_mm.data.packs import algorithms, stored
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.records import Problem
 from nemo_mm.data.sample import IGNORE_INDEX, Sample
+from nemo_mm.data.verdict import count_skipped, list_problems
 from nemo_mm.errors import ConfigError, DataError
 from nemo_mm.utils.progress import counting
 from nemo_mm.utils.workers import Prefetcher, usable_cpus

@@ -10,15 +10,18 @@ import numpy as np
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.conversation import Conversation
-from nemo_mm.data.dataset import enforce_limits, open_readers, open_run_data, validation_entries
+from nemo_mm.data.dataset import open_readers, open_tolerantly, validation_entries
+from nemo_mm.data.index.file_index import FileIndex
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.order import permutation
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.records import Problem, RecordReader
+from nemo_mm.data.verdict import enforce_limits, log_notes
 from nemo_mm.errors import ConfigError, DataError
 from nemo_mm.inference.generation import Sampling, generate
 from nemo_mm.inference.prompts import prompt_sample
 from nemo_mm.inference.trained_model import TrainedModel
+from nemo_mm.objectives.base import OBJECTIVES
 from nemo_mm.utils.progress import counting
 
 
@@ -86,8 +89,9 @@ def _cases_by_file(model: TrainedModel, data_path: str | None) -> Iterator[list[
         yield from _held_out_cases(model)
     for entry in entries:
         for reader in open_readers(entry, "validation", data, model.processor):
-            cases, problems = _read(reader)
+            cases, problems = _read(reader, stats := ReadStats())
             enforce_limits(problems, len(cases), data)
+            log_notes(stats.warnings, stats.unread)
             yield cases
 
 
@@ -95,25 +99,29 @@ def _held_out_cases(model: TrainedModel) -> Iterator[list[_Case]]:
     data = model.config.model.data
     if not (data.val_rate or data.valid_size) or data.packed_sequence:
         raise ConfigError("The run has no validation records. Name a dataset with --data.")
-    run_data = open_run_data(model.config.model, model.processor)
+    objective = OBJECTIVES.get(model.config.model.objective)  # its plugin may be absent
+    takes_pairs = objective.sample_format == "pair" if objective else None
+    run_data = open_tolerantly(model.config.model, model.processor, takes_pairs)
     places = (run_data.corpus.problem(item, "") for item in run_data.validation)
     wanted = {(place.file, place.index) for place in places}
-    for entry in data.training_sets():
-        for reader in open_readers(entry, "train", data, model.processor):
-            yield _read(reader, {index for file, index in wanted if file == reader.file.name})[0]
+    for part in run_data.corpus.parts:
+        assert isinstance(part, FileIndex)
+        indices = {index for file, index in wanted if file == part.name}
+        yield _read(part.reader, ReadStats(), indices)[0]
 
 
-def _read(reader: RecordReader, only: set[int] | None = None) -> tuple[list[_Case], list[Problem]]:
+def _read(
+    reader: RecordReader, stats: ReadStats, only: set[int] | None = None
+) -> tuple[list[_Case], list[Problem]]:
     cases, problems = [], []
     for index, record in reader.records():
         if only is not None and index not in only:
             continue
-        for outcome in reader.read(index, record, ReadStats()):
+        for outcome in reader.read(index, record, stats):
             if isinstance(outcome, Problem):
                 problems.append(outcome)
             else:  # of a pair, the chosen answer is the expected one
-                single = replace(outcome.conversation, response=outcome.conversation.response[:1])
-                cases.append(_Case(reader, index, single))
+                cases.append(_Case(reader, index, outcome.conversation.chosen()))
     return cases, problems
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.conversation import PLACEHOLDERS, Conversation, Message
-from nemo_mm.data.formats.recognise import column_name, match_placeholders
+from nemo_mm.data.formats.fields import column_name
+from nemo_mm.data.formats.placeholders import match_placeholders
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.sample import MediaItem, Sample

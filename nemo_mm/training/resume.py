@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from nemo_mm.checkpoint.manifest import Checkpoint, find_checkpoint, newest_checkpoint
 from nemo_mm.checkpoint.saved_model import processor_of
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary
 from nemo_mm.config.schema import Config
+from nemo_mm.data.dataset import Corpus
 from nemo_mm.errors import ConfigError
 from nemo_mm.objectives.base import Objective
 from nemo_mm.training.setup import TrainSetup
@@ -16,6 +19,7 @@ from nemo_mm.utils.files import fingerprint
 
 log = logging.getLogger(__name__)
 _FRESH_START = "To start afresh, choose another folder with exp_manager.explicit_log_dir."
+_INSPECTED_SAMPLES = 200
 # Settings that change what later steps do, and so are worth a warning.
 _NOTED = (
     "model.seed model.global_batch_size model.encoder_seq_length model.optim.lr model.optim.sched "
@@ -55,6 +59,7 @@ def data_identity(setup: TrainSetup) -> dict[str, Any]:
         "files": [[part.name, part.digest, len(part)] for part in corpus.parts],
         "training_samples": setup.order.epoch_size,
         "tokens": int(corpus.lengths.sum(dtype="int64")),
+        "tolerated": setup.data.was_tolerated,
     }
 
 
@@ -75,6 +80,7 @@ def compare_with(saved: Checkpoint, setup: TrainSetup) -> None:
     changes = [
         *_differences(was, is_now),
         *_data_changes(saved, setup),
+        *(_corrected_readings(setup.data.corpus) if saved.reads_fewer_fields else ()),
     ]
     if changes:
         log.warning("Changed since step %d: %s.", saved.step, "; ".join(changes))
@@ -104,6 +110,7 @@ def _noted(config: Config, objective: Objective) -> dict[str, Any]:
 def _data_changes(saved: Checkpoint, setup: TrainSetup) -> Iterator[str]:
     before, now = dict(saved.manifest["data"]), data_identity(setup)
     files_before, files_now = before.pop("files"), now.pop("files")
+    del now["tolerated"]
     for verb, these, others in (
         ("is new or changed", files_now, files_before),
         ("is gone", files_before, files_now),
@@ -117,6 +124,21 @@ def _data_changes(saved: Checkpoint, setup: TrainSetup) -> Iterator[str]:
         {"template": saved.manifest["template"]["name"]},
         {"template": setup.processor.template.name},
     )
+
+
+def _corrected_readings(corpus: Corpus) -> Iterator[str]:
+    for name, count in corpus.counts("extra_fields").items():
+        yield f"the data's field {name} is now read ({count:,} record(s))"
+    for text, count in corpus.counts("corrections").items():
+        yield f"in the data, now {text} ({count:,} time(s))"
+    # Opening every file would delay the start, so a sample must do.
+    with_media = np.flatnonzero(corpus.frames)
+    for item in with_media[:: len(with_media) // _INSPECTED_SAMPLES + 1]:
+        part, local = corpus.locate(int(item))
+        media = (media_item for sample in part.samples(local) for media_item in sample.media)
+        if any(map(part.library.colour_was_corrected, media)):
+            yield f"the colours of media in {part.name} now follow their profile or bit depth"
+            return
 
 
 def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Resolve the model, data and schedule before the rendezvous, so that mistakes show early."""
 
+import logging
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -7,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_mm.checkpoint.manifest import Checkpoint, checkpoint_folders
+from nemo_mm.checkpoint.manifest import Checkpoint, checkpoint_folders, find_checkpoint
 from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary, part_of
 from nemo_mm.config.schema import Config
 from nemo_mm.data.batches.stats import BatchStats
-from nemo_mm.data.dataset import Corpus, RunData, open_run_data
+from nemo_mm.data.dataset import Corpus, RunData, open_run_data, open_tolerantly
 from nemo_mm.data.order import SampleOrder
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.sample import Ids
@@ -25,6 +26,8 @@ from nemo_mm.models.processing import build_processor
 from nemo_mm.objectives.base import Objective, make_objective
 from nemo_mm.training.lr_scheduler import Schedule
 from nemo_mm.utils.files import cache_folder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,8 +94,7 @@ def prepare_setup(config: Config, ranks: Ranks, dims: ParallelDims, spec: ModelS
     processor = build_processor(model, spec)
     vocabulary = processor.vocabulary(model)
     _check_something_trains(model, spec, vocabulary)
-    data = open_run_data(model, processor)
-    _check_objective_fits(data.corpus, objective, model.objective)
+    data = _open_data(config, processor, objective.sample_format == "pair")
     shuffles = model.data.dataloader_type == "cyclic"
     order = SampleOrder(
         data.training, model.data.concat_sampling_probabilities, model.seed, shuffles
@@ -113,6 +115,23 @@ def prepare_setup(config: Config, ranks: Ranks, dims: ParallelDims, spec: ModelS
     )
 
 
+def _open_data(config: Config, processor: Processor, takes_pairs: bool) -> RunData:
+    """Open the data. A stored run that has trained on these very files is not refused them now."""
+    try:
+        return open_run_data(config.model, processor, takes_pairs)
+    except DataError as refusal:
+        named = config.exp_manager.resume_from_checkpoint
+        saved = _resumable(config) or (find_checkpoint(named) if named else None)
+        if not saved or not (saved.reads_fewer_fields or saved.manifest["data"].get("tolerated")):
+            raise
+        data = open_tolerantly(config.model, processor, takes_pairs)
+        digests = {digest for _, digest, _ in saved.manifest["data"]["files"]}
+        if not all(part.digest in digests for part in data.corpus.parts):
+            raise
+        log.warning("This run goes on, but a new one would stop here: %s", refusal)
+        return data
+
+
 def typical_sample(corpus: Corpus) -> BatchStats:
     """Return the mean stats of the corpus's samples."""
     lengths = corpus.lengths.astype(np.float64)
@@ -127,14 +146,6 @@ def _check_something_trains(model: ModelConfig, spec: ModelSpec, vocabulary: Voc
         raise ConfigError(
             "model.data.feature_cache_gib needs model.mm_cfg.vision_encoder.freeze=true."
         )
-
-
-def _check_objective_fits(corpus: Corpus, objective: Objective, name: str) -> None:
-    wants_pairs = objective.sample_format == "pair"
-    if len(misfits := np.flatnonzero(corpus.column("is_pair") != wants_pairs)):
-        kinds = ("one answer", "a chosen and a rejected answer")
-        problem = corpus.problem(int(misfits[0]), f"it holds {kinds[not wants_pairs]}")
-        raise DataError(f"{problem}, and model.objective={name} takes {kinds[wants_pairs]}.")
 
 
 def relative_rate(setup: TrainSetup, key: str) -> float:

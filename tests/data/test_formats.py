@@ -1,19 +1,17 @@
 import base64
 import io
 import json
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from nemo_mm.config.data_schema import Columns, DatasetConfig
+from nemo_mm.config.data_schema import Columns
 from nemo_mm.data import open_media, register_converter
 from nemo_mm.data.conversation import Conversation, Message
 from nemo_mm.data.formats.converters import CONVERTERS
-from nemo_mm.data.formats.recognise import to_conversation
 from nemo_mm.errors import DataError
 from tests.support import datasets
-from tests.support.datasets import texts
+from tests.support.datasets import convert, texts
 from tests.support.samples import golden, noise_image, record, write_records
 
 GOLDEN = golden("datasets/converters.json")
@@ -43,10 +41,6 @@ def test_golden_converters(case):
     }
     media = {kind: located(getattr(found, kind), store) for kind in ("images", "videos", "audios")}
     assert messages | media | {"system": found.system, "tools": found.tools} == case["expected"]
-
-
-def convert(value, **options):
-    return to_conversation(value, DatasetConfig(**options), Counter())[0]
 
 
 def said(conversation):
@@ -96,12 +90,11 @@ def test_formats_are_recognised(value, expected, is_raw):
 @pytest.mark.parametrize(
     ("value", "words"),
     [
-        ([Q, A], "must be an object"),
         ({"q": "x", "a": "y"}, "no known format has the fields"),
         ({"instruction": "q"}, "'output' is missing"),
         ({"messages": [Q, "a"]}, "a message must be an object"),
         ({"messages": [Q, turn("assistant", None)]}, "text of a message is missing"),
-        ({"messages": [Q, A, turn("system", "s"), Q, A]}, "role system"),
+        ({"messages": [Q, A, turn("tool", "r"), Q, A]}, "message 4 has the role user"),
         ({"messages": '[{"role": "user", "con'}, "not valid JSON"),
         (
             {"messages": [Q, A, turn("user", "<image>")], "image": "a.png"},

@@ -10,7 +10,7 @@ from nemo_mm.config.preference_schema import DpoConfig, RewardConfig
 from nemo_mm.data import pairs
 from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.formats import rated_videos
-from nemo_mm.data.formats.recognise import extract_prompt
+from nemo_mm.data.formats.questions import extract_prompt
 from nemo_mm.data.media.video import FrameSampling
 from nemo_mm.data.sample import IGNORE_INDEX, Sample
 from nemo_mm.engine.device_batch import DeviceBatch

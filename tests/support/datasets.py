@@ -2,9 +2,13 @@
 
 from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.config import load_config
+from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.dataset import open_run_data
+from nemo_mm.data.formats.fields import Reading
+from nemo_mm.data.formats.recognise import to_conversation
 from nemo_mm.data.inspection.check import check_data
 from nemo_mm.data.inspection.show import Shown, read_for_showing
+from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.models.flops import FlopsModel, batch_limits
 from nemo_mm.models.processing import build_processor
@@ -34,6 +38,11 @@ def texts(path, *overrides):
     """The rendered records of a file that must have no problem."""
     assert check(path, *overrides)["problems"] == []
     return [line["text"] for line in show(path, *overrides)]
+
+
+def convert(record, **options):
+    """A record's normal form, without a model."""
+    return to_conversation(record, Reading(record, DatasetConfig(**options), ReadStats()))[0]
 
 
 def run_data(path, *overrides):

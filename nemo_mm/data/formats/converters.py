@@ -11,7 +11,7 @@ from nemo_mm.utils.registry import Registry
 
 Record = dict[str, Any]
 Converter = Callable[[Record, Columns], Conversation]
-_BETWEEN_TOOL_RESULTS = "\n</tool_response>\n<tool_response>\n"
+BETWEEN_TOOL_RESULTS = "\n</tool_response>\n<tool_response>\n"
 
 
 def alpaca(record: Record, columns: Columns) -> Conversation:
@@ -41,7 +41,7 @@ def sharegpt(record: Record, columns: Columns) -> Conversation:
     else:
         messages, answers = messages[:-1], messages[-1:]
     for answer in answers:
-        _check_order([*messages, answer])
+        check_order([*messages, answer])
     if not answers or len(messages) % 2 == 0:
         raise DataError("the conversation must end with a question and its answer")
     return _finish(record, columns, messages, answers, system)
@@ -75,7 +75,7 @@ def fold_tools(messages: list[Any], columns: Columns) -> list[Any]:
             results = (
                 _text(item.get(content), "a tool's result") for item in (folded[-1], message)
             )
-            folded[-1] = {role: observation, content: _BETWEEN_TOOL_RESULTS.join(results)}
+            folded[-1] = {role: observation, content: BETWEEN_TOOL_RESULTS.join(results)}
         else:
             folded.append(message)
     return folded
@@ -152,7 +152,7 @@ def _pair_answer(record: Record, name: str, columns: Columns) -> Message:
     return _message(record[name], columns)
 
 
-def _check_order(messages: list[Message]) -> None:
+def check_order(messages: list[Message]) -> None:
     for position, message in enumerate(messages):
         expected = ANSWERING_ROLES if position % 2 else ASKING_ROLES
         if message.role not in expected:

@@ -1,156 +1,205 @@
-"""Bring lists of messages, as people write them, to the form that the strict converter wants."""
+"""Read lists of messages, as people write them, into `Message`s."""
 
-import base64
-import binascii
-import re
-from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from nemo_mm.config.data_schema import Columns
-from nemo_mm.data.conversation import ASKING_ROLES, PLACEHOLDERS, LeftOutError
+from nemo_mm.data.conversation import ANSWERING_ROLES, PLACEHOLDERS, Message, ToolResult
+from nemo_mm.data.formats.calls import read_calls, split_thought
+from nemo_mm.data.formats.columns import as_flag, as_json, as_text
+from nemo_mm.data.formats.converters import BETWEEN_TOOL_RESULTS
+from nemo_mm.data.formats.fields import Fields, Reading, column_name
+from nemo_mm.data.formats.media_fields import Slot, media_list
+from nemo_mm.data.formats.parts import Content, is_part, join_parts, read_parts, read_result
 from nemo_mm.errors import DataError
-
-RawMessage = dict[str, Any]  # role, content and perhaps label or tool_calls
 
 _SPELLINGS = {
     "user": "user human question prompter customer",
     "assistant": "assistant gpt bot model ai chatgpt answer bard bing",
-    "observation": "observation tool ipython function_response tool_response",
+    "observation": "observation tool ipython function_response tool_response function",
     "function": "function_call tool_call",
     "system": "system developer",
 }
-_ROLES = {spelling: role for role, names in _SPELLINGS.items() for spelling in names.split()}
+ROLES = {spelling: role for role, names in _SPELLINGS.items() for spelling in names.split()}
 _ROLE_KEYS = ("from", "role", "speaker")
-_CONTENT_KEYS = ("value", "content", "text")
-_IMG_TAG = re.compile(
-    r"""<img\b[^<>]*?\ssrc\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s<>]+))[^<>]*>""", re.I
-)
+_CONTENT_KEYS = ("value", "content", "text", "parts")
+_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
+# The keys of an item that holds a whole round, as in the Cauldron.
+_ASKS = ("user", "human", "question", "input")
+_ANSWERS = ("assistant", "gpt", "answer", "output")
+# A flag's name -> the value with which it keeps an answer trained.
+_FLAGS = dict.fromkeys(
+    ("weight", "loss", "train", "training", "loss_weight", "loss_scale", "loss_mask"), True
+) | {"masked": False}
 
 
-def as_text(value: Any) -> Any:
-    """Convert a number to text, since an answer such as 4 is often stored as a number."""
-    return str(value) if type(value) in (int, float) else value
+class Said(NamedTuple):
+    """Holds a message with its media. The role may also be `system`."""
+
+    message: Message
+    media: tuple[Slot, ...] = ()
 
 
-def read_turns(messages: Any, columns: Columns, media: dict[str, list[Any]]) -> list[RawMessage]:
-    """Normalise the messages' keys and roles, and add media named in content parts to `media`."""
+def edit_text(message: Message, edit: Callable[[str], str]) -> Message:
+    """Apply `edit` once to each text of a message, from left to right."""
+    if message.results:
+        results = tuple(result._replace(content=edit(result.content)) for result in message.results)
+        return observation(results)._replace(system=message.system)
+    if message.parts:
+        parts = tuple(map(edit, message.parts))
+        return message._replace(content=join_parts(parts), parts=parts)
+    return message._replace(content=edit(message.content))
+
+
+def observation(results: tuple[ToolResult, ...]) -> Message:
+    content = BETWEEN_TOOL_RESULTS.join(result.content for result in results)
+    return Message("observation", content, results=results)
+
+
+def read_messages(messages: Any, path: str, reading: Reading) -> list[Said]:
     if not isinstance(messages, list):
         raise DataError(f"expected a list of messages, not {messages!r:.60}")
-    return [_read_turn(message, columns, media) for message in messages]
+    return [said for message in messages for said in _read_item(message, path, reading)]
 
 
-def _read_turn(message: Any, columns: Columns, media: dict[str, list[Any]]) -> RawMessage:
-    if not isinstance(message, dict):
-        raise DataError(f"a message must be an object, not {message!r:.60}")
-    speaker = _first(message, columns.role_tag, _ROLE_KEYS)
-    if speaker is None:
+def _read_item(item: Any, path: str, reading: Reading) -> list[Said]:
+    if not isinstance(item, dict):
+        raise DataError(f"a message must be an object, not {item!r:.60}")
+    fields, dataset = reading.open(item, path), reading.dataset
+    speaker = fields.take(*_keys(dataset.role_tag, _ROLE_KEYS))
+    if speaker is not None:
+        keys = _keys(dataset.content_tag, _CONTENT_KEYS)
+        return [_read_message(_role(str(speaker), dataset), fields, keys, reading)]
+    if not fields.find(*_ASKS) or not any(key in fields for key in _ANSWERS):
         raise DataError(
-            f"a message has no role among its keys {list(message)}; set model.data.role_tag"
+            f"a message has no role among its keys {list(item)}; set model.data.role_tag"
         )
-    content = as_text(_first(message, columns.content_tag, _CONTENT_KEYS))
-    if isinstance(content, list):
-        content = join_parts(_read_part(part, media) for part in content)
-    calls = message.get("tool_calls")
-    if not isinstance(content, str) and not calls:
-        raise DataError(f"the text of a message is missing, or is not text: {content!r:.60}")
-    role = _role(str(speaker), columns)
-    return {"role": role, "content": content, "label": message.get("label"), "tool_calls": calls}
+    system = [("system", ("system",))] if fields.find("system") else []
+    round_ = [*system, ("user", _ASKS), ("assistant", _ANSWERS)]
+    return [_read_message(role, fields, keys, reading) for role, keys in round_]
 
 
-def join_parts(parts: Iterable[str]) -> str:
-    """Join content parts, one per line, as the chat templates that we export do."""
-    text = ""
-    for part in parts:
-        is_apart = not text or not part or text.endswith("\n") or part.startswith("\n")
-        text += part if is_apart else f"\n{part}"
-    return text
-
-
-def _first(message: dict[str, Any], chosen: str | None, usual: tuple[str, ...]) -> Any:
-    for key in [chosen] if chosen else usual:
-        if message.get(key) is not None:
-            return message[key]
-    wanted = [chosen.lower()] if chosen else usual
-    return next((item for key, item in message.items() if key.strip().lower() in wanted), None)
+def _keys(chosen: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
+    return (column_name(chosen),) if chosen else usual
 
 
 def _role(speaker: str, columns: Columns) -> str:
     for role in _SPELLINGS:
         if speaker == getattr(columns, f"{role}_tag"):
             return role
-    if (role := _ROLES.get(speaker.strip().lower(), "")) == "":
+    if (role := ROLES.get(speaker.strip().lower())) is None:
         raise DataError(
             f"unknown role {speaker!r}; name it in model.data.user_tag or assistant_tag"
         )
     return role
 
 
-def _read_part(part: Any, media: dict[str, list[Any]]) -> str:
-    if isinstance(part, str):
-        return part
-    name = str(part.get("type")) if isinstance(part, dict) else type(part).__name__
-    kind = name.removeprefix("input_").removeprefix("output_").removesuffix("_url")
-    if kind == "text" and isinstance(part.get("text"), str):
-        return part["text"]
-    if kind not in PLACEHOLDERS:
-        raise DataError(f"a content part of the type {name!r} cannot be read")
-    keys = (name, kind, f"{kind}_url", "url", "path")
-    reference = next((part[key] for key in keys if part.get(key)), None)
-    if isinstance(reference, dict):
-        reference = reference.get("url") or _decode(reference.get("data")) or reference
-    if reference is not None:  # else it stands in the record's own media column
-        media[kind].append(reference)
-    return PLACEHOLDERS[kind]
+def _read_message(role: str, fields: Fields, keys: tuple[str, ...], reading: Reading) -> Said:
+    key = next((key for key in keys if fields.peek(key) is not None), keys[0])
+    value, path = as_text(fields.take(key)), f"{fields.path}.{key}"
+    if role in ANSWERING_ROLES:
+        return Said(_read_answer(role, value, path, fields, reading))
+    if value is None:
+        raise DataError("the text of a message is missing, or is not text: None")
+    if not any(key in fields for key in _ANSWERS):  # a whole round's flags are its answer's
+        _take_question_flags(fields)
+    if role == "observation" and key != "parts":
+        text, media = read_result(value, path, reading)
+        result = ToolResult(text, fields.take("name"), fields.take("tool_call_id"))
+        return Said(observation((result,)), tuple(media))
+    content = _read_content(value, path, reading)
+    if role == "user":
+        _add_own_media(fields, content, reading)
+    if content.calls or content.thoughts or (role == "system" and content.media):
+        raise DataError(f"a message of the role {role} cannot hold such a content part")
+    if content.results:  # Anthropic and Gemini send them as the user
+        if any(part.strip() for part in content.parts):
+            raise DataError("a message holds both a tool's result and a question")
+        return Said(observation(tuple(content.results)), tuple(content.media))
+    parts = tuple(content.parts) if isinstance(value, list | dict) else ()
+    return Said(Message(role, join_parts(content.parts), parts=parts), tuple(content.media))
 
 
-def _decode(data: Any) -> bytes | None:
-    try:
-        return base64.b64decode(data) if isinstance(data, str) else None
-    except (binascii.Error, ValueError) as error:
-        raise DataError(f"embedded media is not valid base64 ({error})") from error
+def _read_content(value: Any, path: str, reading: Reading) -> Content:
+    if isinstance(value, str):
+        return Content([value])
+    if isinstance(value, list) or is_part(value):
+        return read_parts(value if isinstance(value, list) else [value], path, reading)
+    if isinstance(value, dict):
+        reading.stats.repairs["wrote an object as JSON"] += 1
+        return Content([as_json(value, "a message's content")])
+    raise DataError(f"the text of a message is missing, or is not text: {value!r:.60}")
 
 
-def take_img_tags(turns: list[RawMessage]) -> list[str]:
-    """Replace SteerLM's `<img src>` tags by placeholders, and return the files' base names."""
-    names = []
+def _add_own_media(fields: Fields, content: Content, reading: Reading) -> None:
+    """Read the media that stand on a message, as Ollama has them, unless the record has its own."""
+    for kind, placeholder in PLACEHOLDERS.items():
+        names = (f"{kind}s", kind)
+        if not (name := fields.find(*names)) or getattr(reading.dataset, names[0]):
+            continue
+        is_named = any(slot.kind == kind and slot.reference for slot in content.media)
+        if is_named or reading.record.find(*names):
+            continue
+        items = media_list(reading.take_extra(fields, name), f"{fields.path}.{name}", reading)
+        others = [slot for slot in content.media if slot.kind != kind]
+        content.media = [*others, *(Slot(kind, item) for item in items)]
+        if not any(placeholder in part for part in content.parts):
+            content.parts[:0] = [placeholder] * len(items)
 
-    def take(tag: re.Match[str]) -> str:
-        source = tag[1] or tag[2] or (tag[3] or "").removesuffix("/")
-        names.append(source.replace("\\", "/").rpartition("/")[2])
-        return PLACEHOLDERS["image"]
 
-    for turn in turns:
-        if turn["role"] in ASKING_ROLES and turn["content"]:
-            turn["content"] = _IMG_TAG.sub(take, turn["content"])
-    return names
-
-
-def repair_order(
-    turns: list[RawMessage], ends_with_answer: bool, repairs: Counter[str]
-) -> list[RawMessage]:
-    """Make questions and answers alternate, counting each repair."""
-    kept: list[RawMessage] = []
-    for turn in turns:
-        answers = turn["role"] not in (*ASKING_ROLES, "system")
-        if answers and not turn["content"].strip():
-            repairs["dropped an empty answer"] += 1
-        elif answers and all(earlier["role"] == "system" for earlier in kept):
-            repairs["dropped a leading answer"] += 1
-        elif kept and kept[-1]["role"] == turn["role"] != "function":
-            kept[-1] = kept[-1] | {"content": f"{kept[-1]['content']}\n{turn['content']}"}
-            repairs["joined a repeated speaker"] += 1
-        else:
-            kept.append(turn)
-    if not ends_with_answer:
-        return kept
-    if all(turn["role"] in (*ASKING_ROLES, "system") for turn in kept):
-        raise LeftOutError(
-            "nothing to learn: no answer follows a question, or only an empty answer"
+def _read_answer(role: str, value: Any, path: str, fields: Fields, reading: Reading) -> Message:
+    inline_thought, content = "", Content()
+    if role == "function" and not fields.find("tool_calls") and value is not None:
+        if isinstance(value, str):
+            inline_thought, value = split_thought(value)
+        if not isinstance(value, str) or value.strip():
+            content.calls = read_calls(value, path, reading)
+    elif value is not None:
+        content = _read_content(value, path, reading)
+    if name := fields.find("tool_calls"):
+        content.calls += read_calls(fields.take(name), f"{fields.path}.{name}", reading)
+    elif name := fields.find("function_call"):
+        content.calls += read_calls(
+            reading.take_extra(fields, name), f"{fields.path}.{name}", reading
         )
-    while kept[-1]["role"] in ASKING_ROLES:
-        question = kept.pop()["content"]
-        if any(placeholder in question for placeholder in PLACEHOLDERS.values()):
-            raise DataError("the last question has a placeholder but no answer")
-        repairs["dropped a trailing question"] += 1
-    return kept
+    if (name := fields.find(*_THOUGHT_KEYS)) and isinstance(fields.peek(name), str):
+        content.thoughts.append(reading.take_extra(fields, name))
+    if value is None and not content.calls and not content.thoughts:
+        raise DataError("the text of a message is missing, or is not text: None")
+    if content.media or content.results:
+        raise DataError("an answer holds media or a tool's result, which a model cannot write")
+    text = join_parts(content.parts)
+    answer = Message(
+        "assistant",
+        text,
+        label=(fields.take("label") or None) if isinstance(fields.peek("label"), str) else None,
+        trained=_is_trained(fields, reading),
+        thought="\n".join(content.thoughts),
+        parts=tuple(content.parts) if isinstance(value, list) else (),
+    )
+    if not content.calls:
+        return answer
+    calls = inline_thought + as_json(content.calls, "a call of a tool")
+    if text.strip():
+        reading.stats.corrections["the text beside a call of a tool is kept"] += 1
+    return answer._replace(role="function", content=calls, preface=text.strip() and text, parts=())
+
+
+def _is_trained(fields: Fields, reading: Reading) -> bool:
+    """Take an answer's flags. A weight other than 0 or 1 stays unread, and so stops the run."""
+    is_trained = True
+    for name in fields.names():
+        if name in _FLAGS and (flag := as_flag(fields.peek(name))) is not None:
+            if flag == _FLAGS[name]:
+                fields.take(name)
+            else:
+                reading.take_extra(fields, name)
+                is_trained = False
+    return is_trained
+
+
+def _take_question_flags(fields: Fields) -> None:
+    """Take the flags which say that a question is not trained, since none is."""
+    for name in fields.names():
+        if name in _FLAGS and as_flag(fields.peek(name)) is (not _FLAGS[name]):
+            fields.take(name)

@@ -1,82 +1,56 @@
 """Tell a record's format from its content, repair what is harmless, and convert it."""
 
-import ast
-import json
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-from nemo_mm.config.data_schema import Columns, DatasetConfig
-from nemo_mm.data.conversation import PLACEHOLDERS, Conversation, LeftOutError
-from nemo_mm.data.formats import converters
-from nemo_mm.data.formats.converters import Record
-from nemo_mm.data.formats.messages import (
-    RawMessage,
-    as_text,
-    read_turns,
-    repair_order,
-    take_img_tags,
+from nemo_mm.config.data_schema import Columns
+from nemo_mm.data.conversation import (
+    ANSWERING_ROLES,
+    PLACEHOLDERS,
+    Conversation,
+    LeftOutError,
+    UnwantedError,
 )
+from nemo_mm.data.formats import chats, converters, media_fields, placeholders
+from nemo_mm.data.formats.calls import read_schemas
+from nemo_mm.data.formats.columns import RecordColumns, as_flag, is_yes_or_no, parse_cell
+from nemo_mm.data.formats.fields import Reading, WatchedRecord
+from nemo_mm.data.formats.media_fields import Slot
+from nemo_mm.data.formats.parts import join_parts, read_parts
+from nemo_mm.data.formats.questions import read_question
 from nemo_mm.errors import DataError
 
-S = TypeVar("S", bound=Sequence[Any])
-
-# A column's role -> the names that it usually has.
-USUAL_NAMES = {
-    "messages": ("conversations", "messages", "conversation"),
-    "prompt": ("instruction", "prompt", "question", "text"),
-    "query": ("input",),
-    "response": ("output", "response", "answer", "completion"),
-    "history": ("history",),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
-    "system": ("system", "system_prompt"),
-    "tools": ("tools",),
-    "images": ("image", "images"),
-    "videos": ("video", "videos"),
-    "audios": ("audio", "audios"),
-}
-_LISTS = ("messages", "history", "images", "videos", "audios")
-# Under other names, a text that looks like a message is still a text.
-_MAY_BE_MESSAGES = ("prompt", "completion", "chosen", "rejected")
-_SAME_NAMES: dict[str, Any] = {role: role for role in USUAL_NAMES}
-_TIDY = Columns(
-    **_SAME_NAMES,
-    role_tag="role",
-    content_tag="content",
-    user_tag="user",
-    assistant_tag="assistant",
-    function_tag="function",
-)
-_TIDY_PAIR = replace(_TIDY, ranking=True)
-
-
-def column_name(name: str) -> str:
-    """Normalise a column's name: letter case and outer white space do not tell columns apart."""
-    return name.strip().lower()
+_DOCUMENT = Columns(prompt="text")
 
 
 def to_conversation(
-    record: Any, dataset: DatasetConfig, repairs: Counter[str]
+    record: dict[Any, Any], reading: Reading, takes_pairs: bool = False
 ) -> tuple[Conversation, str]:
     """Return the record's normal form, and the name of its format."""
-    if not isinstance(record, dict):
-        raise DataError(f"a record must be an object with named fields, not {record!r:.60}")
-    if dataset.formatting in converters.CONVERTERS.registered:
-        conversation = _call_registered(record, dataset)
-        name = dataset.formatting
-    else:
-        conversation, name = _convert(*_pick_columns(record, dataset), dataset, repairs)
-    if any(not answer.content.strip() for answer in conversation.response):
-        raise LeftOutError("nothing to learn: empty answer")
-    match_placeholders(conversation, repairs)
+    name = reading.dataset.formatting
+    if name in converters.CONVERTERS.registered:
+        conversation = _call_registered(record, reading)
+        _check_answers(conversation)
+        placeholders.match_placeholders(conversation, reading.stats.repairs)
+        return conversation, str(name)
+    columns = RecordColumns(reading, takes_pairs)
+    is_pair = reading.dataset.ranking
+    if is_pair is None:
+        is_pair = columns.peek("chosen") is not None or columns.peek("rejected") is not None
+    name = name or _format_of(columns, is_pair)
+    conversation, slots = _read_messages(name, columns, reading, is_pair)
+    _check_answers(conversation)
+    _leave_out_unwanted(conversation, name, columns, reading)
+    if not conversation.raw:  # without a template, these have no place
+        _add_chat_columns(conversation, columns, reading)
+    _add_media(conversation, slots, columns, reading)
     return conversation, name
 
 
-def _call_registered(record: Record, dataset: DatasetConfig) -> Conversation:
+def _call_registered(record: dict[Any, Any], reading: Reading) -> Conversation:
+    dataset = reading.dataset
+    convert = converters.CONVERTERS[str(dataset.formatting)]
     try:
-        conversation = converters.CONVERTERS[str(dataset.formatting)](record, dataset)
+        conversation = convert(WatchedRecord(reading.record, record), dataset)
     except DataError:
         raise
     except Exception as error:  # a user's code, failing on this record
@@ -86,81 +60,8 @@ def _call_registered(record: Record, dataset: DatasetConfig) -> Conversation:
     return conversation
 
 
-def _pick_columns(record: Record, dataset: DatasetConfig) -> tuple[Record, dict[str, str]]:
-    """Return the values by role, and the column name that each had. Other columns are ignored."""
-    present = {column_name(str(name)): value for name, value in record.items()}
-    values: Record = {}
-    names: dict[str, str] = {}
-    for role, usual in USUAL_NAMES.items():
-        chosen = getattr(dataset, role)
-        for name in [column_name(chosen)] if chosen else usual:
-            if name in present and values.get(role) in (None, "", []):
-                values[role], names[role] = _tidy_value(present[name], role, name), name
-    if not values.keys() & {"messages", "prompt", "query", "chosen"}:
-        raise DataError(
-            f"no known format has the fields {list(record)!r:.200}; name the columns in "
-            "model.data.messages, or in model.data.prompt and model.data.response"
-        )
-    return values, names
-
-
-def _tidy_value(value: Any, role: str, name: str) -> Any:
-    if isinstance(value, float) and value != value:  # pandas writes NaN for an empty cell
-        return None
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") and role != "tools":
-        nested = _parse_cell(value)
-        items = nested if isinstance(nested, list) else [nested]
-        spoken = bool(items) and all(
-            isinstance(item, dict) and item.keys() & {"role", "from"} for item in items
-        )
-        if (role in _LISTS and isinstance(nested, list)) or (spoken and name in _MAY_BE_MESSAGES):
-            return nested
-    return as_text(value)
-
-
-def _parse_cell(cell: str) -> Any:
-    """Parse a table's cell that holds a list, as JSON or as Python prints it."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(cell.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return None
-
-
-def _convert(
-    values: Record, names: dict[str, str], dataset: DatasetConfig, repairs: Counter[str]
-) -> tuple[Conversation, str]:
-    ranking = dataset.ranking
-    if ranking is None:
-        ranking = any(values.get(side) is not None for side in ("chosen", "rejected"))
-    name = dataset.formatting or _format_of(values, names, ranking)
-    if name == "text":
-        document = values.get("messages") or values.get("prompt")
-        return converters.text(values | {"prompt": document}, _TIDY), name
-    if name == "standard" and ranking and values.get("prompt") is None:
-        values = values | _split_text_pair(values)
-    if name in ("alpaca", "standard"):
-        conversation = _convert_alpaca(values, names, dataset, ranking)
-        conversation.raw = name == "standard"
-        return conversation, name
-    return _convert_chat(values, dataset, ranking, repairs), name
-
-
-def _convert_alpaca(
-    values: Record, names: dict[str, str], dataset: DatasetConfig, ranking: bool
-) -> Conversation:
-    """Convert an Alpaca record under its own column names, so that errors use those."""
-    column_names: dict[str, Any] = {
-        role: names.get(role) or getattr(dataset, role) or usual[0]
-        for role, usual in USUAL_NAMES.items()
-    }
-    record = {column_names[role]: value for role, value in values.items()}
-    return converters.alpaca(record, Columns(**column_names, ranking=ranking))
-
-
-def _format_of(values: Record, names: dict[str, str], ranking: bool) -> str:
-    messages, prompt = values.get("messages"), values.get("prompt")
+def _format_of(columns: RecordColumns, is_pair: bool) -> str:
+    messages, prompt, names = columns.peek("messages"), columns.peek("prompt"), columns.names
     if isinstance(messages, str) and messages:
         if messages.lstrip().startswith("[{"):
             raise DataError(
@@ -169,114 +70,125 @@ def _format_of(values: Record, names: dict[str, str], ranking: bool) -> str:
         return "text"
     if messages is not None and messages != "":
         return "openai" if names["messages"] == "messages" else "sharegpt"
-    if isinstance(prompt, list) or isinstance(values.get("chosen"), list | dict):
+    if isinstance(prompt, list) or isinstance(columns.peek("chosen"), list | dict):
         return "openai"
-    if names.get("prompt") == "text" and not ranking and "response" not in values:
+    if names.get("prompt") in ("text", "caption") and not is_pair and "response" not in columns:
         return "text"
-    if "messages" in values and prompt is None:
+    if "messages" in columns and prompt is None:
         raise DataError(f"{names['messages']!r} is missing or null")
-    is_trl = ranking or names.get("response") == "completion"
+    is_trl = names.get("response") == "completion" or (is_pair and "chosen" in columns)
     unnamed = names.get("prompt", "prompt") == "prompt" and "query" not in names
     return "standard" if is_trl and unnamed else "alpaca"
 
 
-def _convert_chat(
-    values: Record, dataset: DatasetConfig, ranking: bool, repairs: Counter[str]
-) -> Conversation:
-    media: dict[str, list[Any]] = {kind: [] for kind in PLACEHOLDERS}
-    messages = values.get("messages")
-    if ranking:
-        turns, answers = _read_pair(values, dataset, media)
-    else:
-        turns = read_turns(_prompt_and_completion(values), dataset, media)
-        answers = {}
-    if _names_images_in_text(messages, turns, dataset):
-        media["image"] += take_img_tags(turns)
-    if any(turn["tool_calls"] and turn["content"] for turn in turns):
-        repairs["dropped the text beside a call of a tool"] += 1
-    turns = repair_order(converters.fold_tools(turns, _TIDY), not ranking, repairs)
-    inline = {f"{kind}s": items for kind, items in media.items() if items}
-    record = values | answers | inline | {"messages": turns}
-    return converters.sharegpt(record, _TIDY_PAIR if ranking else _TIDY)
+def _read_messages(
+    name: str, columns: RecordColumns, reading: Reading, is_pair: bool
+) -> tuple[Conversation, list[Slot]]:
+    if name == "text":
+        document = columns.take("messages" if columns.peek("messages") else "prompt")
+        return converters.text({"text": document}, _DOCUMENT), []
+    if name in ("alpaca", "standard"):
+        return read_question(columns, reading, is_pair, is_raw=name == "standard"), []
+    conversation, slots = (chats.read_pair if is_pair else chats.read_chat)(columns, reading)
+    if _names_images_in_html(conversation, columns.peek("messages"), reading):
+        slots += [Slot("image", name) for name in placeholders.take_html_tags(conversation)]
+    return conversation, slots
 
 
-def _prompt_and_completion(values: Record) -> Any:
-    if values.get("messages") is not None or not isinstance(values.get("prompt"), list):
-        return values.get("messages")
-    completion = values.get("response")
-    return values["prompt"] + (_as_answers(completion) if completion is not None else [])
-
-
-def _as_answers(value: Any) -> list[Any]:
-    if isinstance(value, str):
-        return [{"role": "assistant", "content": value}]
-    return value if isinstance(value, list) else [value]
-
-
-def _read_pair(
-    values: Record, dataset: DatasetConfig, media: dict[str, list[Any]]
-) -> tuple[list[RawMessage], dict[str, RawMessage]]:
-    sides = {}
-    for side in ("chosen", "rejected"):
-        if values.get(side) is None:
-            raise DataError(f"{side!r} is missing or null")
-        sides[side] = _as_answers(values[side])
-    prompt = values.get("messages") or values.get("prompt")
-    shared, chosen, rejected = extract_prompt(sides["chosen"], sides["rejected"])
-    if len(chosen) != 1 or len(rejected) != 1:
-        raise DataError("'chosen' and 'rejected' must differ in their last message only")
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    turns = read_turns(shared or prompt or [], dataset, media)
-    answers = converters.fold_tools(read_turns(chosen + rejected, dataset, media), _TIDY)
-    return turns, dict(zip(sides, answers, strict=False))
-
-
-def extract_prompt(chosen: S, rejected: S) -> tuple[S, S, S]:
-    """Return the shared prefix of two texts or lists, and the rest of each, which is not empty."""
-    pairs = enumerate(zip(chosen, rejected, strict=False))
-    shortest = min(len(chosen), len(rejected))
-    cut = next((at for at, (left, right) in pairs if left != right), max(shortest - 1, 0))
-    if cut and chosen[cut - 1] == " ":
-        cut -= 1
-    return chosen[:cut], chosen[cut:], rejected[cut:]  # type: ignore[return-value]
-
-
-def _split_text_pair(values: Record) -> Record:
-    if not all(isinstance(values.get(side), str) for side in ("chosen", "rejected")):
-        raise DataError("'chosen' or 'rejected' is missing or null")
-    parts = extract_prompt(values["chosen"], values["rejected"])
-    return dict(zip(("prompt", "chosen", "rejected"), parts, strict=True))
-
-
-def _names_images_in_text(messages: Any, turns: list[RawMessage], dataset: DatasetConfig) -> bool:
+def _names_images_in_html(conversation: Conversation, messages: Any, reading: Reading) -> bool:
     """Return whether `<img>` tags name images. In other records, they are just HTML in the text."""
-    if dataset.formatting:
-        return dataset.formatting == "steerlm"
-    speakers = {
-        message.get("from") for message in messages or [] if isinstance(message.get("from"), str)
-    }
-    looks_like_steerlm = "User" in speakers or (speakers and ".jsonl" in dataset.path)
-    has_placeholder = any(PLACEHOLDERS["image"] in (turn["content"] or "") for turn in turns)
-    return bool(looks_like_steerlm) and not has_placeholder
+    if reading.dataset.formatting:
+        return reading.dataset.formatting == "steerlm"
+    texts = [message.content for message in (*conversation.prompt, *conversation.response)]
+    if any(PLACEHOLDERS["image"] in text for text in texts) or not isinstance(messages, list):
+        return False
+    senders = (message.get("from") for message in messages if isinstance(message, dict))
+    speakers = {sender for sender in senders if isinstance(sender, str)}
+    return "User" in speakers or (bool(speakers) and ".jsonl" in reading.dataset.path)
 
 
-def match_placeholders(conversation: Conversation, repairs: Counter[str]) -> None:
-    """Check that placeholders and media items agree in number.
+def _check_answers(conversation: Conversation) -> None:
+    if any(not answer.content.strip() for answer in conversation.response):
+        raise LeftOutError("nothing to learn: empty answer")
+    if not conversation.response or all(answer.trained for answer in conversation.response):
+        return
+    earlier = (m for m in conversation.prompt if m.role in ANSWERING_ROLES and m.trained)
+    if len(conversation.response) == 2 or not any(earlier):
+        raise UnwantedError("nothing to learn: its answers are marked as untrained")
 
-    Placeholders count in questions only. A single media item without one gets it at the start.
-    """
-    messages = conversation.prompt or conversation.response
-    given = Counter(kind for kind, _ in conversation.media())
-    for kind, placeholder in PLACEHOLDERS.items():
-        if not conversation.prompt and not given[kind]:
-            continue  # a plain text may mention anything
-        num_placeholders = sum(message.content.count(placeholder) for message in messages[::2])
-        if (num_placeholders, given[kind]) == (0, 1):
-            messages[0] = messages[0]._replace(content=f"{placeholder}\n{messages[0].content}")
-            repairs[f"added a missing {placeholder}"] += 1
-        elif num_placeholders != given[kind]:
-            raise DataError(
-                f"the questions hold {num_placeholders} {placeholder} placeholder(s), but the "
-                f"record has {given[kind]} {kind}(s)"
-            )
+
+def _leave_out_unwanted(
+    conversation: Conversation, format_name: str, columns: RecordColumns, reading: Reading
+) -> None:
+    """Raise for an answer that is marked as bad, as in data for KTO."""
+    record, named = reading.record, reading.dataset.kto_tag
+    if len(conversation.response) != 1:
+        return
+    if named:
+        name = columns.names.get("kto_tag")
+    else:
+        # A `label` is often a class. It is a verdict only if it is a boolean, and not the answer.
+        is_verdict = (
+            str(record.peek("label")).lower() in ("true", "false")
+            and format_name in ("openai", "sharegpt", "standard")
+            and not is_yes_or_no(conversation.response[0].content)
+        )
+        name = record.find("kto_tag", *(["label"] if is_verdict else []))
+    if name is None or record.peek(name) in (None, ""):
+        return
+    if (is_wanted := as_flag(record.peek(name))) is None:
+        raise DataError(f"{name!r} must be true or false, not {record.peek(name)!r:.40}")
+    if not is_wanted:
+        reading.take_extra(record, name)
+        raise UnwantedError(f"its answer is unwanted, as {name!r} is false")
+    record.take(name)
+
+
+def _add_chat_columns(conversation: Conversation, columns: RecordColumns, reading: Reading) -> None:
+    record = reading.record
+    conversation.system = conversation.system or _system_text(columns, reading)
+    tools = columns.take("tools")
+    if not tools and not reading.dataset.tools:
+        tools = record.take("tools")  # it has come from within another column
+    if not tools and isinstance(record.peek("functions"), list) and record.find("functions"):
+        tools = reading.take_extra(record, "functions")
+    conversation.tools = read_schemas(tools)
+    if record.find("chat_template_kwargs"):
+        variables = reading.take_extra(record, "chat_template_kwargs")
+        variables = parse_cell(variables) if isinstance(variables, str) else variables
+        if not isinstance(variables, dict):
+            raise DataError("'chat_template_kwargs' must be an object")
+        conversation.template_kwargs = variables
+    name = columns.names.get("thought") if reading.dataset.thought else "reasoning_content"
+    answer, *rejected = conversation.response
+    if name and isinstance(record.peek(name), str) and not rejected and not answer.thought:
+        thought = reading.take_extra(record, name) if record.find(name) else ""
+        conversation.response = [answer._replace(thought=thought)]
+
+
+def _system_text(columns: RecordColumns, reading: Reading) -> str:
+    system, path = columns.take("system"), columns.name("system")
+    if not system and (name := reading.record.find("systeminstruction", "system_instruction")):
+        system, path = reading.take_extra(reading.record, name), name
+    if isinstance(system, dict) and "parts" in system:  # Gemini's form
+        fields = reading.open(system, path)
+        fields.take("role")
+        system = fields.take("parts")
+    if isinstance(system, list):  # Anthropic's form
+        system = join_parts(read_parts(system, path, reading).parts)
+    if system and not isinstance(system, str):
+        raise DataError(f"the system text must be text, not {system!r:.60}")
+    return system or ""
+
+
+def _add_media(
+    conversation: Conversation, slots: list[Slot], columns: RecordColumns, reading: Reading
+) -> None:
+    for role, items in media_fields.collect(slots, columns, reading).items():
+        setattr(conversation, role, items)
+    if not conversation.images and not reading.dataset.images:
+        placeholders.take_numbered_images(conversation, reading)
+    placeholders.take_tag_pairs(conversation, reading)
+    placeholders.match_placeholders(conversation, reading.stats.repairs)
+    conversation.videos = media_fields.cut_to_columns(conversation.videos, "video", reading)
+    conversation.audios = media_fields.cut_to_columns(conversation.audios, "audio", reading)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_mm.config.data_schema import DataConfig
+from nemo_mm.data.formats.unread import UnreadField
 from nemo_mm.data.index import codec
 from nemo_mm.data.index.columns import ColumnWriter, StoredColumns
 from nemo_mm.data.read_stats import ReadStats
@@ -27,6 +28,7 @@ SAMPLE_COLUMNS = ("record", "line", "length", "targets", "frames", "was_cut", "i
 _COMMIT_SECONDS = 5.0
 _MOST_WORKERS = 16
 _CHUNK_BYTES = 16 << 20
+_MOST_NAMES = 200
 
 NumberedRecords = list[tuple[int, RawRecord]]
 
@@ -125,6 +127,16 @@ def _append(writer: ColumnWriter, chunk: _Chunk) -> None:
     writer.metadata["total"] += chunk.records
     for name, counts in chunk.counters.items():
         writer.metadata[name] = Counter(writer.metadata.get(name, {})) + counts
+    writer.metadata["unread"] = _commonest(writer.metadata["unread"])
+
+
+def _commonest(unread: Counter[str]) -> Counter[str]:
+    """Bound the number of unread fields, since records may use ids as their keys."""
+    if len(unread) <= _MOST_NAMES:
+        return unread
+    # A field that stops the run must stay, however rare it is.
+    ranked = sorted(unread, key=lambda key: (UnreadField.of_key(key).level != "stop", -unread[key]))
+    return Counter({key: unread[key] for key in ranked[:_MOST_NAMES]})
 
 
 def _check_named_columns(reader: RecordReader, metadata: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Find every bad record, decoding all media, and measure what training would see."""
 
+import re
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -9,12 +10,14 @@ import numpy as np
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
 from nemo_mm.data.batches.plan import BatchLimits, plan_step
-from nemo_mm.data.dataset import Corpus, count_skipped, open_corpus
+from nemo_mm.data.conversation import PLACEHOLDERS
+from nemo_mm.data.dataset import Corpus, judge, open_corpus
 from nemo_mm.data.order import SampleOrder
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.records import Problem
 from nemo_mm.data.sample import Ids
-from nemo_mm.errors import DataError
+from nemo_mm.data.verdict import notes_on, unread_fields
+from nemo_mm.errors import DataError, UserError
 from nemo_mm.utils.progress import counting
 from nemo_mm.utils.workers import Prefetcher, usable_cpus
 
@@ -23,22 +26,32 @@ _PLANNED_STEPS = 200
 _BARS = 10
 
 
-def check_data(model: ModelConfig, processor: Processor, limits: BatchLimits) -> dict[str, Any]:
+def check_data(
+    model: ModelConfig, processor: Processor, limits: BatchLimits, takes_pairs: bool | None = None
+) -> dict[str, Any]:
     """Return the report of `data check --json`."""
-    corpus = open_corpus(model.data, processor)
+    corpus = open_corpus(model.data, processor, bool(takes_pairs))
     broken = _find_broken(corpus, model.data.preprocessing_num_workers or usable_cpus())
     problems = corpus.problems() + [corpus.problem(item, why) for item, why in broken.items()]
     problems.sort(key=lambda problem: (problem.file, problem.index))
     usable = np.setdiff1d(np.arange(len(corpus)), list(broken))
     per_dataset = np.bincount(corpus.dataset_of(usable), minlength=len(corpus.names))
+    contents, unread = corpus.counts("contents"), corpus.counts("unread")
     report = {
         "total": sum(part.metadata["total"] for part in corpus.parts),
         "usable": len(usable),
         "problems": [problem._asdict() for problem in problems],
-        "would_stop": _verdict(problems, len(usable), model),
+        "would_stop": _verdict(corpus, problems, model, takes_pairs)
+        or (None if len(usable) else "No record is usable."),
         "datasets": dict(zip(corpus.names, per_dataset.tolist(), strict=True)),
         "formats": dict(corpus.counts("formats")),
         "repairs": dict(corpus.counts("repairs")),
+        "media": {kind: contents[kind] for kind in PLACEHOLDERS},
+        "answers": {kind: contents[kind] for kind in ("trained", "untrained")},
+        "unread": [
+            field._asdict() | {"records": count} for field, count in unread_fields(unread).items()
+        ],
+        "warnings": notes_on(corpus.counts("warnings"), unread),
         "template": processor.template.name,
     }
     if not len(usable):
@@ -47,16 +60,17 @@ def check_data(model: ModelConfig, processor: Processor, limits: BatchLimits) ->
     return report | _measure_samples(corpus, usable, model.data.packed_sequence) | planned
 
 
-def _verdict(problems: list[Problem], usable: int, model: ModelConfig) -> str | None:
+def _verdict(
+    corpus: Corpus, problems: list[Problem], model: ModelConfig, takes_pairs: bool | None
+) -> str | None:
     """Return why training would stop, with the way out, or None if it would not."""
     try:
-        count_skipped(problems, usable, model.data)
-    except DataError as error:
-        first, *_, last = str(error).splitlines()
-        return f"{first.removesuffix(':')}. {last}".removesuffix(
-            " `nemo-mm data check` lists them all."
-        )
-    return None if usable else "No record is usable."
+        judge(corpus, problems, model, takes_pairs)
+    except UserError as error:
+        # The report has listed the records, which take the lines between the first and the last.
+        first, *rest = re.sub(r" (See )?`nemo-mm data check`.*", "", str(error)).splitlines()
+        return f"{first.removesuffix(':')}. {rest[-1]}" if rest else first
+    return None
 
 
 def _find_broken(corpus: Corpus, workers: int) -> dict[int, str]:
@@ -95,6 +109,8 @@ def _decode(corpus: Corpus, items: list[int]) -> dict[int, str]:
 
 def _measure_samples(corpus: Corpus, usable: Ids, are_packs: bool) -> dict[str, Any]:
     lengths = corpus.lengths[usable]
+    if not are_packs:  # the last token of each answer counts, though it is only predicted
+        lengths = lengths + 1 + corpus.column("is_pair")[usable]
     shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100]).astype(int).tolist()
     width = -(-(longest - shortest + 1) // _BARS)
     counts = Counter(((lengths - shortest) // width).tolist())
@@ -102,7 +118,8 @@ def _measure_samples(corpus: Corpus, usable: Ids, are_packs: bool) -> dict[str, 
         {"from": shortest + at * width, "to": shortest + (at + 1) * width - 1, "count": counts[at]}
         for at in range(max(counts) + 1)
     ]
-    trained = corpus.column("targets")[usable].sum(dtype=np.int64) / lengths.sum(dtype=np.int64)
+    computed = corpus.lengths[usable].sum(dtype=np.int64)
+    trained = corpus.column("targets")[usable].sum(dtype=np.int64) / computed
     return {
         "lengths": {
             "min": shortest,

@@ -20,6 +20,10 @@ from nemo_mm.data.text.render import Turn, text_of
 from nemo_mm.errors import ConfigError, DataError
 
 
+class NothingUsableError(DataError):
+    """There are records, but all of them are bad or left out."""
+
+
 @dataclass(frozen=True)
 class Shown:
     file: str
@@ -68,9 +72,10 @@ class Shown:
             return []
         if self.sample.was_cut or rules.train_on_prompt:
             return [span.text for span in self.spans() if span.style not in ("plain", "media")]
-        targets = [turn.target for turn in turns if turn.target]
-        if self.sample.answer_starts or rules.mask_history:
-            targets = targets[-len(self.conversation.response) :]
+        answered = [turn for turn in turns if turn.target]
+        if rules.mask_history and not self.sample.answer_starts:
+            answered = answered[-1:]
+        targets = [turn.target for turn in answered if not turn.is_untrained]
         runs = (
             run
             for target in targets
@@ -81,8 +86,14 @@ class Shown:
 
 
 def read_for_showing(
-    data: DataConfig, processor: Processor, split: str, start: int = 0
+    data: DataConfig,
+    processor: Processor,
+    split: str,
+    start: int = 0,
+    takes_pairs: bool = False,
+    stats: ReadStats | None = None,
 ) -> Iterator[Shown | Problem]:
+    """Yield each record's outcomes, and count in `stats`. Raise at the end if none was usable."""
     entries = data.training_sets() if split == "train" else validation_entries(data)
     if not entries or data.packed_sequence:
         key = "data_path" if split == "train" else "val_dataset"
@@ -91,13 +102,15 @@ def read_for_showing(
             "none."
         )
     readers = [
-        reader for entry in entries for reader in open_readers(entry, split, data, processor)
+        reader
+        for entry in entries
+        for reader in open_readers(entry, split, data, processor, takes_pairs)
     ]
-    has_records = False
+    has_records = has_usable = False
     for reader in readers:
         for index, record in islice(reader.records(), max(start, 0), None):
             has_records = True
-            for outcome in reader.read(index, record, ReadStats()):
+            for outcome in reader.read(index, record, stats or ReadStats()):
                 if isinstance(outcome, Problem):
                     yield outcome
                     continue
@@ -106,8 +119,11 @@ def read_for_showing(
                 except DataError as error:
                     yield Problem(reader.file.name, index, record.line, str(error))
                 else:
+                    has_usable = True
                     yield Shown(reader.file.name, index, *outcome, frames, processor)
+    names = ", ".join(reader.file.name for reader in readers)
     if not has_records:
-        names = ", ".join(reader.file.name for reader in readers)
         cause = f" from index {start} on. Lower --start" if start > 0 else ". Check the file"
         raise DataError(f"There are no records in {names}{cause}.")
+    if not has_usable:
+        raise NothingUsableError(f"No record of {names} is usable. See `nemo-mm data check`.")

@@ -1,0 +1,73 @@
+"""Read calls of tools, their results and their schemas, as the various vendors write them."""
+
+import json
+import re
+from typing import Any
+
+from nemo_mm.data.formats.columns import as_json
+from nemo_mm.data.formats.fields import Reading
+from nemo_mm.errors import DataError
+
+Call = dict[str, Any]
+"""A `name`, `arguments` and perhaps an `id`."""
+_THOUGHT = re.compile(r"<think>.*?</think>\n*", re.DOTALL)
+
+
+def read_calls(calls: Any, path: str, reading: Reading) -> list[Call]:
+    """Read one call or a list of them, which may also be given as JSON."""
+    if isinstance(calls, str):
+        try:
+            calls = json.loads(calls)
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"a call of a tool is not valid JSON ({error})") from error
+    items = calls if isinstance(calls, list) else [calls]
+    if not all(isinstance(item, dict) for item in items):
+        raise DataError("'tool_calls' must be a list of objects")
+    return [_read_call(item, path, reading) for item in items]
+
+
+def _read_call(item: dict[str, Any], path: str, reading: Reading) -> Call:
+    fields = reading.open(item, path)
+    fields.take("type")
+    fields.take("index")  # streaming numbers the calls, which stand in order anyway
+    call_id = fields.take("id", "call_id")
+    if isinstance(fields.peek("function"), dict):
+        fields = reading.open(fields.take("function"), f"{path}.function")
+    name, arguments = fields.take("name"), fields.take("arguments")
+    if not isinstance(name, str):
+        raise DataError("a call of a tool has no 'name'")
+    if arguments is None and (other := fields.find("parameters", "args", "input")):
+        arguments = reading.take_extra(fields, other)
+    call = {"name": name, "arguments": {} if arguments is None else arguments}
+    return call if call_id is None else call | {"id": str(call_id)}
+
+
+def split_thought(text: str) -> tuple[str, str]:
+    """Return the `<think>` block that opens a text, if there is one, and the rest."""
+    thought = match[0] if (match := _THOUGHT.match(text)) else ""
+    return thought, text.removeprefix(thought)
+
+
+def join_calls(first: str, second: str) -> str:
+    """Join the JSON lists of two messages with calls. Either may open with a thought."""
+    thoughts, lists = zip(split_thought(first), split_thought(second), strict=True)
+    calls = [call for listed in lists for call in json.loads(listed)]
+    return "".join(thoughts) + as_json(calls, "a call of a tool")
+
+
+def read_schemas(tools: Any) -> str:
+    """Return a record's tools as JSON. Anthropic's and Gemini's forms become OpenAI's."""
+    if isinstance(tools, str) or not tools:
+        return tools or ""
+    if isinstance(tools, list):
+        tools = [schema for tool in tools for schema in _schemas_of(tool)]
+    return as_json(tools, "'tools'")
+
+
+def _schemas_of(tool: Any) -> list[Any]:
+    if not isinstance(tool, dict):
+        return [tool]
+    declared = tool.get("functionDeclarations") or tool.get("function_declarations")
+    if isinstance(declared, list):
+        return declared
+    return [{"parameters" if key == "input_schema" else key: item for key, item in tool.items()}]
