@@ -141,11 +141,19 @@ def test_a_file_that_cannot_be_read_is_named(name, content, words):
         datasets.run_data(name)
 
 
-@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
-def test_a_record_over_the_limit_is_refused(name):
-    write_records(name, [{"text": "a"}, {"text": "a" * (text_files.MAX_RECORD_CHARACTERS + 10)}])
+def test_an_array_with_a_record_over_the_limit_is_refused():
+    huge = {"text": "a" * (text_files.MAX_RECORD_CHARACTERS + 10)}
     with pytest.raises(DataError, match="over the limit of 64 MiB"):
-        datasets.check(name)
+        datasets.check(write_records("a.json", [{"text": "a"}, huge]))
+
+
+def test_a_line_over_the_limit_is_one_bad_record():
+    huge = {"text": "a" * (text_files.MAX_RECORD_CHARACTERS + 10)}
+    path = write_records("a.jsonl", [{"text": "a"}, huge, {"text": "b"}])
+    report = datasets.check(path, "model.data.skip_bad_records=5")
+    (problem,) = report["problems"]
+    assert (report["total"], report["usable"], problem["line"]) == (3, 2, 2)
+    assert "over the limit of 64 MiB" in problem["message"] and not report["would_stop"]
 
 
 def test_a_text_over_the_limit_is_not_tokenised():

@@ -1,10 +1,11 @@
 """Read Parquet and Arrow files. Embedded media stay bytes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.data.sources.arrow_values import decode_batch, features_of
 from nemo_mm.data.sources.base import DataSource, RawRecord
 from nemo_mm.data.sources.text_files import open_binary
 from nemo_mm.errors import DataError, first_line
@@ -49,12 +50,15 @@ def _read_arrow(path: Path) -> Iterator[RawRecord]:
     return records_of(batches(), path)
 
 
-def records_of(batches: Iterable[Any], origin: Path | str) -> Iterator[RawRecord]:
+def records_of(
+    batches: Iterable[Any], origin: Path | str, features: Mapping[str, Any] | None = None
+) -> Iterator[RawRecord]:
+    """Yield the rows of record batches. Without `features`, the first batch's schema has them."""
     import pyarrow
 
     try:
         for batch in batches:
-            size = batch.nbytes // max(len(batch), 1)
-            yield from (RawRecord(None, record, size=size) for record in batch.to_pylist())
+            features = features_of(batch.schema) if features is None else features
+            yield from decode_batch(batch, features)
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(f"{origin} is cut short or damaged ({first_line(error)}).") from error

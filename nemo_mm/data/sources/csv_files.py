@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TextIO
 
 from nemo_mm.config.data_schema import DatasetConfig
-from nemo_mm.data.formats import rated_videos
-from nemo_mm.data.formats.recognise import USUAL_NAMES, column_name
+from nemo_mm.data.formats.fields import column_name
 from nemo_mm.data.sources.base import DataSource, RawRecord
+from nemo_mm.data.sources.known_columns import KnownColumns
 from nemo_mm.data.sources.text_files import (
     MAX_RECORD_CHARACTERS,
     bounded_lines,
@@ -31,10 +31,7 @@ class CsvSource(DataSource):
         return True
 
     def records(self, path: Path, dataset: DatasetConfig) -> Iterator[RawRecord]:
-        known = {name for names in USUAL_NAMES.values() for name in names}
-        known |= set(rated_videos.COLUMNS)
-        known |= {column_name(name) for role in USUAL_NAMES if (name := getattr(dataset, role))}
-        return _read_csv(path, dataset.encoding, known)
+        return _read_csv(path, dataset.encoding, KnownColumns(dataset).names)
 
 
 def _read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[RawRecord]:

@@ -11,44 +11,65 @@ from nemo_mm.data.sources.base import DataShard, DataSource, RawRecord
 from nemo_mm.errors import DataError, first_line
 from nemo_mm.utils.files import file_digest, fingerprint
 
-_PREFIX = "hf://"
+PREFIX = "hf://"
 
 
 class HubSource(DataSource):
     def claims(self, location: str) -> bool:
-        folder = Path(location).expanduser()
-        is_saved = any((folder / name).exists() for name in ("dataset_dict.json", "state.json"))
-        return location.startswith(_PREFIX) or is_saved
+        return location.startswith(PREFIX) or _is_saved(Path(location).expanduser())
 
     def shards(self, path: str, dataset: DatasetConfig, split: str, cache: Path) -> list[DataShard]:
-        if path.startswith(_PREFIX):
-            name, home = path.removeprefix(_PREFIX), Path()
-            table = load_split(name, split, dataset.subset)
-        else:
-            home = Path(path).expanduser()
-            name, table = str(home), load_split(str(home), split, from_disk=True)
-        digest = fingerprint(
-            [file_digest(Path(part["filename"]), cache) for part in table.cache_files]
-        )
-        return [DataShard(f"{name}[{split}]", home, digest, partial(read_table, table, name))]
+        if path.startswith(PREFIX):
+            return [hub_shard(path.removeprefix(PREFIX), split, dataset.subset, cache)]
+        home = Path(path).expanduser()
+        return [_shard(load_split(str(home), split, from_disk=True), str(home), split, home, cache)]
+
+
+def _is_saved(folder: Path) -> bool:
+    # Other tools write a `state.json` too, but only `save_to_disk` puts Arrow files beside it.
+    is_one_split = (folder / "state.json").exists() and any(folder.glob("*.arrow"))
+    return is_one_split or (folder / "dataset_dict.json").exists()
+
+
+def hub_shard(
+    name: str, split: str, subset: str | None, cache: Path, folder: str | None = None
+) -> DataShard:
+    """Return one split of a dataset on the hub, or of one folder in its repository."""
+    return _shard(load_split(name, split, subset, folder=folder), name, split, Path(), cache)
+
+
+def _shard(table: Any, name: str, split: str, home: Path, cache: Path) -> DataShard:
+    digest = fingerprint([file_digest(Path(part["filename"]), cache) for part in table.cache_files])
+    return DataShard(f"{name}[{split}]", home, digest, partial(read_table, table, name))
 
 
 def read_table(table: Any, name: str) -> Iterator[RawRecord]:
     """Yield the records of a `datasets.Dataset`. Its media are not decoded."""
-    return records_of(table.with_format("arrow").iter(RECORDS_AT_ONCE), name)
+    pieces = table.with_format("arrow").iter(RECORDS_AT_ONCE)
+    batches = (batch for piece in pieces for batch in piece.to_batches())
+    return records_of(batches, name, table.features.to_dict())
 
 
-def load_split(name: str, split: str, subset: str | None = None, from_disk: bool = False) -> Any:
+def load_split(
+    name: str,
+    split: str,
+    subset: str | None = None,
+    from_disk: bool = False,
+    folder: str | None = None,
+) -> Any:
     """Load one split of a dataset on the hub, or of one written by `save_to_disk`."""
     import datasets
 
     try:
-        loaded = datasets.load_from_disk(name) if from_disk else datasets.load_dataset(name, subset)
+        if from_disk:
+            loaded = datasets.load_from_disk(name)
+        else:
+            loaded = datasets.load_dataset(name, subset, data_dir=folder)
     except Exception as error:  # its own errors, the hub client's and Arrow's
         raise DataError(f"Cannot load the dataset {name}: {first_line(error)}") from error
     if not isinstance(loaded, datasets.DatasetDict):
         return loaded
-    spellings = ("validation", "valid", "val") if split.startswith("val") else ()
+    spellings = ("validation", "valid", "val", "dev") if split.startswith("val") else ()
     for spelling in (split, *spellings):
         if spelling in loaded:
             return loaded[spelling]

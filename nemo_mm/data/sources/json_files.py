@@ -3,17 +3,21 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from nemo_mm.config.data_schema import DatasetConfig
-from nemo_mm.data.sources.base import DataSource, RawRecord
+from nemo_mm.data.sources.base import DataShard, DataSource, RawRecord
+from nemo_mm.data.sources.json_wrappers import Wrappers, resembles_a_wrapper
+from nemo_mm.data.sources.splits import TRAIN
 from nemo_mm.data.sources.text_files import (
+    LINE_TOO_LARGE,
     MAX_RECORD_CHARACTERS,
     TOO_LARGE,
-    bounded_lines,
     encoding_problem,
+    numbered_lines,
     open_text,
     opening_text,
 )
@@ -24,7 +28,7 @@ _TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels
 _BLOCK = 1 << 20
 _FILLER = " \t\n,\ufeff\x1a"  # with byte order marks of joined files, and the end mark of DOS
 _NEXT_VALUE = re.compile(f"[^{_FILLER}]")
-_WRAPPERS = ("data", "records", "examples", "annotations", "train")
+KEPT_WHOLE = "a record with a list named like `data` or `annotations` is one record"
 
 
 class JsonSource(DataSource):
@@ -34,11 +38,39 @@ class JsonSource(DataSource):
     def matches(self, path: Path, head: bytes) -> bool:
         return super().matches(path, head) or bool(re.match(r'(\[\s*)?\{\s*"', opening_text(head)))
 
+    def shards(self, path: str, dataset: DatasetConfig, split: str, cache: Path) -> list[DataShard]:
+        if split == (dataset.split or TRAIN):
+            return super().shards(path, dataset, split, cache)
+        # One document may hold several splits, so the wanted one must reach the index's key.
+        dataset = replace(dataset, split=split)
+        return [
+            replace(one, dataset=dataset) for one in super().shards(path, dataset, split, cache)
+        ]
+
     def records(self, path: Path, dataset: DatasetConfig) -> Iterator[RawRecord]:
+        wrappers = Wrappers(path, dataset)
         with open_text(path, dataset.encoding) as file:
             by_line = _has_a_record_per_line(file)
             file.seek(0)
-            yield from _read_lines(file, path) if by_line else _Stream(file, path).raw_records()
+            values = _read_lines(file) if by_line else _Stream(file, path).values()
+            first = list(islice(values, 2))
+            if len(first) == 1 and not _is_an_array(file):
+                yield from _unwrapped(first[0], wrappers.of_document(first[0].value))
+                return
+            for raw in chain(first, values):
+                yield from _unwrapped(raw, None if by_line else wrappers.of_page(raw.value))
+
+
+def _is_an_array(file: TextIO) -> bool:
+    file.seek(0)
+    return file.read(_BLOCK).lstrip(_FILLER).startswith("[")
+
+
+def _unwrapped(raw: RawRecord, records: list[Any] | None) -> list[RawRecord]:
+    """Return the records that were found inside a value, or else the value as one record."""
+    if records is not None:
+        return [raw._replace(value=record, size=raw.size // len(records)) for record in records]
+    return [raw._replace(corrections=(KEPT_WHOLE,)) if resembles_a_wrapper(raw.value) else raw]
 
 
 class _Decoder:
@@ -52,8 +84,8 @@ class _Decoder:
             self._repeated = next((k for k, v in pairs if built[k] != v), self._repeated)
         return built
 
-    def raw_records(self, text: str, start: int, line: int) -> tuple[list[RawRecord], int]:
-        """Return the records of the value at `start`, and where it ends."""
+    def value(self, text: str, start: int, line: int) -> tuple[RawRecord, int]:
+        """Return the value at `start`, and where it ends."""
         self._repeated = None
         value, end = self._json.raw_decode(text, start)
         source = text[start:end]
@@ -61,11 +93,8 @@ class _Decoder:
         if self._repeated is not None:
             error = f"the key {self._repeated!r} appears twice, with different values"
         if source.count("[") + source.count("{") > MAX_NESTING and _is_too_deep(value):
-            return [RawRecord(line, None, _TOO_DEEP)], end
-        records = _unwrap(value)
-        return [
-            RawRecord(line, record, error, len(source) // len(records)) for record in records
-        ], end
+            return RawRecord(line, None, _TOO_DEEP), end
+        return RawRecord(line, value, error, len(source)), end
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -82,15 +111,6 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def _unwrap(value: Any) -> list[Any]:
-    """Return a value's records. Some exports put them all under one key, as in {"data": [...]}."""
-    if isinstance(value, dict):
-        lists = [key for key, item in value.items() if isinstance(item, list)]
-        if len(lists) == 1 and lists[0] in _WRAPPERS and not value.keys() & {"text", "output"}:
-            return value[lists[0]]
-    return [value]
-
-
 def _has_a_record_per_line(file: TextIO) -> bool:
     lines = (
         line.rstrip(_FILLER).lstrip("\ufeff") for line in iter(lambda: file.readline(_BLOCK), "")
@@ -103,14 +123,17 @@ def _has_a_record_per_line(file: TextIO) -> bool:
     )
 
 
-def _read_lines(file: TextIO, path: Path) -> Iterator[RawRecord]:
+def _read_lines(file: TextIO) -> Iterator[RawRecord]:
     decoder = _Decoder()
-    for number, line in enumerate(bounded_lines(file, path), 1):
+    for number, line in numbered_lines(file):
+        if line is None:
+            yield RawRecord(number, None, LINE_TOO_LARGE)
+            continue
         position = 0
         try:
             while start := _NEXT_VALUE.search(line, position):
-                raw_records, position = decoder.raw_records(line, start.start(), number)
-                yield from raw_records
+                raw, position = decoder.value(line, start.start(), number)
+                yield raw
         except RecursionError:
             yield RawRecord(number, None, _TOO_DEEP)
         except ValueError as error:
@@ -128,14 +151,14 @@ class _Stream:
         self._file, self._path, self._decoder = file, path, _Decoder()
         self._text, self._position, self._line = "", 0, 1
 
-    def raw_records(self) -> Iterator[RawRecord]:
+    def values(self) -> Iterator[RawRecord]:
         in_array = False
         while letter := self._peek():
             if letter == ("]" if in_array else "["):
                 in_array = not in_array
                 self._move_to(self._position + 1)
             else:
-                yield from self._value()
+                yield self._value()
         if in_array:
             raise self._refusal("the file is cut short: its array is never closed")
 
@@ -147,19 +170,19 @@ class _Stream:
         self._move_to(match.start())
         return match[0]
 
-    def _value(self) -> list[RawRecord]:
+    def _value(self) -> RawRecord:
         while True:
             try:
-                raw_records, end = self._decoder.raw_records(self._text, self._position, self._line)
+                raw, end = self._decoder.value(self._text, self._position, self._line)
             except RecursionError:
                 raise self._refusal(_TOO_DEEP) from None
             except ValueError as error:
                 self._go_on_after(error)
             else:
-                if any(record.size > MAX_RECORD_CHARACTERS for record in raw_records):
+                if raw.size > MAX_RECORD_CHARACTERS:
                     raise self._refusal(TOO_LARGE)
                 self._move_to(end)
-                return raw_records
+                return raw
 
     def _go_on_after(self, error: ValueError) -> None:
         """Read more if the record merely runs past the buffer; else raise."""

@@ -9,7 +9,7 @@ import io
 import json
 import os
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
@@ -63,8 +63,15 @@ def _records_of(records: Any, name: str) -> Iterable[Any]:
         )
     # Read as Arrow, images keep their bytes. But only iterating applies `set_transform`.
     if hasattr(records, "with_format") and records.format["type"] != "custom":
-        return (record.value for record in read_table(records, name))
+        return _rows_of(records, name)
     return records
+
+
+def _rows_of(table: Any, name: str) -> Iterator[Any]:
+    for index, record in enumerate(read_table(table, name)):
+        if record.error:
+            raise DataError(f"{name}, record {index}: {record.error}. Mend it, or filter it out.")
+        yield record.value
 
 
 def _as_line(record: Any, place: str) -> bytes:

@@ -5,7 +5,13 @@ from pathlib import Path
 
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.sources.base import DataSource, RawRecord
-from nemo_mm.data.sources.text_files import bounded_lines, encoding_problem, open_text, opening_text
+from nemo_mm.data.sources.text_files import (
+    LINE_TOO_LARGE,
+    encoding_problem,
+    numbered_lines,
+    open_text,
+    opening_text,
+)
 
 
 class TextSource(DataSource):
@@ -19,7 +25,9 @@ class TextSource(DataSource):
 
     def records(self, path: Path, dataset: DatasetConfig) -> Iterator[RawRecord]:
         with open_text(path, dataset.encoding) as file:
-            for number, line in enumerate(bounded_lines(file, path), 1):
-                if line.strip():
+            for number, line in numbered_lines(file):
+                if line is None:
+                    yield RawRecord(number, None, LINE_TOO_LARGE)
+                elif line.strip():
                     record = {"text": line.rstrip("\n")}
                     yield RawRecord(number, record, encoding_problem(line), len(line))

@@ -14,6 +14,8 @@ from nemo_mm.errors import ConfigError, DataError
 
 MAX_RECORD_CHARACTERS = 64 << 20  # room for embedded media
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARACTERS >> 20} MiB"
+LINE_TOO_LARGE = f"{TOO_LARGE}; keep media in files of their own"
+_SKIPPED_AT_ONCE = 1 << 20
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -73,12 +75,22 @@ def encoding_problem(text: str) -> str | None:
     )
 
 
-def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
+    """Yield each line with its number. One over the limit gives None, and is never held whole."""
     number = 0
     while line := file.readline(MAX_RECORD_CHARACTERS + 1):
         number += 1
-        if len(line) > MAX_RECORD_CHARACTERS:
-            raise DataError(
-                f"{path}, line {number}: {TOO_LARGE}. Keep media in files of their own."
-            )
+        if len(line) <= MAX_RECORD_CHARACTERS:
+            yield number, line
+            continue
+        while line and not line.endswith("\n"):
+            line = file.readline(_SKIPPED_AT_ONCE)
+        yield number, None
+
+
+def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+    """Yield the lines of a format whose records may span lines, so that none can be passed over."""
+    for number, line in numbered_lines(file):
+        if line is None:
+            raise DataError(f"{path}, line {number}: {LINE_TOO_LARGE}.")
         yield line
