@@ -94,16 +94,16 @@ class Comparison:
                 str(Path(str(data.image_folder), name).resolve()) for name in conversation.images
             ]
             asked, answers = (
-                [message._asdict() for message in side]
+                [{"role": message.role, "content": message.content} for message in side]
                 for side in (conversation.prompt, conversation.response)
             )
             names = ("chosen", "rejected") if len(answers) == 2 else ("completion",)
-            prompt, targets = renderer.render_pair(conversation)
+            prompt, sides = renderer.render_pair(conversation)
             records.append(
                 {"prompt": asked, "images": images}
                 | {name: [answer] for name, answer in zip(names, answers, strict=True)}
             )
-            texts = ("".join(piece.text for piece in target) for target in targets)
+            texts = map(text_of, sides)
             rows.append(
                 {"prompt": text_of(prompt), "images": images} | dict(zip(names, texts, strict=True))
             )

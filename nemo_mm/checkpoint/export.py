@@ -34,7 +34,8 @@ FILE_BYTES = 2 << 30
 # The settings that shape a prompt, which the model's user would not know.
 _DATA_SETTINGS = (
     "tool_format enable_thinking sep_image_conv_front image_max_pixels image_min_pixels "
-    "video_max_pixels video_min_pixels num_frames video_fps video_maxlen splice_single_frame"
+    "video_max_pixels video_min_pixels num_frames video_fps video_maxlen splice_single_frame "
+    "chat_template_kwargs"
 )
 
 Named = Iterator[tuple[str, Tensor]]

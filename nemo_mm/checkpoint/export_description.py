@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any
 
 from nemo_mm.config.model_spec import ModelSpec
 from nemo_mm.data.processor import Processor
+from nemo_mm.data.text.jinja.export import exported_source, fits_as_it_is
+from nemo_mm.data.text.jinja.renderer import JinjaRenderer
 from nemo_mm.data.text.jinja_template import jinja_template
 from nemo_mm.data.text.tokenizer import rename_tokens
 from nemo_mm.data.text.tokenizer_files import LEADING_SPACE
@@ -23,21 +26,39 @@ def unexportable(spec: ModelSpec) -> str | None:
 
 def exported_tokenizer(processor: Processor, family: ModelFamily) -> Any:
     """Return the tokenizer with a chat template that writes what training saw."""
+    original, renderer = processor.tokenizer.pretrained, processor.renderer
+    template, has_media = processor.template, processor.spec.tower is not None
+    lead = " " if original.init_kwargs.get(LEADING_SPACE) else ""
+    if isinstance(renderer, JinjaRenderer):
+        if fits_as_it_is(renderer, has_media) and not lead:
+            tokenizer = copy(original)
+            tokenizer.chat_template = exported_source(renderer, original.eos_token, image=None)
+            return tokenizer
+    elif template.name == "auto" and (template.image or not has_media):
+        return original  # an older checkpoint's record, which was derived from this template
+    tokenizer = _plain_tokenizer(processor, family)
+    image = family.chat_template_image(processor.spec)
+    tokenizer.chat_template = (
+        exported_source(renderer, tokenizer.eos_token, image, lead)
+        if isinstance(renderer, JinjaRenderer)
+        else jinja_template(renderer, tokenizer, image, bool(lead))
+    )
+    return tokenizer
+
+
+def _plain_tokenizer(processor: Processor, family: ModelFamily) -> Any:
+    """Return a tokenizer that adds no token by itself, and has the family's name for a patch."""
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    original = processor.tokenizer.pretrained
-    template = processor.template
-    marks = processor.spec.marks
-    if template.name == "auto" and (template.image or not processor.spec.tower):
-        return original
+    original, marks = processor.tokenizer.pretrained, processor.spec.marks
     state = json.loads(original.backend_tokenizer.to_str())
     if family.image_token and family.image_token not in original.get_added_vocab():
         rename_tokens(state, {marks.patch: family.image_token})
     state.update(post_processor=None, truncation=None, padding=None)  # the template writes the BOS
     named = {name: getattr(original, f"{name}_token") for name in ("bos", "eos", "unk", "pad")}
     named["pad"] = named["pad"] or named["eos"]
-    tokenizer = PreTrainedTokenizerFast(
+    return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(json.dumps(state)),
         **{f"{name}_token": token for name, token in named.items() if token},
         **{
@@ -46,10 +67,6 @@ def exported_tokenizer(processor: Processor, family: ModelFamily) -> Any:
             if name.startswith("nemo_mm")
         },
     )
-    image = family.chat_template_image(processor.spec)
-    has_space = bool(original.init_kwargs.get(LEADING_SPACE))
-    tokenizer.chat_template = jinja_template(processor.renderer, tokenizer, image, has_space)
-    return tokenizer
 
 
 def write_description(

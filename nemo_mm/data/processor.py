@@ -16,9 +16,11 @@ from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.media.processor import MediaProcessor
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, PlaceholderSpan, Sample
-from nemo_mm.data.text import auto_template
-from nemo_mm.data.text.render import Piece, Renderer, Turn, expand_media
-from nemo_mm.data.text.templates import CONTENT, Template
+from nemo_mm.data.text.jinja.fitting import Fitter
+from nemo_mm.data.text.jinja.renderer import JinjaRenderer, markup_of
+from nemo_mm.data.text.raw_text import RawRenderer
+from nemo_mm.data.text.render import PLACEHOLDER, Piece, Renderer, Turn, expand_media
+from nemo_mm.data.text.templates import JinjaTemplate, Template
 from nemo_mm.data.text.time_tokens import time_tokens
 from nemo_mm.data.text.tokenizer import Tokenizer, add_missing_tokens
 from nemo_mm.data.text.truncation import Supervision
@@ -29,6 +31,7 @@ class _Tokenised(NamedTuple):
     tokens: Ids
     turns: list[tuple[int, int]]  # lengths of source and target
     media_runs: list[tuple[Piece, int]]  # each with its first position
+    untrained: set[int]  # the numbers of the turns whose answers stay out of the loss
 
 
 class Processor:
@@ -52,12 +55,12 @@ class Processor:
         ]
         add_missing_tokens(pretrained, [*media.special_tokens, *template.special_tokens, *extra])
         markup = [value for value in asdict(template).values() if isinstance(value, str)]
+        if isinstance(template, JinjaTemplate):
+            markup = [markup_of(template, pretrained)]
         self.tokenizer = Tokenizer(
             pretrained, " ".join([*markup, *media.special_tokens, *template.special_tokens]), extra
         )
-        self.renderer = Renderer(
-            template, data.tool_format, data.enable_thinking, data.sep_image_conv_front
-        )
+        self._choose_renderers()
         proportional = data.truncation == "proportional"
         self.supervision = Supervision(
             limit=model.encoder_seq_length + (not proportional),  # NeVA's shift takes one more
@@ -71,6 +74,24 @@ class Processor:
         if spec.tower:  # settings under which no image can be laid out are refused at once
             media.layout(MediaItem("image", None, 1, *spec.tower.crop_size))
 
+    def _choose_renderers(self) -> None:
+        data, template, tokenizer = self.settings.data, self.template, self.tokenizer
+        self.renderer: Renderer | JinjaRenderer
+        self._fitter: Renderer | Fitter
+        if isinstance(template, JinjaTemplate):
+            self.renderer = JinjaRenderer(template, data, tokenizer.pretrained, tokenizer.protected)
+            self._fitter = Fitter(self.renderer, splits=not (data.mask_history or self.spec.scores))
+        else:
+            self._fitter = self.renderer = Renderer(
+                template, data.tool_format, data.enable_thinking, data.sep_image_conv_front
+            )
+        ends = {tokenizer.pretrained.eos_token, *map(str.strip, self.renderer.stop_texts())}
+        self._raw = RawRenderer(
+            adds_eos=template.layout != "document",
+            parses_special_tokens=data.parse_special_tokens,
+            ends=tuple(sorted(filter(None, ends))),
+        )
+
     def library(self, folders: SourceOptions, home: Path) -> MediaLibrary:
         sampler = self.settings.reward.sample_type if self.spec.scores else None
         return MediaLibrary(self.settings.data, self.media, folders, home, sampler)
@@ -80,9 +101,7 @@ class Processor:
         model, spec = self.settings, self.spec
         return {
             "tokenizer": self.tokenizer.fingerprint(),
-            "chat_template": self.template.name == "auto"
-            and self.tokenizer.pretrained.chat_template,
-            "renderer": asdict(self.renderer),
+            "renderer": [self.renderer.identity(), asdict(self._raw)],
             "supervision": [asdict(self.supervision), self._eod_mask_loss],
             "media": [self.media.layout_key(), code_identity(type(self.media))],
             "pairs": [getattr(model.pair_limits, option.name) for option in fields(PairLimits)],
@@ -91,8 +110,10 @@ class Processor:
 
     def stop_ids(self) -> set[int]:
         """Return the ids of the tokens that end an answer."""
-        ids, _ = self.tokenizer.encode([Piece(self.template.answer.partition(CONTENT)[2])], True)
-        return {self.tokenizer.eos_id, *ids[-1:]}
+        ends = (
+            self.tokenizer.encode([Piece(text)], True)[0] for text in self.renderer.stop_texts()
+        )
+        return {self.tokenizer.eos_id, *(ids[-1] for ids in ends if ids)}
 
     def vocabulary(self, model: ModelConfig) -> Vocabulary:
         turn_tokens = self.template.special_tokens if self.supervision.train_on_prompt else ()
@@ -113,16 +134,37 @@ class Processor:
 
     def adapt(self, conversation: Conversation, stats: ReadStats) -> list[Conversation]:
         """Fit a conversation to the template, and return one conversation for each sample."""
+        if not conversation.raw:
+            return self._fitter.adapt(conversation, stats)
+        if not self._raw.parses_special_tokens:
+            self._warn_of_special_tokens(conversation, stats)
         return [conversation]
 
+    def _warn_of_special_tokens(self, conversation: Conversation, stats: ReadStats) -> None:
+        for message in [*conversation.prompt, *conversation.response]:
+            if self.tokenizer.holds_protected(PLACEHOLDER.sub(" ", message.content)):
+                stats.warnings[
+                    "A plain text holds special tokens, which stay ordinary text. If a chat "
+                    "template has rendered it, set model.data.parse_special_tokens=true."
+                ] += 1
+                return
+
     def render(self, conversation: Conversation, media: list[MediaItem]) -> list[Turn]:
-        """Render the training text. A pair's two answers follow as turns without a source."""
+        """Render the training text. A pair's two sides follow its prompt, one after the other."""
         if conversation.compares_videos:
-            return self._with_media(self.renderer.render_prompt(conversation), media[:1])
+            return self._with_media(self._render_prompt(conversation), media[:1])
         if len(conversation.response) == 1:
-            return self._with_media(self.renderer.render(conversation), media)
-        prompt, answers = self.renderer.render_pair(conversation)
-        return [*self._with_media(prompt, media), *(Turn([], answer) for answer in answers)]
+            return self._with_media(self._renderer_for(conversation).render(conversation), media)
+        prompt, sides = self._renderer_for(conversation).render_pair(conversation)
+        history = [turn.untrained() for turn in self._with_media(prompt, media)]
+        return [*history, *sides[0], *sides[1]]
+
+    def _renderer_for(self, conversation: Conversation) -> Renderer | JinjaRenderer | RawRenderer:
+        return self._raw if conversation.raw else self.renderer
+
+    def _render_prompt(self, conversation: Conversation) -> list[Turn]:
+        renderer = self._raw if self.template.layout == "document" else self.renderer
+        return renderer.render_prompt(conversation)
 
     def sample(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
         if conversation.compares_videos:
@@ -130,14 +172,10 @@ class Processor:
             return replace(pairs.join_sides(sides, shared=0), ratings=conversation.ratings)
         if self.spec.scores and len(conversation.response) == 1:
             return self.for_scoring(conversation, media)
-        if self.template.name == "auto" and not conversation.raw:
-            single = replace(conversation, response=conversation.response[:1])
-            auto_template.check(self.renderer, self.tokenizer.pretrained, single)
-        turns = self.render(conversation, media)
         if len(conversation.response) == 2:
-            return replace(self._pair(turns, media), ratings=conversation.ratings)
-        whole = self._tokenise(turns)
-        tokens, labels, kept = self.supervision.apply(whole.tokens, whole.turns)
+            return replace(self._pair(conversation, media), ratings=conversation.ratings)
+        whole = self._tokenise(self.render(conversation, media))
+        tokens, labels, kept = self.supervision.apply(whole.tokens, whole.turns, whole.untrained)
         placeholders = self._place_media(whole, kept, labels)
         if self._eod_mask_loss:
             labels[1:][tokens[:-1] == self.tokenizer.eos_id] = IGNORE_INDEX
@@ -148,7 +186,7 @@ class Processor:
 
     def prompt(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
         """Return the tokens that generation continues."""
-        whole = self._tokenise(self._with_media(self.renderer.render_prompt(conversation), media))
+        whole = self._tokenise(self._with_media(self._render_prompt(conversation), media))
         labels = np.full_like(whole.tokens, IGNORE_INDEX)
         placeholders = self._place_media(whole, np.arange(len(labels)), labels)
         return Sample(whole.tokens, labels, media, placeholders)
@@ -156,8 +194,8 @@ class Processor:
     def for_scoring(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
         """Return one input of a reward model: a question with its answer, or with none."""
         if conversation.response:
-            twice = replace(conversation, response=conversation.response[:1] * 2)
-            return self._scored(self._sides(self.render(twice, media), media)[0][0])
+            first = replace(conversation, response=conversation.response[:1])
+            return self._scored(self._sides(first, media)[0][0])
         sample = self.prompt(conversation, media)
         limit = self.settings.encoder_seq_length
         if len(sample.tokens) > limit:
@@ -170,8 +208,8 @@ class Processor:
         reward_ids = [self.tokenizer.token_id(token) for token in pairs.REWARD_TOKENS]
         return pairs.mark_scored_tokens(sample, self.settings.reward.reward_token, reward_ids)
 
-    def _pair(self, turns: list[Turn], media: list[MediaItem]) -> Sample:
-        sides, shared = self._sides(turns, media)
+    def _pair(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
+        sides, shared = self._sides(conversation, media)
         if self.spec.scores:
             sides = [self._scored(side) for side in sides]
             if self.settings.reward.reward_token != "last":  # the others read the prompt too
@@ -180,15 +218,15 @@ class Processor:
             shared = 0
         return pairs.join_sides(sides, shared=shared)
 
-    def _sides(self, turns: list[Turn], media: list[MediaItem]) -> tuple[list[Sample], int]:
+    def _sides(
+        self, conversation: Conversation, media: list[MediaItem]
+    ) -> tuple[list[Sample], int]:
         """Return chosen and rejected, each with the prompt, and their shared prefix's length."""
-        whole = self._tokenise(turns[:-2])
+        prompt, branches = self._renderer_for(conversation).render_pair(conversation)
+        whole = self._tokenise(self._with_media(prompt, media))
         rules = self.supervision
         limits = self.settings.pair_limits
-        answers = [
-            rules.ended(np.array(self.tokenizer.encode(t.target, continues=True)[0], np.int64))
-            for t in turns[-2:]
-        ]
+        answers = [self._side(turns) for turns in branches]
         cut = [
             pairs.truncate_side(np.arange(len(whole.tokens)), answer, limits) for answer in answers
         ]
@@ -199,8 +237,8 @@ class Processor:
             cut = [(kept, answer) for answer in shortened]
         sides = []
         for (kept, answer), original in zip(cut, answers, strict=True):
-            tokens = np.append(whole.tokens[kept], answer)
-            labels = np.append(np.full_like(kept, IGNORE_INDEX), answer)
+            tokens = np.append(whole.tokens[kept], answer[:, 0])
+            labels = np.append(np.full_like(kept, IGNORE_INDEX), answer[:, 1])
             was_cut = len(tokens) < len(whole.tokens) + len(original)
             sides.append(
                 Sample(
@@ -209,7 +247,12 @@ class Processor:
             )
             if not sides[-1].target_count:
                 raise LeftOutError(self._too_long("nothing to learn: no answer is left", whole))
-        return sides, len(cut[0][0]) if np.array_equal(cut[0][0], cut[1][0]) else 0
+        return sides, len(cut[0][0]) if np.array_equal(cut[0][0], cut[-1][0]) else 0
+
+    def _side(self, turns: list[Turn]) -> Ids:
+        """Return what follows a pair's prompt, as one row for each token: its id and its label."""
+        side = self._tokenise(turns, continues=True)
+        return np.column_stack(self.supervision.label_side(side.tokens, side.turns, side.untrained))
 
     def _with_media(self, turns: list[Turn], media: list[MediaItem]) -> list[Turn]:
         blocks = [
@@ -221,11 +264,11 @@ class Processor:
         ]
         return expand_media(turns, blocks) if blocks else turns
 
-    def _tokenise(self, turns: list[Turn]) -> _Tokenised:
+    def _tokenise(self, turns: list[Turn], continues: bool = False) -> _Tokenised:
         """Tokenise turns. A run of equal media tokens is encoded once, and then repeated."""
         sides = [[piece for piece in side if piece.text] for turn in turns for side in turn]
         pieces = [piece for side in sides for piece in side]
-        ids, bounds = self.tokenizer.encode(pieces)
+        ids, bounds = self.tokenizer.encode(pieces, continues)
         compact, repeats = np.array(ids, np.int64), np.ones(len(ids), np.int64)
         runs = [(p, bounds[at + 1] - 1) for at, p in enumerate(pieces) if p.media_index is not None]
         for piece, position in runs:
@@ -241,6 +284,7 @@ class Processor:
             compact.repeat(repeats),
             list(zip(lengths[::2], lengths[1::2], strict=True)),
             [(piece, moved[position]) for piece, position in runs if piece.repeat],
+            {at for at, turn in enumerate(turns) if turn.is_untrained},
         )
 
     def _place_media(self, whole: _Tokenised, kept: Ids, labels: Ids) -> list[PlaceholderSpan]:

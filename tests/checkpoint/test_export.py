@@ -180,7 +180,7 @@ def test_the_exported_chat_template_writes_the_training_text(name):
             expected = (
                 text_of(turns).replace(BOS, tokenizer.bos_token).replace(EOS, tokenizer.eos_token)
             )
-            chats = [message._asdict() for message in messages[:count]]
+            chats = [{"role": role, "content": content} for role, content, *_ in messages[:count]]
             assert (
                 tokenizer.apply_chat_template(chats, chat_template=source, tokenize=False)
                 == expected

@@ -1,13 +1,10 @@
 import json
 import random
-from collections import Counter
 
 import numpy as np
 import pytest
 
-from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data import Conversation, Message, Template, register_template
-from nemo_mm.data.formats.recognise import to_conversation
 from nemo_mm.data.inspection.excerpts import spans
 from nemo_mm.data.sample import MediaItem
 from nemo_mm.data.text.render import text_of
@@ -15,6 +12,7 @@ from nemo_mm.data.text.templates import BOS, EOS, TEMPLATES
 from nemo_mm.data.write_packs import shifted_labels
 from nemo_mm.errors import ConfigError, DataError
 from tests.support import text
+from tests.support.datasets import convert
 from tests.support.samples import golden
 
 GOLDEN = golden("neva/templates.json")["templates"]
@@ -41,7 +39,7 @@ def prepare(name, case, tokenizer="builtin"):
     is_open = name != "interleaved" and record["conversations"][-1]["value"] == ""
     if is_open:
         record["conversations"][-1]["value"] = "?"
-    conversation, _ = to_conversation(record, DatasetConfig(), Counter())
+    conversation = convert(record)
     if is_open:
         conversation.response = [conversation.response[0]._replace(content="")]
     made = text.processor(name, *overrides, tokenizer=tokenizer)
@@ -150,7 +148,8 @@ def random_chat(rng, bits, rounds, answer_bits=()):
 def test_trained_tokens_are_the_answers_whatever_they_contain(name, tokenizer):
     made = text.processor(name, "model.data.enable_thinking=false", tokenizer=tokenizer)
     rng = random.Random(name)
-    template, eos = made.template, made.tokenizer.pretrained.eos_token
+    template = TEMPLATES["chatml" if name == "auto" else name]
+    eos = made.tokenizer.pretrained.eos_token
     harmless = made.sample(chat("<image>a", "b", images=["a.jpg"]), [PICTURE])
     added = set(made.tokenizer.pretrained.get_added_vocab().values())
     for _ in range(60):
@@ -374,10 +373,6 @@ NO_END = (
     "{{ m.role | upper }}: {{ m.content }} {% endfor %}{% if add_generation_prompt %}ASSISTANT:{% "
     "endif %}"
 )
-LAST_DIFFERS = (
-    "{% for m in messages %}{{ m.role }}{{ '<think></think>' if loop.last else '' }} "
-    "{{ m.content }}{% endfor %}"
-)
 
 
 def test_auto_follows_a_template_that_trims_and_prints_the_date():
@@ -394,12 +389,10 @@ def test_auto_follows_a_template_that_trims_and_prints_the_date():
 def test_auto_ends_answers_and_refuses_a_record_that_the_template_refuses():
     made = text.processor("auto", chat_template=NO_END)
     assert trained(made, chat("a", "b")) == [" b<|im_end|>"]
-    with pytest.raises(DataError, match=r"no system.*conv_template=v1"):
+    with pytest.raises(DataError, match=r"no system.*conv_template=FILE.jinja"):
         made.sample(chat("a", "b", system="s"), [])
 
 
-def test_auto_refuses_what_it_cannot_follow_and_names_a_built_in_template():
-    with pytest.raises(ConfigError, match="conv_template=qwen3"):
-        text.processor("auto", chat_template=LAST_DIFFERS)
+def test_auto_needs_a_chat_template():
     with pytest.raises(ConfigError, match="has none"):
         text.processor("auto", tokenizer="mistral_v1")

@@ -1,6 +1,7 @@
 """Real tokenizers, and processors that use them."""
 
 import importlib.util
+import re
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
@@ -80,3 +81,21 @@ def processor(template, *overrides, tokenizer="builtin", chat_template=None):
     # Copying a large vocabulary takes a second, so equal tokenizers share one copy.
     made.tokenizer = _backends.setdefault((tokenizer, *key), made.tokenizer)
     return made
+
+
+# What the models' own tokenizers have as special tokens, among all that their templates write.
+_SPECIAL = re.compile(
+    r"<[|\uff5c][^<>\s'{}]+>|<\w+\|>|<(?:start|end)_of_\w+>|</?assistant>|<sop>"
+    r"|\[/?(?:INST|TOOL_\w+|ARGS|IMG|SYSTEM_PROMPT)\]"
+)
+
+
+def with_template(source, *overrides):
+    """A processor under `auto`, whose small tokenizer has the template's special tokens."""
+    own = deepcopy(pretrained("builtin"))
+    roles = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
+    own.add_tokens(sorted({*_SPECIAL.findall(source), *roles}), special_tokens=True)
+    own.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    own.chat_template = source
+    model = model_settings("model.data.conv_template=auto", *overrides)
+    return build_processor(model, resolve_model(model), own)

@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
-from nemo_mm.data.text.render import EMPTY_THOUGHT, Renderer
+from nemo_mm.data.text.render import Renderer
 from nemo_mm.data.text.templates import BOS, CONTENT, EOS, Template
+from nemo_mm.data.text.thoughts import EMPTY_THOUGHT
 
 # `t` holds the record's texts. A message's parts are joined as the data reader joins them.
 _BODY = """
@@ -35,15 +36,25 @@ _BODY = """
 {%- for message in turns -%}
   {%- if message.role == 'assistant' -%}
     {%- set answer = text(message) | trim if t.strips[1] else text(message) -%}
+    {%- if t.thought and not t.prompt_thought and message.reasoning_content -%}
+      {%- set thought = message.reasoning_content | trim -%}
+      {%- set answer = '<think>\\n' ~ thought ~ '\\n</think>\\n\\n' ~ answer -%}
+    {%- endif -%}
     {{- t.answer[0] ~ (t.thought if '<think>' not in answer else '') ~ answer ~ t.answer[1] -}}
     {{- t.end if loop.last else t.separator -}}
+  {%- elif message.role == 'system' -%}
+    {{- t.system_turn[0] ~ text(message) ~ t.system_turn[1] if t.system_turn -}}
   {%- else -%}
     {%- set around = t.first_user if loop.first else t.user -%}
     {%- set question = (t.is_caption and text(message, true)) or text(message) -%}
     {%- if t.media_in_front and loop.first and t.image in question -%}
       {%- set question = text(message, true) ~ ' USER: ' ~ question.replace(t.image, '') | trim -%}
     {%- endif -%}
-    {{- around[0] ~ (question | trim if t.strips[0] else question) ~ around[1] ~ t.label -}}
+    {{- around[0] -}}
+    {%- if not loop.first and loop.previtem.role == 'system' and not t.system_turn -%}
+      {{- text(loop.previtem) ~ '\\n\\n' -}}
+    {%- endif -%}
+    {{- (question | trim if t.strips[0] else question) ~ around[1] ~ t.label -}}
     {{- t.prompt_thought if loop.last -}}
   {%- endif -%}
 {%- endfor -%}
@@ -71,6 +82,7 @@ def jinja_template(renderer: Renderer, tokenizer: Any, image: str, leading_space
         "default_system": template.default_system,
         **{name: spelt(getattr(template, name)) for name in ("start", "separator", "end")},
         **{name: around(getattr(template, name)) for name in ("system", "user", "answer")},
+        "system_turn": around(renderer.system_turn),
         "first_user": around(template.first_user or template.user),
         "label": template.default_label.join(around(template.label)) if has_label else "",
         "strips": [template.strips_questions, template.strips_answers],

@@ -2,19 +2,28 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from nemo_mm.data.conversation import PLACEHOLDERS, Conversation, Message
-from nemo_mm.data.text.templates import CONTENT, RAW, Template
-from nemo_mm.data.text.tools import TOOL_FORMATS, read_calls, read_schemas
+from nemo_mm.data.read_stats import ReadStats
+from nemo_mm.data.text import losses
+from nemo_mm.data.text.templates import CONTENT, Template
+from nemo_mm.data.text.thoughts import EMPTY_THOUGHT, OPEN, THOUGHT, inline_thought
+from nemo_mm.data.text.tools import (
+    TOOL_FORMATS,
+    results_of,
+    with_tools,
+    write_answer,
+    write_results,
+)
 from nemo_mm.errors import DataError
 
-_PLACEHOLDER = re.compile(f"({'|'.join(PLACEHOLDERS.values())})")
-_PART = re.compile(f"\n?{_PLACEHOLDER.pattern}\n?")
+PLACEHOLDER = re.compile(f"({'|'.join(PLACEHOLDERS.values())})")
+_PART = re.compile(f"\n?{PLACEHOLDER.pattern}\n?")
 _IMAGE = PLACEHOLDERS["image"]
-_THOUGHT = re.compile(r"<think>.*?</think>\n*", re.DOTALL)
-EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
+_TAG = re.compile("<[^<>]+>")
 
 
 class Piece(NamedTuple):
@@ -28,11 +37,21 @@ class Piece(NamedTuple):
     repeat: int = 1
     overwritten: bool = False
     """Whether media features take the place of its embeddings."""
+    untrained: bool = False
+    """Whether it opens an answer that stays out of the loss."""
 
 
 class Turn(NamedTuple):
     source: list[Piece]
     target: list[Piece]
+
+    @property
+    def is_untrained(self) -> bool:
+        """Return whether the turn has an answer that stays out of the loss."""
+        return bool(self.target) and self.target[0].untrained
+
+    def untrained(self) -> "Turn":
+        return Turn(self.source, [Piece("", untrained=True), *self.target]) if self.target else self
 
 
 def text_of(turns: list[Turn]) -> str:
@@ -46,116 +65,132 @@ class Renderer:
     enable_thinking: bool | None = True
     sep_image_conv_front: bool = False
 
+    def identity(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def stop_texts(self) -> list[str]:
+        """Return texts whose last tokens end an answer."""
+        return [self.template.answer.partition(CONTENT)[2]]
+
+    def adapt(self, conversation: Conversation, stats: ReadStats) -> list[Conversation]:
+        """Count what the template cannot hold."""
+        messages = all_messages(conversation)
+        has_thoughts, are_wanted = self.template.reasoning, self.enable_thinking is not False
+        losses.count_thoughts(messages, has_thoughts, are_wanted, stats)
+        losses.count_written_results(messages, self._tool_format, stats)
+        if not self.system_turn:
+            losses.count_joined_systems(messages, stats)
+        if conversation.system and not self.template.system:
+            losses.count_dropped("system text", stats)
+        return [conversation]
+
     def render(self, conversation: Conversation) -> list[Turn]:
         """Render every round of a conversation with one last answer."""
-        if conversation.raw:
-            return self._render_raw(conversation)
-        turns = self._rounds(conversation, conversation.response[0], train_history=True)
+        turns = self._rounds(conversation, conversation.response[:1], train_history=True)
         return [*turns, Turn([Piece(self.template.end)], [])] if self.template.end else turns
 
     def render_prompt(self, conversation: Conversation, label: str | None = None) -> list[Turn]:
         """Render the text that a model continues, which is a prefix of the training text."""
-        if self.template.layout == "document":
-            return self._render_raw(replace(conversation, response=[]))
         # Only a thought that every answer gets belongs in the prompt.
         renderer = replace(self, enable_thinking=self.enable_thinking is not False)
-        *turns, last = renderer._rounds(conversation, Message("assistant", "", label), True)
+        *turns, last = renderer._rounds(conversation, [Message("assistant", "", label)], True)
         return [*turns, Turn(last.source, [])]
 
-    def render_pair(self, conversation: Conversation) -> tuple[list[Turn], list[list[Piece]]]:
-        """Render the shared prompt, and the chosen and the rejected answer."""
-        renderer = self
+    def render_pair(self, conversation: Conversation) -> tuple[list[Turn], list[list[Turn]]]:
+        """Render the shared prompt, and the turns of the chosen and of the rejected side."""
+        renderer, sides = self, pair_sides(conversation)
         if self.enable_thinking is None and any(
-            "<think>" in a.content for a in conversation.response
+            side[0].thought or OPEN in side[0].preface + side[0].content for side in sides
         ):
             renderer = replace(self, enable_thinking=True)  # both sides need the same prompt
-        sides = [
-            self._render_raw(replace(conversation, response=[answer]))
-            if conversation.raw
-            else renderer._rounds(conversation, answer, train_history=False)
-            for answer in conversation.response
-        ]
-        *history, last = sides[0]
-        return [*history, Turn(last.source, [])], [side[-1].target for side in sides]
+        rounds = [renderer._rounds(conversation, side, train_history=False) for side in sides]
+        at = len(conversation.prompt) // 2
+        prompt = [*rounds[0][:at], Turn(rounds[0][at].source, [])]
+        return prompt, [[Turn([], side[at].target), *side[at + 1 :]] for side in rounds]
 
-    def chat_messages(self, conversation: Conversation) -> list[dict[str, Any]]:
-        """Return the conversation with its tools written out, as `apply_chat_template` takes it."""
-        system = self._system_text(conversation)
-        messages = [("system", [system])] if system else []
-        for position, message in enumerate([*conversation.prompt, *conversation.response[:1]]):
-            if position % 2:
-                messages.append(("assistant", [self._answer_text(message)]))
-            else:
-                messages.append(("user", self._parts(self._question(message, position)[1])))
-        if self.template.image is None:
-            return [{"role": role, "content": text} for role, (text,) in messages]
-        return [
-            {"role": role, "content": list(map(content_part, parts))} for role, parts in messages
-        ]
+    @property
+    def system_turn(self) -> str | None:
+        """Return the pattern for a later system message, if that is a turn like a question's."""
+        template = self.template
+        turn = (template.system or "").removeprefix(template.start)
+        is_turn = "system" in turn and template.user.startswith(turn.replace("system", "user"))
+        return turn if is_turn and CONTENT in turn else None
 
     def _parts(self, question: str) -> list[str]:
         if self.template.image is None:
             return [question]
-        parts = _PART.split(question)
-        if self.template.media_first:
-            return [*parts[1::2], " ".join(filter(None, parts[::2]))]
-        return [part for part in parts if part] or [""]
+        return split_parts(question, self.template.media_first) or [""]
 
     def _ask(self, before: list[Piece], pattern: str, question: str) -> list[Piece]:
         parts, spelling = self._parts(question), self.template.image or _IMAGE
         text = "".join(
-            spelling.replace(_IMAGE, p) if _PLACEHOLDER.fullmatch(p) else p for p in parts
+            spelling.replace(_IMAGE, p) if PLACEHOLDER.fullmatch(p) else p for p in parts
         )
         *opening, typed, closing = [*before, *_fill(pattern, text, holds_media=True)]
-        if self.template.joins_media and _PLACEHOLDER.fullmatch(parts[0]):
+        if self.template.joins_media and PLACEHOLDER.fullmatch(parts[0]):
             *opening, last = (piece for piece in opening if piece.text)
             opening.append(last._replace(text=last.text.removesuffix(" ")))
         return [*opening, typed, closing]
 
-    def _render_raw(self, conversation: Conversation) -> list[Turn]:
-        source = [Piece(m.content, True, True) for m in conversation.prompt]
-        pattern = CONTENT if self.template.layout == "document" else RAW.answer
-        is_document = not source and bool(conversation.media())
-        target = [_fill(pattern, answer.content, is_document) for answer in conversation.response]
-        return [Turn(source, target[0] if target else [])]
-
-    def _rounds(self, conversation: Conversation, last: Message, train_history: bool) -> list[Turn]:
-        template, messages = self.template, [*conversation.prompt, last]
-        self._check_layout(conversation)
+    def _rounds(
+        self, conversation: Conversation, side: list[Message], train_history: bool
+    ) -> list[Turn]:
+        """Render the prompt and then `side`, which begins and ends with an answer."""
+        template, messages = self.template, [*conversation.prompt, *side]
+        self._check_layout(conversation, len(messages) // 2)
         turns, source = [], self._opening(conversation)
         for position in range(0, len(messages), 2):
             answer = messages[position + 1]
-            is_last = position + 2 == len(messages)
-            source = self._ask(source, *self._question(messages[position], position))
+            source = self._source(source, messages[position], position)
             if template.label and (label := answer.label or template.default_label):
                 source += _fill(template.label, label)
-            thought, text = self._think(self._answer_text(answer), train_history or is_last)
-            target = _fill(template.answer, text)
-            turns.append(Turn([*source, Piece(thought)], target))
-            source = []
-            if not is_last:
-                (target if template.trains_separator else source).append(Piece(template.separator))
+            keeps_thoughts = train_history or position + 1 >= len(conversation.prompt)
+            thought, text = self._think(self._answer_text(answer), keeps_thoughts)
+            turn, source = Turn([*source, Piece(thought)], _fill(template.answer, text)), []
+            if position + 2 < len(messages):
+                after = turn.target if template.trains_separator else source
+                after.append(Piece(template.separator))
+            turns.append(turn if answer.trained else turn.untrained())
         return turns
 
-    def _check_layout(self, conversation: Conversation) -> None:
+    def _source(self, before: list[Piece], message: Message, position: int) -> list[Piece]:
+        """Return `before`, followed by all that stands between it and the message's answer."""
+        template = self.template
+        if message.system and (system_turn := self.system_turn):
+            before = [*before, *_fill(system_turn, message.system)]
+        has_own_format = self._tool_format == template.tool_format
+        if message.role == "observation" and template.observation and has_own_format:
+            return self._observe(before, template.observation, message)
+        *opening, typed, closing = self._ask(before, *self._question(message, position))
+        return [*opening, *self._joined_system(message), typed, closing]
+
+    def _joined_system(self, message: Message) -> list[Piece]:
+        is_joined = message.system and not self.system_turn
+        return [Piece(f"{message.system}\n\n", typed=True)] if is_joined else []
+
+    def _observe(self, before: list[Piece], pattern: str, message: Message) -> list[Piece]:
+        """Write each result in its own turn. Only the last is followed by the answer's header."""
+        opening, _, closing = pattern.partition(CONTENT)
+        turn_token = _TAG.match(opening)
+        own_closing = closing.partition(turn_token[0])[0] if turn_token else closing
+        pieces = [*before, Piece(opening), *self._joined_system(message)]
+        for at, result in enumerate(results_of(message)):
+            pieces += [Piece(own_closing + opening if at else ""), Piece(result, True, True)]
+        return [*pieces, Piece(closing)]
+
+    def _check_layout(self, conversation: Conversation, rounds: int) -> None:
         name, layout = self.template.name, self.template.layout
         if layout == "document":
             raise DataError(f"the template {name} takes one text, not a conversation")
-        if layout == "caption" and (len(conversation.prompt) > 1 or conversation.tools):
+        if layout == "caption" and (rounds > 1 or conversation.tools):
             raise DataError(
                 f"the template {name} takes one question and one answer, without tools; "
                 "choose another model.data.conv_template"
             )
 
-    def _system_text(self, conversation: Conversation) -> str:
-        system = conversation.system or self.template.default_system
-        if conversation.tools and (schemas := read_schemas(conversation.tools)):
-            tools = TOOL_FORMATS[self._tool_format].describe(schemas)
-            return f"{system.rstrip()}\n\n{tools}".lstrip()
-        return system
-
     def _opening(self, conversation: Conversation) -> list[Piece]:
-        system = self._system_text(conversation)
+        system = conversation.system or self.template.default_system
+        system = with_tools(system, conversation.tools, TOOL_FORMATS[self._tool_format])
         if system and self.template.system:
             return _fill(self.template.system, system.strip() if self._strips_all else system)
         return [Piece(self.template.start)]
@@ -172,42 +207,53 @@ class Renderer:
         """Return the pattern for a question, and its content."""
         template, content = self.template, message.content
         if message.role == "observation":
-            if template.observation and self._tool_format == template.tool_format:
-                return template.observation, content
-            content = TOOL_FORMATS[self._tool_format].write_result(content)
-        placeholders = "".join(_PLACEHOLDER.findall(content))
+            content = write_results(message, TOOL_FORMATS[self._tool_format])
+        placeholders = "".join(PLACEHOLDER.findall(content))
         if placeholders and template.layout == "caption":
             content = placeholders
         elif placeholders and self.sep_image_conv_front and position == 0:
-            content = f"{placeholders} USER: {_PLACEHOLDER.sub('', content).strip()}"
+            content = media_in_front(content)
         pattern = (position == 0 and template.first_user) or template.user
         return pattern, content.strip() if template.strips_questions else content
 
     def _answer_text(self, message: Message) -> str:
-        if message.role == "function":
-            thought = match[0] if (match := _THOUGHT.match(message.content)) else ""
-            calls = read_calls(message.content.removeprefix(thought))
-            return thought + TOOL_FORMATS[self._tool_format].write_calls(calls)
-        return message.content.strip() if self.template.strips_answers else message.content
+        text = write_answer(message, TOOL_FORMATS[self._tool_format])
+        if message.thought and self.template.reasoning:
+            text = inline_thought(message.thought) + text
+        return text.strip() if self.template.strips_answers else text
 
     def _think(self, answer: str, keep_thoughts: bool) -> tuple[str, str]:
         """Return the untrained thought that ends the source, and the answer to train."""
         if not self.template.reasoning:
             return "", answer
         if not keep_thoughts or self.enable_thinking is False:
-            return EMPTY_THOUGHT if keep_thoughts else "", _THOUGHT.sub("", answer)
-        if _THOUGHT.search(answer):
+            return EMPTY_THOUGHT if keep_thoughts else "", THOUGHT.sub("", answer)
+        if THOUGHT.search(answer):
             return "", answer
         return ("", EMPTY_THOUGHT + answer) if self.enable_thinking else (EMPTY_THOUGHT, answer)
 
 
-def content_part(text: str) -> dict[str, str]:
-    """Return a text or a placeholder as a content part. Videos and audio are written as images."""
-    return {"type": "image"} if _PLACEHOLDER.fullmatch(text) else {"type": "text", "text": text}
+def pair_sides(conversation: Conversation) -> list[list[Message]]:
+    """Return, for each last answer, all messages that follow the prompt."""
+    branches = conversation.branches or [[] for _ in conversation.response]
+    return [[*branch, last] for branch, last in zip(branches, conversation.response, strict=False)]
 
 
-def as_images(text: str) -> str:
-    return _PLACEHOLDER.sub(_IMAGE, text)
+def all_messages(conversation: Conversation) -> list[Message]:
+    return [*conversation.prompt, *chain(*conversation.branches), *conversation.response]
+
+
+def split_parts(question: str, media_first: bool) -> list[str]:
+    """Split a string into content parts. Line ends beside a placeholder only part it from text."""
+    parts = _PART.split(question)
+    if media_first:
+        return [*parts[1::2], " ".join(filter(None, parts[::2]))]
+    return [part for part in parts if part]
+
+
+def media_in_front(question: str) -> str:
+    placeholders = "".join(PLACEHOLDER.findall(question))
+    return f"{placeholders} USER: {PLACEHOLDER.sub('', question).strip()}"
 
 
 def _fill(pattern: str, content: str, holds_media: bool = False) -> list[Piece]:
@@ -227,7 +273,7 @@ def expand_media(turns: list[Turn], blocks: list[tuple[str, list[Piece]]]) -> li
             if not piece.holds_media:
                 yield piece
                 continue
-            for part in _PLACEHOLDER.split(piece.text):
-                yield from waiting[part].pop() if waiting.get(part) else [Piece(part, typed=True)]
+            for part in PLACEHOLDER.split(piece.text):
+                yield from waiting[part].pop() if waiting.get(part) else [Piece(part, piece.typed)]
 
     return [Turn(list(expand(source)), list(expand(target))) for source, target in turns]

@@ -59,13 +59,21 @@ class Template:
 
     @classmethod
     def from_record(cls, values: dict[str, Any]) -> "Template":
-        return replace(cls(**values), special_tokens=tuple(values["special_tokens"]))
+        kind = JinjaTemplate if "source" in values else cls
+        return replace(kind(**values), special_tokens=tuple(values["special_tokens"]))
 
     def __post_init__(self) -> None:
         for name in ("system", "user", "first_user", "observation", "label", "answer"):
             pattern = getattr(self, name)
             if pattern is not None and pattern.count(CONTENT) != 1:
                 raise ConfigError(f"In the template {self.name}, {name} must hold {CONTENT} once.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JinjaTemplate(Template):
+    """Stands for a Jinja chat template. Its source writes the text, so the patterns are unused."""
+
+    source: str
 
 
 _CURIOUS = (
@@ -171,8 +179,6 @@ _BUILT_IN = {
     )
 }
 TEMPLATES: Registry[Template] = Registry("template", lambda: _BUILT_IN)
-RAW = Template(name="raw", answer=CONTENT + EOS)
-"""The template for records that are used without a chat template."""
 
 
 def register_template(template: Template) -> None:

@@ -16,6 +16,7 @@ from nemo_mm.data.text.tokenizer_files import LEADING_SPACE
 from nemo_mm.errors import ConfigError, DataError
 
 MAX_TEXT_CHARACTERS = 4_000_000  # about a million tokens, and seconds of work
+_CACHED_TEXTS, _CACHED_CHARACTERS = 1024, 256
 ORIGINAL_SIZE = "nemo_mm_original_size"
 _NEVA_TOKENS = [f"<extra_id_{number}>" for number in range(8)]
 _TURN_TOKENS = {token for template in TEMPLATES.values() for token in template.special_tokens}
@@ -55,8 +56,9 @@ class Tokenizer:
         self.original_size: int = pretrained.init_kwargs.get(ORIGINAL_SIZE, len(pretrained))
         """The size before we added tokens. Later ids are ours, from this run or an earlier one."""
         secret = secrets.token_hex(4)
-        self._protected = _protected_tokens(pretrained, markup, set(recognised))
-        self._names = {token: f"<{secret}{at}>" for at, token in enumerate(self._protected)}
+        self.protected = _protected_tokens(pretrained, markup, set(recognised))
+        """The tokens that stay text when a record holds them."""
+        self._names = {token: f"<{secret}{at}>" for at, token in enumerate(self.protected)}
         stand_ins = {
             BOS: self._names.get(pretrained.bos_token, ""),
             EOS: self._names[pretrained.eos_token],
@@ -73,7 +75,7 @@ class Tokenizer:
         return self.pretrained.convert_tokens_to_ids(token)
 
     def fingerprint(self) -> str:
-        state = [self.pretrained.backend_tokenizer.to_str(), self._protected, self._leading_space]
+        state = [self.pretrained.backend_tokenizer.to_str(), self.protected, self._leading_space]
         ends = [self.pretrained.bos_token, self.pretrained.eos_token]
         return hashlib.sha256(repr(state + ends).encode()).hexdigest()
 
@@ -114,11 +116,17 @@ class Tokenizer:
         state.update(post_processor=None, truncation=None, padding=None)
         return Backend.from_str(json.dumps(state))
 
+    def holds_protected(self, text: str) -> str | None:
+        """Return the first protected token in a text."""
+        return found[0] if (found := self._pattern.search(text)) else None
+
     def _guard(self, markup: str) -> str:
-        if markup not in self._guarded_markup:
+        if (guarded := self._guarded_markup.get(markup)) is None:
             guarded = self._pattern.sub(lambda match: self._in_markup[match[0]], markup)
-            self._guarded_markup[markup] = guarded
-        return self._guarded_markup[markup]
+            # A Jinja template's text holds the record's too, so not all can be kept.
+            if len(markup) <= _CACHED_CHARACTERS and len(self._guarded_markup) < _CACHED_TEXTS:
+                self._guarded_markup[markup] = guarded
+        return guarded
 
 
 def _protected_tokens(pretrained: Any, markup: str, recognised: set[str]) -> list[str]:
