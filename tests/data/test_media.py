@@ -13,7 +13,7 @@ from PIL import Image
 
 from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.data import open_media
-from nemo_mm.data.media import containers, video
+from nemo_mm.data.media import containers, timeline
 from nemo_mm.errors import DataError
 from nemo_mm.models.encoders.resizing import Resizer
 from tests.support import datasets, text
@@ -158,7 +158,10 @@ def test_a_clip_over_the_limit_is_refused():
 
 @pytest.mark.parametrize(
     ("module", "limit", "words"),
-    [(video, "MAX_FRAMES", "limit of 0 frames"), (containers, "TIME_LIMIT_SECONDS", "within 0 s")],
+    [
+        (timeline, "MAX_FRAMES", "limit of 0 frames"),
+        (containers, "TIME_LIMIT_SECONDS", "within 0 s"),
+    ],
 )
 def test_endless_clips_end_in_an_error(module, limit, words, monkeypatch):
     write_video("a.mp4", greys(4))

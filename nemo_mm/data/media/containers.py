@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from nemo_mm.errors import DataError
+from nemo_mm.errors import DataError, first_line
 
 TIME_LIMIT_SECONDS = 300.0
 # FFmpeg also knows playlists, which would make it open other files and addresses.
@@ -44,6 +44,10 @@ def opened(file: BinaryIO, name: str) -> Iterator[Any]:
         raise DataError(
             f"{name} is damaged, or is not video or audio ({error.strerror})"
         ) from error
+    except DataError:
+        raise
+    except Exception as error:  # on damaged files, PyAV also fails in its own code
+        raise DataError(f"{name} is damaged ({first_line(error):.200})") from error
 
 
 def check_whole(file: BinaryIO, name: str) -> None:

@@ -7,8 +7,9 @@ from typing import BinaryIO
 
 from PIL import Image
 
-from nemo_mm.data.media import video
+from nemo_mm.data.media import animation, video
 from nemo_mm.data.media.containers import Deadline
+from nemo_mm.data.media.timeline import WHOLE, TimeRange
 from nemo_mm.errors import ConfigError, DataError, first_line
 
 
@@ -20,12 +21,16 @@ def require() -> None:
         )
 
 
-def decode(file: BinaryIO, name: str, sampling: video.FrameSampling) -> list[Image.Image]:
+def decode(
+    file: BinaryIO, name: str, sampling: video.FrameSampling, times: TimeRange = WHOLE
+) -> list[Image.Image]:
+    if animation.is_animation(file) or video.colour_is_corrected(file, name):
+        return video.decode(file, name, sampling, times)  # decord can read neither rightly
     deadline = Deadline(name)
     timeline = video.probe(file, name)  # refuses broken files, and counts as the index did
+    indices = sampling.within(timeline, times, name)
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    indices = sampling.indices(timeline.total, timeline.seconds)
     child = context.Process(target=_read, args=(file, indices, sender))
     child.start()
     sender.close()

@@ -1,6 +1,7 @@
 """Describe one dataset's media when indexing, and decode them when training."""
 
 import base64
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -108,6 +109,17 @@ class MediaLibrary:
         """Return a stamp of each of the item's files, which changes with its content."""
         sources = item.source if isinstance(item.source, list) else [item.source]
         return [self.stores[item.kind].stamp(source) for source in sources]
+
+    def colour_was_corrected(self, item: MediaItem) -> bool:
+        """Return whether runs with checkpoints of format 1 or 2 saw the item in other colours."""
+        if item.kind == "audio" or isinstance(item.source, np.ndarray):
+            return False
+        is_clip = item.kind == "video" and not isinstance(item.source, list)
+        # The frames of one video come from one camera, so the first stands for all.
+        source = item.source[0] if isinstance(item.source, list) else item.source
+        with suppress(DataError), self.stores[item.kind].open(source) as file:
+            return (video if is_clip else images).colour_is_corrected(file, label(source))
+        return False  # a broken file is reported when it is loaded
 
     @cached_property
     def _pixel_keys(self) -> dict[str, str]:

@@ -3,17 +3,19 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
 
+from nemo_mm.data.media import animation, images, tone_mapping
 from nemo_mm.data.media.containers import Deadline, opened
-from nemo_mm.data.media.images import check_pixels
+from nemo_mm.data.media.image_files import check_pixels
+from nemo_mm.data.media.timeline import WHOLE, Timeline, TimeRange, check_frames
+from nemo_mm.data.media.tone_mapping import ColourSpace
 from nemo_mm.errors import DataError
 
 MAX_SECONDS = 12 * 3600
-MAX_FRAMES = 3_000_000
 _RUNS, _RUN_FRAMES, _RUN_FPS = 4, 6, 8
 _ATTACHED_PICTURE = 0x400  # the disposition of an audio file's cover image
 _T = Image.Transpose
@@ -61,6 +63,11 @@ class FrameSampling:
         spread = np.linspace(0, total - 1, min(total, count)).astype(int).tolist()
         return spread + spread[-1:] * (count - len(spread))
 
+    def within(self, timeline: Timeline, times: TimeRange, name: str) -> list[int]:
+        """Return which frames to take, as if the part within `times` were the whole clip."""
+        frames, seconds = timeline.cut(times, name)
+        return [frames[at] for at in self.indices(len(frames), seconds)]
+
 
 def _rounded(total: int, count: int) -> list[int]:
     return np.linspace(0, total - 1, count).round().astype(int).tolist()
@@ -73,16 +80,10 @@ def _runs(total: int, seconds: float) -> list[int]:
     return [index for centre in centres for index in resampled[centre - half : centre + half]]
 
 
-class Timeline(NamedTuple):
-    stamps: list[int]
-    """The timestamps of the frames shown, in order; empty if the container does not say."""
-    key_stamps: list[int]
-    total: int
-    seconds: float
-
-
 def probe(file: BinaryIO, name: str) -> Timeline:
     """Return a video's timeline, by reading its packets without decoding them."""
+    if animation.is_animation(file):
+        return animation.probe(file, name)
     deadline, stamps, keys, total, ticks = Deadline(name), [], [], 0, 0
     with opened(file, name) as container:
         stream = _video_stream(container, name)
@@ -93,29 +94,37 @@ def probe(file: BinaryIO, name: str) -> Timeline:
             if packet.size and not packet.is_discard:  # a trimmed clip keeps frames it never shows
                 total, ticks = total + 1, packet.duration or ticks
                 stamps += [packet.pts] if packet.pts is not None else []
-            if total > MAX_FRAMES:
-                raise DataError(f"{name} is over the limit of {MAX_FRAMES:,} frames; cut it")
+            check_frames(total, name)
         if not total:
             raise DataError(f"{name} has a video stream without frames")
         if len(set(stamps)) < total or container.format.name == "avi":  # AVI stamps decoding order
             return Timeline([], [], total, total / float(stream.guessed_rate or 25))
         seconds = float((max(stamps) - min(stamps) + ticks) * stream.time_base)
-    return Timeline(sorted(stamps), sorted(keys), total, seconds)
+        return Timeline(sorted(stamps), sorted(keys), total, seconds, float(stream.time_base))
 
 
-def decode(file: BinaryIO, name: str, sampling: FrameSampling) -> list[Image.Image]:
+def decode(
+    file: BinaryIO, name: str, sampling: FrameSampling, times: TimeRange = WHOLE
+) -> list[Image.Image]:
     timeline = probe(file, name)
-    indices = sampling.indices(timeline.total, timeline.seconds)
-    decoded = _by_stamp(file, name, timeline, indices) if timeline.stamps else {}
+    indices = sampling.within(timeline, times, name)
+    if animation.is_animation(file):
+        decoded = animation.decode(file, name, set(indices))
+    else:
+        decoded = _by_stamp(file, name, timeline, indices) if timeline.stamps else {}
     if len(decoded) < len(set(indices)):  # packets and frames do not pair up: count real frames
-        total = sum(1 for _ in _all_frames(file, name))
-        if not total:
-            raise DataError(f"{name} is damaged: none of its frames can be decoded")
-        indices = replace(sampling, num_frames=len(indices)).indices(total, timeline.seconds)
-        wanted, frames = set(indices), enumerate(_all_frames(file, name))
-        decoded = {at: _upright(*frame) for at, frame in frames if at in wanted}
+        timeline = _recounted(file, name, timeline)
+        indices = replace(sampling, num_frames=len(indices)).within(timeline, times, name)
+        decoded = _by_count(file, name, set(indices))
     size = decoded[indices[0]].size  # a recorded call may change its size midway
     return [decoded[at] if decoded[at].size == size else decoded[at].resize(size) for at in indices]
+
+
+def colour_is_corrected(file: BinaryIO, name: str) -> bool:
+    if animation.is_animation(file):
+        return images.colour_is_corrected(file, name)
+    with opened(file, name) as container:
+        return ColourSpace.of_stream(_video_stream(container, name)).needs_mapping
 
 
 def _video_stream(container: Any, name: str) -> Any:
@@ -132,13 +141,26 @@ def _video_stream(container: Any, name: str) -> Any:
     return stream
 
 
-def _all_frames(file: BinaryIO, name: str) -> Iterator[tuple[Any, Any]]:
+def _all_frames(container: Any, stream: Any, name: str) -> Iterator[Any]:
     deadline = Deadline(name)
+    for frame in container.decode(stream):
+        deadline.remaining()
+        yield frame
+
+
+def _recounted(file: BinaryIO, name: str, timeline: Timeline) -> Timeline:
+    with opened(file, name) as container:
+        total = sum(1 for _ in _all_frames(container, _video_stream(container, name), name))
+    if not total:
+        raise DataError(f"{name} is damaged: none of its frames can be decoded")
+    return timeline if total == timeline.total else Timeline([], [], total, timeline.seconds)
+
+
+def _by_count(file: BinaryIO, name: str, indices: set[int]) -> dict[int, Image.Image]:
     with opened(file, name) as container:
         stream = _video_stream(container, name)
-        for frame in container.decode(stream):
-            deadline.remaining()
-            yield frame, stream
+        frames = enumerate(_all_frames(container, stream, name))
+        return {at: _as_shown(frame, stream, name) for at, frame in frames if at in indices}
 
 
 def _by_stamp(
@@ -160,14 +182,19 @@ def _by_stamp(
             )
             if frame is None or frame.pts != stamp:
                 break
-            decoded[index], reached = _upright(frame, stream), stamp
+            decoded[index], reached = _as_shown(frame, stream, name), stamp
     return decoded
 
 
-def _upright(frame: Any, stream: Any) -> Image.Image:
-    image = frame.to_image()
+def _as_shown(frame: Any, stream: Any, name: str) -> Image.Image:
+    if (space := ColourSpace.of_stream(stream)).needs_mapping:
+        image = tone_mapping.to_srgb(frame.to_ndarray(format="rgb48le"), space)
+    else:
+        image = frame.to_image()
     if (ratio := stream.sample_aspect_ratio) and ratio != 1:  # pixels that are not square
-        image = image.resize((max(round(image.width * ratio), 1), image.height))
+        width = max(round(image.width * ratio), 1)
+        check_pixels(width, image.height, name)
+        image = image.resize((width, image.height))
     if matrix := frame.side_data.get("DISPLAYMATRIX"):
         corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]
         if (turn := _TURNS.get(tuple(np.sign(corner).tolist()))) is not None:
