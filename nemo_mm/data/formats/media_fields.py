@@ -17,7 +17,7 @@ _SUFFIXES = {
 }
 _KIND_OF_SUFFIX = {suffix: kind for kind, listed in _SUFFIXES.items() for suffix in listed.split()}
 _LONGEST_NAME = 4096
-_OTHER_COLUMN = re.compile(
+OTHER_MEDIA_COLUMN = re.compile(
     r"(file_?names?|jpe?g|png|"
     r"(images?|imgs?|photos?|pictures?|videos?|audios?)(_?(paths?|files?|file_?names?|names?))?)"
 )
@@ -93,7 +93,7 @@ def collect(slots: Sequence[Slot], columns: RecordColumns, reading: Reading) -> 
 def _from_other_columns(reading: Reading) -> dict[str, list[Any]]:
     """Look for a record's only media under names such as `file_name` and `image_path`."""
     record, media = reading.record, dict[str, list[Any]]()
-    for name in filter(_OTHER_COLUMN.fullmatch, record.names()):
+    for name in filter(OTHER_MEDIA_COLUMN.fullmatch, record.names()):
         value = record.peek(name)
         if isinstance(value, str) and value.startswith("["):
             value = parse_cell(value)

@@ -1,7 +1,7 @@
 """Turn Arrow's rows back into the records that were stored: JSON, class names and no padding."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,15 @@ LABELS_NAMED = "values of the type ClassLabel are read as their names"
 MAPS_CONVERTED = "values of Arrow's map type are read as objects"
 
 # These are written into the text whole, so their padding changes what is trained.
-_RENDERED_FIELDS = ("tools", "tool_calls", "arguments", "parameters")
+_RENDERED_FIELDS = (
+    "tools",
+    "tool_calls",
+    "arguments",
+    "parameters",
+    "input_schema",
+    "input",
+    "args",
+)
 _MEDIA_FIELDS = {"bytes", "path"}
 _FLAGS = {"false": False, "true": True}
 
@@ -91,20 +99,41 @@ def _struct_decoder(array: Any, feature: Any, is_rendered: bool) -> Decoder | No
         if decoder := _decoder(child, features.get(name), is_rendered or name in _RENDERED_FIELDS):
             decoders[name] = decoder
     is_padded = any(child.null_count > array.null_count for child in children.values())
-    return partial(_decode_struct, decoders, is_rendered) if decoders or is_padded else None
+    # In a message or a content part, the record formats read a null as absent anyway.
+    is_message = children.keys() & {"role", "from"} or children.keys() >= {"type", "text"}
+    if is_padded and (is_rendered or not is_message):
+        return partial(_decode_padded, decoders, is_rendered)
+    return partial(_decode_struct, decoders) if decoders else None
 
 
-def _decode_struct(
+class _Unpadded(dict[str, Any]):
+    """Holds a struct without its nulls. A user's hook that asks for one by name still gets None."""
+
+    padding: Collection[str] = ()
+
+    def __missing__(self, name: str) -> None:
+        if name not in self.padding:
+            raise KeyError(name)
+
+
+def _decode_padded(
     decoders: Mapping[str, Decoder], is_rendered: bool, value: dict[str, Any], corrections: set[str]
 ) -> dict[str, Any]:
     # The padding goes first, so that a null which is written in JSON stays.
-    present = {name: item for name, item in value.items() if item is not None}
-    if is_rendered and len(present) < len(value):
+    present = _Unpadded((name, item) for name, item in value.items() if item is not None)
+    present.padding = value.keys() - present.keys()
+    if is_rendered and present.padding:
         corrections.add(PADDING_REMOVED)
+    return _decode_struct(decoders, present, corrections)
+
+
+def _decode_struct(
+    decoders: Mapping[str, Decoder], value: dict[str, Any], corrections: set[str]
+) -> dict[str, Any]:
     for name, decoder in decoders.items():
-        if name in present:
-            present[name] = decoder(present[name], corrections)
-    return present
+        if value[name] is not None:
+            value[name] = decoder(value[name], corrections)
+    return value
 
 
 def _decode_list(inner: Decoder, items: list[Any], corrections: set[str]) -> list[Any]:

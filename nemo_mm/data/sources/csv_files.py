@@ -1,7 +1,7 @@
 """Read tables as spreadsheets save them: any usual separator, titles above the header, gaps."""
 
 import csv
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
@@ -31,10 +31,10 @@ class CsvSource(DataSource):
         return True
 
     def records(self, path: Path, dataset: DatasetConfig) -> Iterator[RawRecord]:
-        return _read_csv(path, dataset.encoding, KnownColumns(dataset).names)
+        return _read_csv(path, dataset.encoding, KnownColumns(dataset))
 
 
-def _read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[RawRecord]:
+def _read_csv(path: Path, encoding: str | None, known: KnownColumns) -> Iterator[RawRecord]:
     """Yield a table's records. The header is the early line with the most `known` column names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with open_text(path, encoding) as file:
@@ -58,20 +58,26 @@ def _read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Itera
             ) from error
 
 
-def _find_header(file: TextIO, path: Path, known: Collection[str]) -> tuple[int, str, bool]:
+def _find_header(file: TextIO, path: Path, known: KnownColumns) -> tuple[int, str, bool]:
     """Return the number of lines before the header, the separator, and whether spaces follow it."""
-    best, choice = (-1, 0), (0, ",", False)
-    for number, line in enumerate(islice(bounded_lines(file, path), _HEADER_WITHIN_LINES)):
-        if not line.strip() or line.lower().lstrip('"').startswith("sep="):  # Excel's own hint
-            continue
-        for separator in _SEPARATORS:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            hits = len({column_name(cell) for cell in cells} & set(known))
-            score = (hits, len(cells) if hits or number == choice[0] or best[0] < 0 else 0)
-            if score > best and (score[0] > best[0] or number == choice[0]):
-                spaced = line.count(f"{separator} ") == line.count(separator) > 0
-                best, choice = score, (number, separator, spaced)
-    return choice
+
+    def likeness(choice: tuple[int, str, str]) -> tuple[int, ...]:
+        number, line, separator = choice
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        names = set(map(column_name, cells))
+        usual = sum(bool(known.role(name, rare=False)) for name in names)
+        # One rare name alone, such as `user`, is as likely to be a value in a row.
+        with_rare = sum(bool(known.role(name)) for name in names)
+        return usual, not usual and with_rare > 1, -number, len(cells)
+
+    choices = (
+        (number, line, separator)
+        for number, line in enumerate(islice(bounded_lines(file, path), _HEADER_WITHIN_LINES))
+        if line.strip() and not line.lower().lstrip('"').startswith("sep=")  # Excel's own hint
+        for separator in _SEPARATORS
+    )
+    number, line, separator = max(choices, key=likeness, default=(0, "", ","))
+    return number, separator, line.count(f"{separator} ") == line.count(separator) > 0
 
 
 def _check_header(cells: list[str], path: Path) -> list[str]:

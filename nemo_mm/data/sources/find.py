@@ -1,6 +1,7 @@
 """Turn a dataset's path into its shards, by asking the sources in turn."""
 
 import glob
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -8,6 +9,10 @@ from pathlib import Path
 
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.sources.base import SOURCES, DataShard, DataSource, RawRecord
+from nemo_mm.data.sources.folders import data_files, subset_folder
+from nemo_mm.data.sources.media_folders import describe_media_beside, media_shard
+from nemo_mm.data.sources.metadata_files import as_metadata
+from nemo_mm.data.sources.splits import TRAIN, choose_split, warn_of_held_out
 from nemo_mm.data.sources.text_files import open_binary
 from nemo_mm.errors import DataError, UserError
 
@@ -15,16 +20,30 @@ _HEAD_BYTES = 1 << 14
 
 
 def open_shards(dataset: DatasetConfig, default_split: str, cache: Path) -> list[DataShard]:
-    sources = _sources()
+    sources, split = _sources(), dataset.split or default_split
+
+    def shards_of(path: str, source: DataSource | None = None) -> list[DataShard]:
+        source = source or _source_of(Path(path), sources)
+        return [
+            replace(
+                shard, records=partial(_raw_records, shard), source=shard.source or type(source)
+            )
+            for shard in source.shards(path, dataset, split, cache)
+        ]
+
     if claimant := next((source for source in sources if source.claims(dataset.path)), None):
-        places = [(claimant, dataset.path)]
-    else:
-        places = [(_source_of(file, sources), str(file)) for file in _files(dataset.path, sources)]
-    return [
-        replace(shard, records=partial(_raw_records, shard), source=type(source))
-        for source, path in places
-        for shard in source.shards(path, dataset, dataset.split or default_split, cache)
-    ]
+        return shards_of(dataset.path, claimant)
+    path = Path(dataset.path).expanduser()
+    if not path.is_dir():
+        return [shard for file in _named_files(path, split) for shard in shards_of(str(file))]
+    suffixes = tuple(suffix for source in sources for suffix in source.suffixes)
+    folder = subset_folder(path, dataset, suffixes)
+    names = data_files(folder, suffixes, split)
+    if not names or describe_media_beside(folder, names, dataset):
+        return [media_shard(folder, dataset, split)]
+    chosen = choose_split(names, split, bool(dataset.split), folder)
+    shards = (shard for name in names if name in chosen for shard in shards_of(str(folder / name)))
+    return [as_metadata(shard, folder, dataset, split) for shard in shards]
 
 
 def brings_validation(dataset: DatasetConfig) -> bool:
@@ -36,25 +55,19 @@ def _sources() -> list[DataSource]:
     return [SOURCES[name]() for name in dict.fromkeys([*reversed(SOURCES.registered), *SOURCES])]
 
 
-def _files(location: str, sources: list[DataSource]) -> list[Path]:
-    """List the files that a file's name, a folder or a pattern stands for."""
-    path = Path(location).expanduser()
-    if path.is_dir():
-        suffixes = tuple(suffix for source in sources for suffix in source.suffixes)
-        files = [
-            file
-            for file in path.glob("[!.]*")
-            if file.name.lower().removesuffix(".gz").endswith(suffixes)
-        ]
-    else:
-        files = [path] if path.exists() else list(map(Path, glob.glob(str(path))))  # noqa: PTH207
-    if not files:
-        cause = "holds no data files" if path.is_dir() else "does not exist"
+def _named_files(path: Path, split: str) -> list[Path]:
+    """List the files that a name or a pattern stands for. They are read whatever their split."""
+    if path.exists():
+        return [path]
+    if not (files := sorted(map(Path, glob.glob(str(path))))):  # noqa: PTH207
         raise DataError(
-            f"The dataset {location} {cause}. Check model.data.data_path and val_dataset; "
+            f"The dataset {path} does not exist. Check model.data.data_path and val_dataset; "
             "a dataset on the hub is named hf://OWNER/NAME."
         )
-    return sorted(files)
+    if split == TRAIN:
+        shared = os.path.commonpath([file.absolute().parent for file in files])
+        warn_of_held_out([os.path.relpath(file, shared) for file in files], path)
+    return files
 
 
 def _source_of(path: Path, sources: list[DataSource]) -> DataSource:

@@ -58,7 +58,7 @@ class JsonSource(DataSource):
                 yield from _unwrapped(first[0], wrappers.of_document(first[0].value))
                 return
             for raw in chain(first, values):
-                yield from _unwrapped(raw, None if by_line else wrappers.of_page(raw.value))
+                yield from _unwrapped(raw, wrappers.of_page(raw.value))
 
 
 def _is_an_array(file: TextIO) -> bool:

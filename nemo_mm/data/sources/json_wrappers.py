@@ -1,6 +1,7 @@
 """Find the records of a JSON document that keeps them under a key, as in {"data": [...]}."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ log = logging.getLogger(__name__)
 
 _WRAPPER_KEYS = frozenset({"data", "records", "examples", "annotations", "train"})
 _DOCUMENT_KEYS = frozenset({"text", "output"})
+_PAGE_FIELD = re.compile(r"(^|_)(id|version|page|next|cursor|source|name|date|status|object)$")
 
 
 def resembles_a_wrapper(value: Any) -> bool:
@@ -29,6 +31,7 @@ class Wrappers:
         self._path, self._split = path, dataset.split or TRAIN
         self._known = KnownColumns(dataset)
         self._reported: set[str] = set()
+        self._has_pages = False
 
     def of_document(self, value: Any) -> list[Any] | None:
         """Return the records in a value that is the whole file."""
@@ -41,20 +44,29 @@ class Wrappers:
         return [record for key in keys for record in value[key]]
 
     def of_page(self, value: Any) -> list[Any] | None:
-        """Return the records in one value of several, which is seldom a wrapper."""
-        if not resembles_a_wrapper(value) or self._known.roles(value):
+        """Return the records in one value of several, as when the pages of an export are joined."""
+        if not resembles_a_wrapper(value):
             return None
         (key,) = _lists(value)
-        if value[key] and not self._holds_records(value[key]):
+        if self._known.roles(value) or not all(
+            name == key or _is_about_a_page(name, item) for name, item in value.items()
+        ):
             return None
+        if not (self._holds_records(value[key]) if value[key] else self._has_pages):
+            return None
+        self._has_pages = True
         self._report_others(value, [key])
         return value[key]
 
     def _is_record(self, value: dict[str, Any]) -> bool:
-        if self._known.make_a_record(value) or not _DOCUMENT_KEYS.isdisjoint(value):
+        known = self._known
+        if known.make_a_record(value, rare=False) or not _DOCUMENT_KEYS.isdisjoint(value):
             return True
-        has_question = bool(self._known.roles(value) & {"prompt", "query"})
-        return has_question and not any(self._holds_records(value[key]) for key in _lists(value))
+        if {"prompt", "response"} <= known.roles(value):
+            return True
+        if any(self._holds_records(value[key]) for key in _lists(value) if not known.role(key)):
+            return False
+        return known.make_a_record(value) or "prompt" in known.roles(value, rare=False)
 
     def _holds_records(self, items: list[Any]) -> bool:
         return _holds_objects(items) and bool(self._known.roles(items[0]))
@@ -94,6 +106,11 @@ class Wrappers:
             "%s: reading the records under %s, and leaving out %s.",
             *(self._path, some_of(keys), some_of(others)),
         )
+
+
+def _is_about_a_page(name: str, value: Any) -> bool:
+    """Return whether a field may describe a page. Any other text may be a record's own."""
+    return not isinstance(value, str) or bool(_PAGE_FIELD.search(name.lower()))
 
 
 def _lists(value: dict[str, Any]) -> list[str]:

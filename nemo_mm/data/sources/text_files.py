@@ -57,6 +57,12 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
             ) from error
 
 
+def read_text(path: Path, encoding: str | None) -> str:
+    """Read a small file whole."""
+    with open_text(path, encoding) as file:
+        return "".join(bounded_lines(file, path))
+
+
 def opening_text(head: bytes) -> str:
     """Decode a file's first bytes, to tell its format by."""
     return head.decode(json.detect_encoding(head), "replace").lstrip()

@@ -1,0 +1,80 @@
+"""List the data files of a folder, which may keep them in sub-folders."""
+
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.data.sources.splits import is_only_a_split, names_in, some_of, split_of
+from nemo_mm.errors import DataError
+
+log = logging.getLogger(__name__)
+
+# The `datasets` library writes these beside the data, and they hold no records.
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "state.json")
+
+
+def data_files(folder: Path, suffixes: tuple[str, ...], split: str) -> list[str]:
+    """Return the data files of all splits, as sorted paths relative to the folder.
+
+    Sub-folders often hold media and other tools' files, so they are searched only if the folder's
+    own files offer nothing for the split.
+    """
+    own = _own_files(folder, suffixes)
+    if names_in(split, own) or not all(map(split_of, own)):
+        return own
+    nested = [name for name in walk(folder) if _is_data(name, suffixes)]
+    if own:
+        nested = [name for name in nested if is_only_a_split(name.partition("/")[0])]
+    return sorted({*own, *nested}, key=Path)
+
+
+def _own_files(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
+    names = []
+    for path in sorted(path for path in folder.glob("[!.]*") if _is_data(path.name, suffixes)):
+        if path.is_dir():  # Spark writes a table as a folder with the name of a file.
+            names += [f"{path.name}/{name}" for name in walk(path) if _is_data(name, suffixes)]
+        else:
+            names.append(path.name)
+    return names
+
+
+def _is_data(name: str, suffixes: tuple[str, ...]) -> bool:
+    base = name.rpartition("/")[2].lower()
+    return base.removesuffix(".gz").endswith(suffixes) and base not in _DESCRIPTIONS
+
+
+def subset_folder(folder: Path, dataset: DatasetConfig, suffixes: tuple[str, ...]) -> Path:
+    """Return the sub-folder that `subset` names, as in a copy of a repository on the hub."""
+    if not dataset.subset:
+        return folder
+    if _own_files(folder, suffixes):
+        log.warning("%s holds data files itself, so its `subset` has no effect.", folder)
+        return folder
+    for parent in (folder, folder / "data"):
+        if (parent / dataset.subset).is_dir():
+            return parent / dataset.subset
+    if found := sorted(path.name for path in folder.glob("[!.]*") if path.is_dir()):
+        raise DataError(
+            f"The dataset {folder} has no sub-folder for the subset {dataset.subset!r}. Leave "
+            f"`subset` out, or choose from {some_of(found)}."
+        )
+    return folder
+
+
+def walk(folder: Path) -> Iterator[str]:
+    """Yield the relative paths of all visible files below a folder, in a fixed order."""
+    seen = set()
+    for parent, folders, files in os.walk(folder, onerror=_refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # Links may lead in a circle.
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+        prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+        yield from (prefix + name for name in sorted(files) if not name.startswith("."))
+
+
+def _refuse(error: OSError) -> None:
+    raise DataError(f"Cannot read the folder {error.filename}: {error.strerror}.") from error
