@@ -16,12 +16,16 @@ class MediaItem(NamedTuple):
 
     kind: str
     source: Any
-    """A name, bytes, a list of those (a video's frames), or normalised pixels of a stored pack."""
+    """A name, bytes, a video's frames as a list of those or as the name of their folder, or the
+    normalised pixels of a stored pack."""
     frames: int
     """How many inputs the encoder gets: one image, a video's frames, or windows of audio."""
     height: int = 0
     width: int = 0
     audio_samples: int = 0
+    start: float = 0.0
+    end: float | None = None
+    """The part of a video or an audio clip that is used, in seconds. None is the clip's end."""
 
 
 class PlaceholderSpan(NamedTuple):

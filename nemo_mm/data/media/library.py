@@ -1,21 +1,22 @@
 """Describe one dataset's media when indexing, and decode them when training."""
 
-import base64
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from nemo_mm.config.data_schema import DataConfig, SourceOptions
-from nemo_mm.data.media import decord_reader, images, video
+from nemo_mm.data.conversation import Excerpt
+from nemo_mm.data.media import audio, decord_reader, image_files, images, video
 from nemo_mm.data.media.processor import MediaProcessor, VisibleRegion
+from nemo_mm.data.media.references import locate
 from nemo_mm.data.media.store import MediaStore, label, open_media
+from nemo_mm.data.media.timeline import WHOLE, Timeline, TimeRange
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.sample import MediaItem
 from nemo_mm.errors import DataError
@@ -23,6 +24,7 @@ from nemo_mm.utils.code_identity import code_identity
 from nemo_mm.utils.files import fingerprint
 
 _ENCODER_KEYS = {"image": "vision_encoder", "video": "vision_encoder", "audio": "audio_encoder"}
+_OVERRUN_SECONDS = 0.1  # annotations round a clip's length
 
 
 class MissingEncoderError(DataError):
@@ -70,32 +72,37 @@ class MediaLibrary:
         It is opened only if its number of features depends on its content. The paths whose change
         would outdate the answer are added to `stats`.
         """
-        watched = (stats or ReadStats()).watched
+        stats, times = stats or ReadStats(), WHOLE
         self._require_encoder(kind)
-        if kind == "audio":
-            clip = self._locate(kind, reference, watched, opens=True)
-            samples = len(self.stores[kind].audio(clip, self._media.sampling_rate))
-            return self._media.encoder_input(MediaItem(kind, clip, 1, audio_samples=samples))
-        is_frame_list = kind == "video" and isinstance(reference, list) and bool(reference)
-        probes = kind == "video" and not is_frame_list and not self.sampling.fixed_count
-        sources = [
-            self._locate(kind, item, watched, probes or self._media.needs_size)
-            for item in (reference if is_frame_list else [reference])
-        ]
-        source = sources if is_frame_list else sources[0]
-        frames = 1 if kind == "image" else self._count_frames(source)
-        width, height = self._size(kind, source) if self._media.needs_size else (1, 1)
-        return self._media.encoder_input(MediaItem(kind, source, frames, height, width))
+        if isinstance(reference, Excerpt):
+            reference, times = reference.source, TimeRange(reference.start, reference.end)
+        if kind == "image":
+            item = self._describe_image(reference, stats)
+        elif kind == "video":
+            item = self._describe_video(reference, times, stats)
+        else:
+            item = self._describe_audio(reference, times, stats)
+        item = self._media.encoder_input(item)
+        return item if times == WHOLE else item._replace(start=times.start, end=times.end)
 
     def visible_region(self, reference: Any, stats: ReadStats | None = None) -> VisibleRegion:
         """Return an image's upright size, and the part of it that the tower's input shows."""
         self._require_encoder("image")
-        source = self._locate("image", reference, (stats or ReadStats()).watched, opens=True)
-        return self._media.visible_region(*self._size("image", source))
+        source = locate(reference, "image", self.stores["image"], stats or ReadStats(), opens=True)
+        return self._media.visible_region(*self._image_size("image", source))
 
     def exists(self, item: MediaItem) -> bool:
+        """Return whether the same files would be found again, and give the same item."""
+        store = self.stores[item.kind]
         sources = item.source if isinstance(item.source, list) else [item.source]
-        return all(self.stores[item.kind].find(name) for name in sources if isinstance(name, str))
+        names = [name for name in sources if isinstance(name, str)]
+        if any(map(store.now_holds, names)):
+            return False
+        if all(map(store.find, names)):
+            return True
+        with suppress(DataError):
+            return self.describe(item.kind, Excerpt(item.source, item.start, item.end)) == item
+        return False
 
     def fingerprint(self, item: MediaItem) -> str | None:
         """Hash all that decides what `load` gives. The pixels of a stored pack have no hash."""
@@ -106,17 +113,24 @@ class MediaLibrary:
         return fingerprint([self.stamps(item), size, self._pixel_keys[item.kind], sampling])
 
     def stamps(self, item: MediaItem) -> list[Any]:
-        """Return a stamp of each of the item's files, which changes with its content."""
-        sources = item.source if isinstance(item.source, list) else [item.source]
-        return [self.stores[item.kind].stamp(source) for source in sources]
+        """Return what changes with the content of the item's files, or with how they are read."""
+        sources = self._frame_files(item) or [item.source]
+        stamps: list[Any] = [self.stores[item.kind].stamp(source) for source in sources]
+        # These are added only where they apply, so that all other items keep their keys.
+        if _times(item) != WHOLE:
+            stamps.append(_times(item))
+        if self.colour_was_corrected(item):
+            stamps.append("sRGB")
+        return stamps
 
     def colour_was_corrected(self, item: MediaItem) -> bool:
         """Return whether runs with checkpoints of format 1 or 2 saw the item in other colours."""
         if item.kind == "audio" or isinstance(item.source, np.ndarray):
             return False
-        is_clip = item.kind == "video" and not isinstance(item.source, list)
+        frames = self._frame_files(item)
+        is_clip = item.kind == "video" and not frames
         # The frames of one video come from one camera, so the first stands for all.
-        source = item.source[0] if isinstance(item.source, list) else item.source
+        source = frames[0] if frames else item.source
         with suppress(DataError), self.stores[item.kind].open(source) as file:
             return (video if is_clip else images).colour_is_corrected(file, label(source))
         return False  # a broken file is reported when it is loaded
@@ -129,11 +143,8 @@ class MediaLibrary:
         }
 
     def seconds(self, item: MediaItem) -> float:
-        """Return the duration of a video in seconds."""
-        if isinstance(item.source, list):
-            return len(item.source) / self.sampling.fps
-        with self.stores["video"].open(item.source) as file:
-            return video.probe(file, label(item.source)).seconds
+        """Return the duration of a video, or of the part that is used, in seconds."""
+        return self._timeline(item.source).cut(_times(item), label(item.source))[1]
 
     def blank(self, item: MediaItem) -> NDArray[Any]:
         return self._media.blank(item)
@@ -143,8 +154,7 @@ class MediaLibrary:
         if isinstance(item.source, np.ndarray):
             return item.source
         if item.kind == "audio":
-            samples = self.stores["audio"].audio(item.source, self._media.sampling_rate)
-            return self._media.preprocess(item, samples)
+            return self._media.preprocess(item, self._samples(item.source, _times(item)))
         return self._media.preprocess(item, self.frames(item))
 
     def frames(self, item: MediaItem) -> list[Image.Image]:
@@ -155,14 +165,12 @@ class MediaLibrary:
             return []
         if item.kind == "image":
             return [store.image(item.source)]
-        sampling = replace(self.sampling, num_frames=item.frames)
-        if isinstance(item.source, list):
-            return [
-                store.image(item.source[at])
-                for at in sampling.indices(len(item.source), self.seconds(item))
-            ]
+        sampling, name = replace(self.sampling, num_frames=item.frames), label(item.source)
+        if frames := self._frame_files(item):
+            indices = sampling.within(self._timeline(frames), _times(item), name)
+            return [store.image(frames[at]) for at in indices]
         with store.open(item.source) as file:
-            return self._decode_video(file, label(item.source), sampling)
+            return self._decode_video(file, name, sampling, _times(item))
 
     def _require_encoder(self, kind: str) -> None:
         if kind not in self._media.kinds:
@@ -171,46 +179,91 @@ class MediaLibrary:
                 f"model.mm_cfg.{_ENCODER_KEYS[kind]}.from_pretrained"
             )
 
-    def _locate(
-        self, kind: str, reference: Any, watched: set[Path | None], opens: bool
-    ) -> str | bytes:
-        source = _name_or_bytes(reference, kind)
+    def _describe_image(self, reference: Any, stats: ReadStats) -> MediaItem:
+        needs_size = self._media.needs_size
+        source = locate(reference, "image", self.stores["image"], stats, opens=needs_size)
+        # A missing extra should stop the run before its first step.
+        opens = needs_size or (_is_named_heif(source) and not image_files.reads_heif())
+        width, height = self._image_size("image", source) if opens else (1, 1)
+        return MediaItem("image", source, 1, height, width)
+
+    def _describe_video(self, reference: Any, times: TimeRange, stats: ReadStats) -> MediaItem:
+        store, needs_size, count = self.stores["video"], self._media.needs_size, None
+        if times == WHOLE:
+            count = self.sampling.fixed_count
+        source: Any
+        if isinstance(reference, list) and reference:
+            source = [
+                locate(frame, "video", store, stats, needs_size, is_frame=True)
+                for frame in reference
+            ]
+        else:
+            source = locate(reference, "video", store, stats, needs_size or not count)
+        count = count or self._count_frames(source, times, stats)
+        width, height = self._video_size(source, times) if needs_size else (1, 1)
+        return MediaItem("video", source, count, height, width)
+
+    def _describe_audio(self, reference: Any, times: TimeRange, stats: ReadStats) -> MediaItem:
+        source = locate(reference, "audio", self.stores["audio"], stats, opens=True)
+        times.check_order(label(source))
+        count = len(self._samples(source, times))
+        _note_overrun(times, count / self._media.sampling_rate, stats)
+        return MediaItem("audio", source, 1, audio_samples=count)
+
+    def _count_frames(self, source: Any, times: TimeRange, stats: ReadStats) -> int:
+        times.check_order(label(source))
+        frames, seconds = self._timeline(source).cut(times, label(source))
+        _note_overrun(times, seconds, stats)
+        if times != WHOLE and self.stores["video"].frames_of(source):
+            stats.warnings[
+                "A list or a folder of frames has no times, so its range is cut as if it had "
+                f"{self.sampling.fps:g} frames a second. Set model.data.video_fps to its rate."
+            ] += 1
+        return len(self.sampling.indices(len(frames), seconds))
+
+    def _frame_files(self, item: MediaItem) -> list[Any]:
+        return self.stores["video"].frames_of(item.source) if item.kind == "video" else []
+
+    def _timeline(self, source: Any) -> Timeline:
+        store = self.stores["video"]
+        if frames := store.frames_of(source):  # they have no times, so the sampling takes them all
+            return Timeline([], [], len(frames), len(frames) / self.sampling.fps)
         if isinstance(source, bytes):
-            return source
-        store = self.stores[kind]
-        stored_name = store.find(source)
-        watched.add(store.watched(stored_name or source, content=opens))
-        return stored_name or store.require(source)
+            return video.probe(store.open(source), label(source))
+        return _probe(store, source, tuple(store.stamp(source)))
 
-    def _count_frames(self, source: Any) -> int:
-        if count := self.sampling.fixed_count:
-            return count
-        if isinstance(source, list):  # frames have no times: take them all, up to the limit
-            return len(self.sampling.indices(len(source), len(source) / self.sampling.fps))
-        with self.stores["video"].open(source) as file:
-            timeline = video.probe(file, label(source))
-        return len(self.sampling.indices(timeline.total, timeline.seconds))
+    def _samples(self, source: str | bytes, times: TimeRange) -> NDArray[np.float32]:
+        with self.stores["audio"].open(source) as file:
+            return audio.decode(file, label(source), self._media.sampling_rate, times)
 
-    def _size(self, kind: str, source: Any) -> tuple[int, int]:
-        if kind == "video" and not isinstance(source, list):
-            return self.stores[kind].video(source, 1)[0].size
-        first = source[0] if isinstance(source, list) else source
-        with self.stores[kind].open(first) as file:
-            return images.upright_size(file, label(first))
+    def _image_size(self, kind: str, source: str | bytes) -> tuple[int, int]:
+        with self.stores[kind].open(source) as file:
+            return images.upright_size(file, label(source))
+
+    def _video_size(self, source: Any, times: TimeRange) -> tuple[int, int]:
+        store = self.stores["video"]
+        if frames := store.frames_of(source):
+            return self._image_size("video", frames[0])
+        with store.open(source) as file:
+            first = video.FrameSampling(single_frame="first")
+            return video.decode(file, label(source), first, times)[0].size
 
 
-def _name_or_bytes(reference: Any, kind: str) -> str | bytes:
-    if isinstance(reference, dict):  # as the `datasets` library stores media
-        reference = reference.get("bytes") or reference.get("path")
-    if isinstance(reference, bytes):
-        return reference
-    if not isinstance(reference, str):
-        raise DataError(f"each {kind} must be a file name or bytes, not {reference!r:.60}")
-    if reference.startswith("data:"):
-        try:
-            return base64.b64decode(reference.partition(",")[2])
-        except ValueError as error:
-            raise DataError(f"an embedded {kind} is not valid base64 ({error})") from error
-    if reference.startswith(("http://", "https://")):
-        raise DataError(f"{reference:.200} is an address; download it, and name the file")
-    return unquote(reference[7:]) if reference.startswith("file://") else reference
+@lru_cache(maxsize=4)
+def _probe(store: MediaStore, name: str, stamp: tuple[Any, ...]) -> Timeline:
+    """Probe a clip once for the records in a row that use parts of it. `stamp` is for the key."""
+    with store.open(name) as file:
+        return video.probe(file, name)
+
+
+def _times(item: MediaItem) -> TimeRange:
+    return TimeRange(item.start, item.end)
+
+
+def _note_overrun(times: TimeRange, seconds: float, stats: ReadStats) -> None:
+    if times.end is not None and times.end - times.start - seconds > _OVERRUN_SECONDS:
+        stats.repairs["ended a time range at the end of its clip"] += 1
+
+
+def _is_named_heif(source: str | bytes) -> bool:
+    return isinstance(source, str) and source[-5:].lower() in (".heic", ".heif")

@@ -9,6 +9,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,11 +18,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from nemo_mm.data.media import audio, images, video
-from nemo_mm.data.media.tar_index import index_archives, member_key
+from nemo_mm.data.media.frame_folders import frames_among
+from nemo_mm.data.media.tar_index import index_archives, index_names, member_key, names_in_folder
 from nemo_mm.errors import DataError
 from nemo_mm.utils.files import cache_folder, file_stamp
 
 Location = str | os.PathLike[str]
+_LONGEST_QUOTE = 300
 
 
 class MediaStore(ABC):
@@ -30,6 +33,10 @@ class MediaStore(ABC):
     @abstractmethod
     def find(self, name: str) -> str | None:
         """Return the name under which a file exists, or None if it does not."""
+
+    @abstractmethod
+    def _list(self, folder: str) -> list[str]:
+        """Return the names within a folder, which are none if there is no such folder."""
 
     @abstractmethod
     def identity(self) -> list[str]:
@@ -56,10 +63,34 @@ class MediaStore(ABC):
             raise DataError(f"{source} cannot be read: {error.strerror}") from error
         return [source, status.st_size, status.st_mtime_ns]
 
+    def find_outside(self, name: str, takes_folder: bool = False) -> str | None:
+        """Return the full path of a file that the current directory has, if this store may."""
+        return None
+
+    def now_holds(self, outside: str) -> bool:
+        """Return whether a file that `find_outside` gave has since come into this store."""
+        return False
+
+    def frames(self, name: str) -> list[str]:
+        """Return the images in a folder, in natural order. Anything else has none."""
+        folder = name.replace("\\", "/")
+        return frames_among(folder, self._list(folder))
+
+    def frames_of(self, video: Any) -> list[Any]:
+        """Return the frames of a video that is a list or a folder of them. A clip has none."""
+        if isinstance(video, list):
+            return video
+        return self.frames(video) if isinstance(video, str) and not self.find(video) else []
+
     def require(self, name: str) -> str:
-        if (stored_name := self.find(name)) is None:
-            raise DataError(f"{name} is not found in {self}")
+        if (stored_name := self.find(name) or self.find_outside(name)) is None:
+            raise self.missing(name)
         return stored_name
+
+    def missing(self, name: str) -> DataError:
+        """Return the error for a name under which there is no file."""
+        shown = name if len(name) <= _LONGEST_QUOTE else f"{name:.60}..."
+        return DataError(f"{shown} is not found in {self}")
 
     def open(self, source: str | bytes) -> BinaryIO:
         if isinstance(source, bytes):
@@ -76,8 +107,12 @@ class MediaStore(ABC):
 
     def video(self, name: str | bytes, num_frames: int) -> list[Image.Image]:
         """Decode `num_frames` upright frames, spread evenly over the clip; -1 takes all."""
+        sampling = video.FrameSampling(num_frames=num_frames)
+        if frames := self.frames_of(name):
+            indices = sampling.indices(len(frames), len(frames) / sampling.fps)
+            return [self.image(frames[at]) for at in indices]
         with self.open(name) as file:
-            return video.decode(file, label(name), video.FrameSampling(num_frames=num_frames))
+            return video.decode(file, label(name), sampling)
 
     def audio(self, name: str | bytes, sampling_rate: int = 16000) -> NDArray[np.float32]:
         """Decode an audio clip to mono samples from -1 to 1."""
@@ -105,19 +140,47 @@ class FolderStore(MediaStore):
             spelling = unicodedata.normalize(form, name.replace("\\", "/").strip())
             if _is_file(self._root, spelling):
                 return spelling
-        return str(Path(name).resolve()) if _is_file("", name) else None
+        return None
+
+    def find_outside(self, name: str, takes_folder: bool = False) -> str | None:
+        is_there = _is_file("", name) or (takes_folder and FolderStore(Path()).frames(name))
+        return str(Path(name).resolve()) if is_there else None
+
+    def now_holds(self, outside: str) -> bool:
+        if not outside.startswith("/") or (here := Path.cwd()) == self._root:
+            return False
+        name = outside.removeprefix(f"{here}/")
+        return name != outside and bool(self.find(name) or self.frames(name))
+
+    def missing(self, name: str) -> DataError:
+        if not os.path.isdir(self._root / name):  # noqa: PTH112
+            return super().missing(name)
+        cause = "which only a video can be" if self.frames(name) else "and it holds no images"
+        return DataError(f"{name} in {self} is a folder, {cause}")
+
+    def _list(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self._root / folder)  # noqa: PTH208
+        except (OSError, ValueError):
+            return []
 
     def identity(self) -> list[str]:
         return [str(self._root)]
 
     def watched(self, name: str, content: bool) -> Path:
-        return self._root / name if content else (self._root / name).parent
+        return self._root / name if content else _subfolder(self._root, name[: name.rfind("/") + 1])
 
     def _open(self, name: str) -> BinaryIO:
         return self._holder(name).open("rb")
 
     def _holder(self, name: str) -> Path:
         return self._root / name
+
+
+@lru_cache(maxsize=256)
+def _subfolder(root: Path, name: str) -> Path:
+    # Making and hashing a path for each record would take longer than finding its file.
+    return root / name
 
 
 def _is_file(folder: Location, name: str) -> bool:
@@ -127,7 +190,7 @@ def _is_file(folder: Location, name: str) -> bool:
 
 class TarStore(MediaStore):
     def __init__(self, archives: list[Path], cache: Path) -> None:
-        self._archives = archives
+        self._archives, self._cache = archives, cache
         self._files, self._members = index_archives(archives, cache)
         self._keys = np.asarray(self._members["key"])
 
@@ -143,6 +206,13 @@ class TarStore(MediaStore):
 
     def watched(self, name: str, content: bool) -> None:
         return None
+
+    def _list(self, folder: str) -> list[str]:
+        return names_in_folder(self._names, folder)
+
+    @cached_property
+    def _names(self) -> NDArray[np.bytes_]:
+        return index_names(self._archives, self._files, self._cache)
 
     def _entry(self, name: str) -> Any:
         key = member_key(name)

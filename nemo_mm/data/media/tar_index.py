@@ -9,6 +9,7 @@ import shutil
 import tarfile
 import unicodedata
 import zlib
+from bisect import bisect_left
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,27 +32,68 @@ _SIDE_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 def member_key(name: str) -> bytes:
     """Hash a member's name. Names that reach the same file once unpacked have the same key."""
-    path = posixpath.normpath(unicodedata.normalize("NFC", name.replace("\\", "/"))).lstrip("/")
-    digest = hashlib.blake2b(path.encode(errors="surrogatepass"), digest_size=15).digest()
+    return _key(_normal_name(name))
+
+
+def _key(normal_name: bytes) -> bytes:
+    digest = hashlib.blake2b(normal_name, digest_size=15).digest()
     return digest + b"."  # NumPy would drop trailing zero bytes
+
+
+def _normal_name(name: str) -> bytes:
+    path = posixpath.normpath(unicodedata.normalize("NFC", name.replace("\\", "/"))).lstrip("/")
+    return path.encode(errors="surrogatepass")
 
 
 def index_archives(archives: list[Path], cache: Path) -> tuple[list[Path], NDArray[Any]]:
     """Return the files to read members from, and the table of members."""
     folder = cache / "archives"
-    table = folder / f"{fingerprint([_FORMAT, *map(file_stamp, archives)])}.npy"
+    table = _table_path(archives, cache, "")
     with locked(table.with_suffix(".lock")):
         plain = [_decompressed(archive, folder) for archive in archives]
-        try:
-            return plain, np.load(table, mmap_mode="r")
-        except (OSError, ValueError, EOFError):  # not built yet, or damaged
-            members: dict[bytes, tuple[int, int, int]] = {}
-            for shard, (archive, file) in enumerate(zip(archives, plain, strict=True)):
-                members |= {key: (shard, *place) for key, place in _scan(file, archive).items()}
-            entries = np.array([(key, *members[key]) for key in sorted(members)], _ENTRY)
-            with atomic_path(table) as temporary:
-                np.save(temporary, entries)
-            return plain, np.load(table, mmap_mode="r")
+        return plain, _mapped(table, lambda: _entries(archives, plain))
+
+
+def index_names(archives: list[Path], plain: list[Path], cache: Path) -> NDArray[np.bytes_]:
+    """Return the sorted names of all members. Only a folder of frames needs this second table."""
+    table = _table_path(archives, cache, "-names")
+
+    def names() -> NDArray[np.bytes_]:
+        shards = [np.array([*_scan(*paths)], "S") for paths in zip(plain, archives, strict=True)]
+        return np.unique(np.concatenate(shards))
+
+    with locked(table.with_suffix(".lock")):
+        return _mapped(table, names)
+
+
+def names_in_folder(names: NDArray[np.bytes_], folder: str) -> list[str]:
+    """Return the names of the members that lie directly in a folder."""
+    path = _normal_name(folder)
+    # "0" is the character after "/", so these two enclose all that lies below the folder.
+    below = names[bisect_left(names, path + b"/") : bisect_left(names, path + b"0")]
+    rests = (name[len(path) + 1 :].decode(errors="surrogatepass") for name in below)
+    return [rest for rest in rests if "/" not in rest]
+
+
+def _table_path(archives: list[Path], cache: Path, suffix: str) -> Path:
+    return cache / "archives" / f"{fingerprint([_FORMAT, *map(file_stamp, archives)])}{suffix}.npy"
+
+
+def _mapped(table: Path, build: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    try:
+        return np.load(table, mmap_mode="r")
+    except (OSError, ValueError, EOFError):  # not built yet, or damaged
+        rows = build()
+        with atomic_path(table) as temporary:
+            np.save(temporary, rows)
+        return np.load(table, mmap_mode="r")
+
+
+def _entries(archives: list[Path], plain: list[Path]) -> NDArray[Any]:
+    members: dict[bytes, tuple[int, int, int]] = {}
+    for shard, (archive, file) in enumerate(zip(archives, plain, strict=True)):
+        members |= {_key(name): (shard, *place) for name, place in _scan(file, archive).items()}
+    return np.array([(key, *members[key]) for key in sorted(members)], _ENTRY)
 
 
 def _decompressed(archive: Path, folder: Path) -> Path:
@@ -79,10 +121,10 @@ def _scan(file: Path, archive: Path) -> dict[bytes, tuple[int, int]]:
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]  # it would keep every header
                 if member.isreg() and not member.issparse() and not _is_side_file(member.name):
-                    places[member_key(member.name)] = (member.offset_data, member.size)
+                    places[_normal_name(member.name)] = (member.offset_data, member.size)
                 elif member.islnk() or member.issym():
                     base = posixpath.dirname(member.name) if member.issym() else ""
-                    links[member_key(member.name)] = member_key(
+                    links[_normal_name(member.name)] = _normal_name(
                         posixpath.join(base, member.linkname)
                     )
             tar.fileobj.seek(tar.offset)
@@ -92,7 +134,7 @@ def _scan(file: Path, archive: Path) -> dict[bytes, tuple[int, int]]:
         raise DataError(
             f"{archive} is truncated or is no tar archive ({error}). Fetch or pack it again."
         ) from error
-    return places | {key: places[target] for key, target in links.items() if target in places}
+    return places | {name: places[target] for name, target in links.items() if target in places}
 
 
 def _is_side_file(name: str) -> bool:
