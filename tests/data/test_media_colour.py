@@ -143,7 +143,7 @@ def write_tagged(signal, transfer, primaries):
     return "a.mkv"
 
 
-# ITU-R BT.2408 gives the signals of an 18% grey card, which is 26 of white's 203 nits, and of white.
+# ITU-R BT.2408 gives the signals of a grey card (26 nits) and of white (203 nits).
 @pytest.mark.parametrize(
     ("transfer", "grey_card", "white"), [(PQ, 0.38, 0.58), (HLG, 0.38, 0.75)], ids=["PQ", "HLG"]
 )

@@ -97,10 +97,11 @@ def icc_profile(gamma, primaries=None):
 
 
 def cmyk_profile():
-    """A printer's profile in which every mix of inks is a neutral grey of L* = 50."""
+    """A printer's profile in which any coloured ink gives a neutral grey of L* = 50."""
     ramp, matrix = bytes(range(256)), _fixed(np.eye(3).ravel())
     head = b"mft1" + bytes(4) + bytes([4, 3, 2, 0]) + matrix
-    table = head + 4 * ramp + bytes([128] * 3 * 16) + 3 * ramp
+    lightness = [255, 0] + [128, 0] * 7  # without and with black, for each mix of the others
+    table = head + 4 * ramp + b"".join(bytes([one, 128, 128]) for one in lightness) + 3 * ramp
     return _profile(b"prtr", b"CMYK", b"Lab ", {b"A2B0": table})
 
 
