@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -63,8 +65,8 @@ def media_shard(folder: Path, dataset: DatasetConfig, split: str) -> DataShard:
     if _CLASS_COLUMN in (dataset.prompt, dataset.response) and media:
         if not dataset.response:
             dataset = replace(dataset, formatting=dataset.formatting or "text")
-        records = partial(map, _class_record, media)
-        return DataShard(str(folder), folder, fingerprint(media), records, dataset=dataset)
+        labelled = partial(map, _class_record, media)
+        return DataShard(str(folder), folder, fingerprint(media), labelled, dataset=dataset)
     texts = {name for name in names if name.endswith((*_CAPTION_SUFFIXES, ".json"))}
     if not any(_texts_of(name, texts) for name in media):
         raise DataError(f"The dataset {folder} {_why_no_records(folder, media, names)}")
@@ -109,8 +111,11 @@ def _digest(folder: Path, media: list[str], texts: set[str]) -> str:
     """Hash the texts' content, since their times differ between the copies on several nodes."""
     digest = hashlib.sha256()
     for name in media:
-        contents = [read_text(folder / text, "latin-1") for text in _texts_of(name, texts)]
-        digest.update(json.dumps([name, contents]).encode())
+        digest.update(os.fsencode(name) + b"\0")
+        for text in _texts_of(name, texts):
+            # A file that cannot be read is reported later, as a bad record.
+            with suppress(OSError):
+                digest.update((folder / text).read_bytes() + b"\0")
     return digest.hexdigest()
 
 
@@ -129,7 +134,7 @@ def _captioned_records(
 def _fields(folder: Path, name: str, texts: list[str], encoding: str | None) -> dict[Any, Any]:
     if not texts:
         raise DataError(f"{name} has no caption; write {_stem(name)}.txt, or remove the file")
-    fields = {}
+    fields: dict[Any, Any] = {}
     for file in texts:
         text = read_text(folder / file, encoding)
         if problem := encoding_problem(text):

@@ -77,7 +77,7 @@ def _members(names: Collection[str], split: str, is_named: bool, place: object) 
         return set(names)
     if len(others) < len(names) and (split == TRAIN or not is_named):
         # With no `train` beside it, a name such as `unit_test_writing` may well be a topic.
-        return set(names) - set(filter(_ends_in_a_split, others))
+        return set(names) - {name for name in others if _ends_in_a_split(name)}
     if not is_named and len(set(map(split_of, names))) == 1:
         return set(names)
     raise missing_split(place, split, names)
