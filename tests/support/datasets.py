@@ -19,17 +19,23 @@ def prepared(path, *overrides):
     return model, build_processor(model, resolve_model(model))
 
 
+def takes_pairs(model):
+    """Under SFT, these helpers judge no objective, so that one file may hold all kinds of record."""
+    return model.objective != "sft" or None
+
+
 def check(path, *overrides):
     model, processor = prepared(path, *overrides)
     flops = FlopsModel.of(processor.spec, model, processor.vocabulary(model).size)
-    return check_data(model, processor, batch_limits(model, ParallelDims(), flops))
+    limits = batch_limits(model, ParallelDims(), flops)
+    return check_data(model, processor, limits, takes_pairs(model))
 
 
 def show(path, *overrides):
     model, processor = prepared(path, *overrides)
     return [
         item.as_json()
-        for item in read_for_showing(model.data, processor, "train")
+        for item in read_for_showing(model.data, processor, "train", 0, bool(takes_pairs(model)))
         if isinstance(item, Shown)
     ]
 

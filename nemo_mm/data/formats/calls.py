@@ -10,6 +10,7 @@ from nemo_mm.errors import DataError
 
 Call = dict[str, Any]
 """A `name`, `arguments` and perhaps an `id`."""
+_GEMINI_SCHEMAS = ("functionDeclarations", "function_declarations")
 _THOUGHT = re.compile(r"<think>.*?</think>\n*", re.DOTALL)
 
 
@@ -55,19 +56,29 @@ def join_calls(first: str, second: str) -> str:
     return "".join(thoughts) + as_json(calls, "a call of a tool")
 
 
-def read_schemas(tools: Any) -> str:
+def read_schemas(tools: Any, reading: Reading) -> str:
     """Return a record's tools as JSON. Anthropic's and Gemini's forms become OpenAI's."""
-    if isinstance(tools, str) or not tools:
-        return tools or ""
+    if isinstance(tools, str):
+        try:
+            tools = json.loads(tools)
+        except (ValueError, RecursionError):
+            return str(tools)  # the template says what is wrong with it
     if isinstance(tools, list):
-        tools = [schema for tool in tools for schema in _schemas_of(tool)]
-    return as_json(tools, "'tools'")
+        tools = [schema for tool in tools for schema in _schemas_of(tool, reading)]
+    return as_json(tools, "'tools'") if tools else ""
 
 
-def _schemas_of(tool: Any) -> list[Any]:
+def _schemas_of(tool: Any, reading: Reading) -> list[Any]:
     if not isinstance(tool, dict):
         return [tool]
-    declared = tool.get("functionDeclarations") or tool.get("function_declarations")
-    if isinstance(declared, list):
-        return declared
-    return [{"parameters" if key == "input_schema" else key: item for key, item in tool.items()}]
+    if isinstance(tool.get("function"), dict):
+        wrapper = reading.open(tool, "tools")
+        return [{name: wrapper.take(name) for name in ("type", "function") if name in wrapper}]
+    if declared := next((name for name in _GEMINI_SCHEMAS if isinstance(tool.get(name), list)), ""):
+        schemas = reading.open(tool, "tools").take(declared.lower())
+    elif "input_schema" in tool:
+        schemas = [{"parameters" if key == "input_schema" else key: tool[key] for key in tool}]
+    else:
+        return [tool]
+    reading.stats.corrections["the schemas of tools are written in OpenAI's form"] += 1
+    return list(schemas or ())

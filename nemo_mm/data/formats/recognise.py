@@ -152,7 +152,7 @@ def _add_chat_columns(conversation: Conversation, columns: RecordColumns, readin
         tools = record.take("tools")  # it has come from within another column
     if not tools and isinstance(record.peek("functions"), list) and record.find("functions"):
         tools = reading.take_extra(record, "functions")
-    conversation.tools = read_schemas(tools)
+    conversation.tools = read_schemas(tools, reading)
     if record.find("chat_template_kwargs"):
         variables = reading.take_extra(record, "chat_template_kwargs")
         variables = parse_cell(variables) if isinstance(variables, str) else variables
