@@ -173,6 +173,15 @@ def test_an_hdr_heic_is_mapped_too():
     assert is_corrected("image", file.getvalue())
 
 
+def test_an_hdr_avif_is_mapped_too():
+    with av.open("a.avif", "w") as container:
+        stream = container.add_stream("libsvtav1", 1, width=64, height=64, pix_fmt="yuv420p10le")
+        stream.codec_context.color_trc, stream.codec_context.color_primaries = PQ, BT2020
+        frame = av.VideoFrame.from_image(Image.new("RGB", (64, 64), (148,) * 3))
+        container.mux([*stream.encode(frame), *stream.encode()])
+    assert_colour(loaded("image", "a.avif"), 231)
+
+
 def test_only_corrected_media_get_new_cache_keys():
     noise_image(0).save("plain.png")
     noise_image(0).save("linear.png", icc_profile=LINEAR_RGB)

@@ -48,7 +48,7 @@ def test_an_animated_webp_is_a_video():
     assert colours(open_media(INPUTS).video("animated.webp", 3)) == "rbg"
 
 
-@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG"])
+@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG", "AVIF"])
 def test_animations_are_timed_alike(format):
     first, *rest = (grey(10 * number) for number in range(4))
     options = {"duration": [500, 500, 2000, 1000], "lossless": True}

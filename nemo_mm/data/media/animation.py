@@ -1,4 +1,4 @@
-"""Read animated WebP and PNG as video. Pillow does it, since most builds of FFmpeg cannot."""
+"""Read animated WebP, PNG and AVIF as video. FFmpeg would refuse them, or give only a still."""
 
 from collections.abc import Collection, Iterator
 from itertools import accumulate, islice
@@ -15,7 +15,7 @@ _BRIEFEST_MILLISECONDS, _USUAL_MILLISECONDS = 10, 100
 
 
 def is_animation(file: BinaryIO) -> bool:
-    return image_files.has_format(file, ("WEBP", "PNG"))
+    return image_files.has_format(file, ("WEBP", "PNG", "AVIF"))
 
 
 def probe(file: BinaryIO, name: str) -> Timeline:

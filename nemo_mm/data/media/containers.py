@@ -85,6 +85,6 @@ def _end_of_boxes(file: BinaryIO, size: int) -> int:
         length = int.from_bytes(header[8:]) if length == 1 else length or size - position
         if length < 8 or not header[4:8].replace(b" ", b"").isalnum():
             break  # some cameras append data of their own
-        has_index |= header[4:8] == b"moov"
+        has_index |= header[4:8] in (b"moov", b"meta")  # an AVIF image has only the second
         position += length
     return position if has_index else max(position, size + 1)

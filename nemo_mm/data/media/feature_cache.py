@@ -28,6 +28,10 @@ class FeatureCache:
         self._folder = self._root / tower
         self._room: float | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._folder.is_dir()
+
     def get(self, name: str) -> NDArray[Any] | None:
         try:
             return np.load(self._path(name))
