@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from nemo_mm.data.batches.loader import BatchLoader, StepBatch
+from nemo_mm.data.batches.loader import BatchLoader, FormerFeatures, StepBatch
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
-from nemo_mm.data.dataset import list_problems
 from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.records import Problem
 from nemo_mm.data.sample import Ids
+from nemo_mm.data.verdict import list_problems
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.errors import DataError
@@ -28,7 +28,12 @@ _CPU_ALIGNMENT = 8  # a CPU's products have no tiles to fill, so more padding is
 
 class StepLoader:
     def __init__(
-        self, setup: TrainSetup, runtime: Runtime, state: TrainState, tower: str | None = None
+        self,
+        setup: TrainSetup,
+        runtime: Runtime,
+        state: TrainState,
+        tower: str | None = None,
+        former_features: FormerFeatures | None = None,
     ) -> None:
         """Set up the loader. `tower` identifies a frozen tower whose output is to be cached."""
         self._setup, self._runtime, self.state = setup, runtime, state
@@ -45,6 +50,7 @@ class StepLoader:
             alignment=math.lcm(alignment, dims.token_multiple(model.fp8)),
             share_prefixes=model.data.share_starts and model.pair_limits.shared_prompts,
             features=self._features,
+            former_features=former_features,
             tp_rank=runtime.tp_rank,
             tp_size=dims.tp,
         )

@@ -47,7 +47,7 @@ def adopt_format_2_scores(
         saved.manifest["objective"]["reference"],
         setup.objective.reference_cache_key(),
     )
-    inputs = [identity, _spelt("Architecture", parts), setup.vocabulary.size, dtype, reduction]
+    inputs = [identity, spelt("Architecture", parts), setup.vocabulary.size, dtype, reduction]
     fp8 = setup.config.model.fp8_options()
     key = fingerprint([*inputs, fp8] if fp8 else inputs)
     known = read_scores([setup.config.exp_manager.run_folder / "reference" / key])
@@ -63,7 +63,7 @@ def adopt_format_2_scores(
         cache.write(adopted, scores)
 
 
-def _spelt(name: str, values: Mapping[str, str]) -> str:
+def spelt(name: str, values: Mapping[str, str]) -> str:
     return f"{name}({', '.join(f'{field}={value}' for field, value in values.items())})"
 
 
@@ -72,7 +72,7 @@ def _spelt_parts(spec: ModelSpec, stored: dict[str, Any]) -> dict[str, str]:
     parts = {}
     for name, value in asdict(spec.without_sources()).items():
         if name in _CLASSES and value:
-            parts[name] = _spelt(
+            parts[name] = spelt(
                 _CLASSES[name], {field: repr(value[field]) for field in stored[name]}
             )
         elif name in stored:
@@ -83,7 +83,9 @@ def _spelt_parts(spec: ModelSpec, stored: dict[str, Any]) -> dict[str, str]:
 def _name(setup: TrainSetup, item: int, tower: str) -> bytes:
     part, local = setup.data.corpus.locate(item)
     (pair,) = part.samples(local)
-    media = [_media_name(one, part.library, setup.config.model.data, tower) for one in pair.media]
+    media = [
+        format_2_media_name(one, part.library, setup.config.model.data, tower) for one in pair.media
+    ]
     spans = ", ".join(
         "Slot(medium={}, start={}, length={})".format(*span) for span in pair.placeholders
     )
@@ -92,18 +94,20 @@ def _name(setup: TrainSetup, item: int, tower: str) -> bytes:
     )
 
 
-def _media_name(item: MediaItem, library: MediaLibrary, data: DataConfig, tower: str) -> str:
+def format_2_media_name(
+    item: MediaItem, library: MediaLibrary, data: DataConfig, tower: str
+) -> str:
     size = [item.kind, None, item.frames, item.height or item.audio_samples, item.width]
     resizer, sampling = None, cast(Any, False)
     if item.kind != "audio":
         areas = {
             end: repr(getattr(data, f"{item.kind}_{end}")) for end in ("min_pixels", "max_pixels")
         }
-        resizer = _spelt("Resizer", {"tower": tower, **areas, "library": repr(data.resize_with)})
+        resizer = spelt("Resizer", {"tower": tower, **areas, "library": repr(data.resize_with)})
     if item.kind == "video":
         values = {field: repr(getattr(library.sampling, field)) for field in _SAMPLING_FIELDS}
         sampling = [
-            _spelt("Sampling", values),
+            spelt("Sampling", values),
             f"nemo_mm.data.media.{_VIDEO_READERS[data.video_reader]}",
         ]
     return fingerprint([library.stamps(item), size, resizer, sampling])

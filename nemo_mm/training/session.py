@@ -32,6 +32,7 @@ from nemo_mm.training.callbacks.sample_generations import SampleGenerations
 from nemo_mm.training.callbacks.tensorboard import TensorBoard
 from nemo_mm.training.callbacks.wandb import Wandb
 from nemo_mm.training.dataloader import StepLoader
+from nemo_mm.training.feature_migration import format_2_features, format_2_tower
 from nemo_mm.training.reference_scorer import ReferenceScorer
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.training.state import Ending, TrainState
@@ -103,8 +104,11 @@ def _train(
         StopRequests(config.trainer, config.exp_manager.run_folder, runtime.is_rank_zero)
     )
     with runtime.raise_on_all_ranks():
-        tower = _cached_tower(setup, saved)
-    loader = StepLoader(setup, runtime, state, tower and _feature_key(setup, runtime, tower))
+        tower, former_tower = _cached_tower(setup, saved) or (None, None)
+    former = format_2_features(setup, former_tower, runtime.machine.dtype) if former_tower else None
+    loader = StepLoader(
+        setup, runtime, state, tower and _feature_key(setup, runtime, tower), former
+    )
     batches = stack.enter_context(loader.training())  # workers fork while memory is small
     model, omitted = _filled_model(setup, runtime, saved)
     for chunk in model.chunks:
@@ -155,14 +159,15 @@ def _built_in(trainer: Trainer, omitted: OmittedWeights, tower: str | None) -> I
         yield CheckpointManager(trainer, omitted, tower)
 
 
-def _cached_tower(setup: TrainSetup, saved: Checkpoint | None) -> str | None:
-    """Return what identifies the frozen tower, if its output is to be cached."""
+def _cached_tower(setup: TrainSetup, saved: Checkpoint | None) -> tuple[str, str] | None:
+    """Identify the frozen tower, now and as format 2 did, if its output is to be cached."""
     if not (setup.config.model.data.feature_cache_gib and setup.spec.tower):
         return None
     if saved and saved.manifest["tower"]:
-        return saved.manifest["tower"]
+        return saved.manifest["tower"], saved.manifest["tower"]
     weights = WeightLoader(setup.spec, (saved or setup).config.model, setup.cache)
-    return fingerprint([weights.identity({"tower"}), replace(setup.spec.tower, aspect="")])
+    identity, shape = weights.identity({"tower"}), setup.spec.tower
+    return fingerprint([identity, replace(shape, aspect="")]), format_2_tower(identity, shape)
 
 
 def _feature_key(setup: TrainSetup, runtime: Runtime, tower: str) -> str:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from nemo_mm.data.batches.stats import BatchStats
-from nemo_mm.data.dataset import list_problems
 from nemo_mm.data.sample import Ids
+from nemo_mm.data.verdict import list_problems
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.errors import JobError
 from nemo_mm.training.setup import TrainSetup

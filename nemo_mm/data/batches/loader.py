@@ -1,5 +1,6 @@
 """Load one rank's micro-batches for a step, and decode their media."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +13,11 @@ from nemo_mm.data.batches.plan import BatchLimits, plan_step
 from nemo_mm.data.dataset import Corpus
 from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.media.library import MediaLibrary
-from nemo_mm.data.sample import Ids, Sample
+from nemo_mm.data.sample import Ids, MediaItem, Sample
 from nemo_mm.errors import DataError
+
+FormerFeatures = Callable[[MediaItem, MediaLibrary], NDArray[Any] | None]
+"""Finds the features that an earlier version cached for an item, if they are still right."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class BatchLoader:
     alignment: int = ALIGNMENT
     share_prefixes: bool = False
     features: FeatureCache | None = None
+    former_features: FormerFeatures | None = None
     tp_rank: int = 0
     tp_size: int = 1
     """A tensor-parallel rank decodes only the images and videos of which it encodes a frame."""
@@ -76,13 +81,21 @@ class BatchLoader:
     def _load(self, batch: MicroBatch, at: int, library: MediaLibrary) -> NDArray[Any]:
         item = batch.media[at]
         name = self.features and item.kind != "audio" and library.fingerprint(item)
-        if name and self.features and (features := self.features.get(name)) is not None:
+        if name and (features := self._cached_features(name, item, library)) is not None:
             batch.cached[at] = features
             return np.empty(0)
         pixels = library.load(item)
         if name:
             batch.cache_names[at] = name
         return pixels
+
+    def _cached_features(
+        self, name: str, item: MediaItem, library: MediaLibrary
+    ) -> NDArray[Any] | None:
+        features = self.features.get(name) if self.features else None
+        if features is None and self.former_features:
+            return self.former_features(item, library)
+        return features
 
     def _samples(self, item: int, broken: dict[int, str]) -> list[Sample]:
         part, local = self.corpus.locate(item)

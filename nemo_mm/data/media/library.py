@@ -127,13 +127,14 @@ class MediaLibrary:
         """Return whether runs with checkpoints of format 1 or 2 saw the item in other colours."""
         if item.kind == "audio" or isinstance(item.source, np.ndarray):
             return False
-        frames = self._frame_files(item)
-        is_clip = item.kind == "video" and not frames
-        # The frames of one video come from one camera, so the first stands for all.
-        source = frames[0] if frames else item.source
-        with suppress(DataError), self.stores[item.kind].open(source) as file:
-            return (video if is_clip else images).colour_is_corrected(file, label(source))
-        return False  # a broken file is reported when it is loaded
+        is_list = isinstance(item.source, list)
+        reader = video if item.kind == "video" and not is_list else images
+        for source in item.source if is_list else [item.source]:
+            # Those runs could read neither a broken file nor a folder of frames.
+            with suppress(DataError), self.stores[item.kind].open(source) as file:
+                if reader.colour_is_corrected(file, label(source)):
+                    return True
+        return False
 
     @cached_property
     def _pixel_keys(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from nemo_mm.data.media import animation, images, tone_mapping
 from nemo_mm.data.media.containers import Deadline, opened
-from nemo_mm.data.media.image_files import check_pixels
+from nemo_mm.data.media.image_files import check_pixels, has_format
 from nemo_mm.data.media.timeline import WHOLE, Timeline, TimeRange, check_frames
 from nemo_mm.data.media.tone_mapping import ColourSpace
 from nemo_mm.errors import DataError
@@ -122,7 +122,8 @@ def decode(
 
 def colour_is_corrected(file: BinaryIO, name: str) -> bool:
     if animation.is_animation(file):
-        return images.colour_is_corrected(file, name)
+        # FFmpeg gave an AVIF's still in the place of every frame.
+        return has_format(file, ["AVIF"]) or images.colour_is_corrected(file, name)
     with opened(file, name) as container:
         return ColourSpace.of_stream(_video_stream(container, name)).needs_mapping
 
