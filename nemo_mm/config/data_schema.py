@@ -96,11 +96,11 @@ class DatasetConfig(SourceOptions):
     path: str = ""
     """A file, a folder of files, a saved dataset or `hf://NAME`."""
     name: str | None = None
-    """The dataset's name in the logs. Null is the file's stem."""
+    """The dataset's name in the logs, and in a `dataset_info.json`. Null is the file's stem."""
     subset: str | None = None
-    """The configuration of a hub dataset."""
+    """A hub dataset's configuration, a sub-folder, or entries of a `dataset_info.json`: `a,b`."""
     split: str | None = None
-    """The split of a saved or hub dataset. Null is `train`, or `validation` for `val_dataset`."""
+    """The split of a folder or hub dataset. Null is `train`, or `validation` for `val_dataset`."""
 
 
 Datasets = str | DatasetConfig | list[str | DatasetConfig] | None

@@ -49,6 +49,26 @@ def test_a_mixtral_run_resumes(layout, monkeypatch):
     assert curve(found) == pytest.approx(curve(read_metrics(Path("unbroken.jsonl"))[2:]), rel=1e-4)
 
 
+def test_a_run_goes_on_without_the_fields_that_would_stop_a_new_one():
+    """Its data has a `weight` of 0, an image in `scan`, and a missing one in `image_path`."""
+    refused = nemo_mm("train", "+conf=fields.yaml", "exp_manager.explicit_log_dir=new", status=1)
+    assert "gone.png" in refused.err
+    said = " ".join(nemo_mm("train", "+conf=fields.yaml").err.split())
+    assert "a new one would stop here" in said and "'scan' of 1 record(s) is not read" in said
+    assert "without the fields image_path, messages.weight." in said
+    expected = curve(read_metrics(Path("fields/unbroken.jsonl"))[2:])
+    assert curve(read_metrics(Path("fields/metrics.jsonl"))) == pytest.approx(expected, rel=1e-4)
+    nemo_mm("train", "+conf=fields.yaml", "trainer.max_steps=5")  # from today's format
+    assert read_metrics(Path("fields/metrics.jsonl"))[-1]["step"] == 5
+
+
+def test_a_resumed_run_says_which_fields_are_now_read():
+    shutil.copy("0.png", "gone.png")
+    said = " ".join(nemo_mm("train", "+conf=fields.yaml").err.split())
+    for name in ("messages.weight", "image_path"):
+        assert f"the data's field {name} is now read (1 record(s))" in said
+
+
 def test_a_checkpoint_of_format_2_resumes():
     """It was written in fp16, under the planner's layout for two ranks."""
     shutil.copytree(GOLDEN / "formats/2", "second")

@@ -1,4 +1,4 @@
-"""Records as other tools write them give the text, the media and the loss that their authors meant."""
+"""Records as other tools write them give the text, media and loss that their authors meant."""
 
 import base64
 import io

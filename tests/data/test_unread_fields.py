@@ -117,6 +117,21 @@ def test_other_columns_change_nothing_and_only_unknown_ones_are_warned_of():
     assert check(more, HERE, "model.data.ignore_fields=['*']")["warnings"] == []
 
 
+@pytest.mark.parametrize(
+    ("item", "extras"),
+    [
+        (QA, {"options": {"temperature": 1}, "table": "t3", "a": 1, "source": "page.png"}),
+        ({"text": "A text."}, {"rejected_response": "No.", "caption": "A note.", "turns": 2}),
+        ({"chosen": "It is red.", "rejected": "It is blue."}, {"user": "bo", "chat": 1}),
+        ({"chosen": "It is red.", "rejected": "It is blue."}, {"query": "It", "texts": ["a"]}),
+    ],
+)
+def test_a_column_that_only_looks_like_a_known_one_changes_nothing(item, extras):
+    path = write_records("data.jsonl", [item, item | extras])
+    plain, more = show(path)
+    assert more == plain | {"index": 1} and check(path)["would_stop"] is None
+
+
 def test_an_ignored_flag_is_not_read():
     (line,) = show("weight_zero.jsonl", HERE, "model.data.ignore_fields=[messages.weight]")
     assert len(line["trained_text"]) == 2

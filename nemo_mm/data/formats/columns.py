@@ -76,24 +76,30 @@ class RecordColumns:
                 self._values[role] = _tidy(self._record.peek(name), role, name)
 
     def _fall_back(self, role: str, names: tuple[str, ...] = ()) -> None:
-        if self._values.get(role) is None and not getattr(self._reading.dataset, role):
-            unused = (name for name in names or RARE_NAMES[role] if name not in self.names.values())
-            if name := self._record.find(*unused):
+        if self._values.get(role) is not None or getattr(self._reading.dataset, role):
+            return
+        for name in names or RARE_NAMES[role]:
+            if name in self.names.values() or not self._record.find(name):
+                continue
+            if role != "messages" or _holds_objects(_tidy(self._record.peek(name), role, name)):
                 self._pick(role, (name,))
+                return
 
     def _has(self, *roles: str) -> bool:
         return not all(is_empty(self._values.get(role)) for role in roles)
 
     def _pick_rare(self, takes_pairs: bool) -> None:
         dataset = self._reading.dataset
-        # ms-swift's `rejected_response` stands beside a whole record, which SFT can use as well.
-        may_be_pair = takes_pairs or dataset.ranking or not self._has("messages", "response")
-        if may_be_pair and dataset.ranking is not False:
-            self._fall_back("chosen")
-            self._fall_back("rejected")
+        wants_pair = takes_pairs or dataset.ranking
+        if dataset.ranking is not False:
+            if wants_pair or not self._has("messages", "response"):
+                self._fall_back("chosen")
+            # ms-swift's `rejected_response` stands beside a whole record, which SFT can use too.
+            if wants_pair or self._has("chosen"):
+                self._fall_back("rejected")
         if not self._has("messages", "prompt", "query"):
             self._fall_back("messages")
-            self._fall_back("prompt")
+            self._pick_rare_prompt()
         if not self._has(*_ASKING, "response"):
             self._fall_back("prompt", ("caption",))
         is_document = self.names.get("prompt") in ("text", "caption")
@@ -104,6 +110,19 @@ class RecordColumns:
                 f"no known format has the fields {self._record.names()!r:.200}; name the columns "
                 "in model.data.messages, or in model.data.prompt and model.data.response"
             )
+
+    def _pick_rare_prompt(self) -> None:
+        chosen, name = self.peek("chosen"), self._record.find("query", "problem")
+        if not isinstance(chosen, str):
+            self._fall_back("prompt")
+        # Two texts are a pair without a prompt too, since they may both open with it.
+        elif name and not chosen.startswith(str(self._record.peek(name))):
+            self._fall_back("prompt", (name,))
+            self._reading.stats.extra_fields[self._record.full_name(name)] = 1
+
+
+def _holds_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def _tidy(value: Any, role: str, name: str) -> Any:

@@ -79,12 +79,13 @@ def _add_choices(conversation: Conversation, columns: RecordColumns, reading: Re
     if not name or not options:
         return
     is_number = any(answer.content.strip().isdecimal() for answer in answers)
+    is_listed = all(text in question.content for text in options.values())
     if is_named:
         columns.take("choices")
         conversation.response = [
             answer._replace(content=_numbered(answer.content, options)) for answer in answers
         ]
-    elif is_number or all(text in question.content for text in options.values()):
+    elif is_number or is_listed or are_settings(options):
         return
     else:
         reading.take_extra(reading.record, name)
@@ -95,6 +96,15 @@ def _add_choices(conversation: Conversation, columns: RecordColumns, reading: Re
         for letter, text in options.items()
     )
     conversation.prompt[-1] = question._replace(content="\n".join([question.content, *lines]))
+
+
+def are_settings(options: Any) -> bool:
+    """Tell options such as a temperature from those of a question, which go by letters."""
+    return (
+        isinstance(options, dict)
+        and all(len(str(key)) > 3 for key in options)
+        and (not any(isinstance(value, list) for value in options.values()))
+    )
 
 
 def _options(value: Any) -> dict[str, str]:

@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 from nemo_mm.data.conversation import Conversation
 from nemo_mm.data.formats.columns import as_flag, is_yes_or_no, parse_cell
-from nemo_mm.data.formats.fields import Reading, column_name, is_empty
+from nemo_mm.data.formats.fields import Fields, Reading, column_name, is_empty
 from nemo_mm.data.formats.media_fields import kind_of
 from nemo_mm.data.formats.messages import ROLES
+from nemo_mm.data.formats.questions import are_settings
 
 Level = Literal["harmless", "warning", "stop"]
 
@@ -27,10 +28,11 @@ _TRAINS_IF_TRUE = re.compile(r"(\w+_)?(loss|train|training|trainable|learn)(_\w+
 _TRAINS_IF_FALSE = re.compile(r"mask|masked|ignore|skip|exclude|no_loss")
 _LOSS_WEIGHT = re.compile(r"(loss|sample|example)_(weights?|scale)")
 _CHOICES = re.compile(r"choices|options|candidates")
-_QUESTION_PART = re.compile(
-    r"instruction|question|query|input|contexts?|passages?|paragraph|document|article|table|"
-    r"(option|choice)_?[a-j\d]|[a-d]"
-)
+_QUESTION_PART = re.compile(r"instruction|question|query|input|(option|choice)_?[a-j\d]")
+_PASSAGE = re.compile(r"contexts?|passages?|paragraph|document|article|table")
+# Under a harmless name of any other kind, a file's name says where a text has come from.
+_MAY_NAME_MEDIA = re.compile(r"url|meta(data)?|(image|img|video|audio)_\w+")
+_ONE_WORD = re.compile(r"[!-~]{1,100}")
 _ADVICE = {
     r"(\w+_)?(reasoning|thinking|thoughts?|rationale|cot)(_\w+)?": "model.data.thought={}",
     r"(non_preferred|rejected)\w*": "model.objective=dpo",
@@ -72,7 +74,7 @@ def judge_unread(
     reading: Reading, conversation: Conversation, format_name: str, may_stop: bool
 ) -> set[UnreadField]:
     """Judge a record's unread fields. One that a pattern in `ignore_fields` matches is harmless."""
-    judge, judged = _Judge(conversation, format_name), set()
+    judge, judged = _Judge(conversation, format_name, reading.record), set()
     patterns = [column_name(name) for name in reading.dataset.ignore_fields or () if "*" in name]
     for name, value in reading.unread():
         level, cause, setting = judge.field(name, value)
@@ -84,8 +86,8 @@ def judge_unread(
 
 
 class _Judge:
-    def __init__(self, conversation: Conversation, format_name: str) -> None:
-        self._conversation, self._format = conversation, format_name
+    def __init__(self, conversation: Conversation, format_name: str, record: Fields) -> None:
+        self._conversation, self._format, self._record = conversation, format_name, record
 
     def field(self, path: str, value: Any) -> tuple[Level, str, str]:
         name, is_nested = path.lower().rpartition(".")[2], "." in path
@@ -106,9 +108,9 @@ class _Judge:
             return "harmless", "", ""
         if is_nested:
             return "warning", "", _PART_ADVICE.get(name, _HOOK)
-        if self._format == "alpaca" and _CHOICES.fullmatch(name):
+        if self._format == "alpaca" and _CHOICES.fullmatch(name) and not are_settings(value):
             return self._question_part(value, "model.data.choices={}")
-        if self._format == "alpaca" and _QUESTION_PART.fullmatch(name):
+        if self._format == "alpaca" and self._belongs_to_question(name, value):
             return self._question_part(value, "model.data.query={}")
         advice = (setting for names, setting in _ADVICE.items() if re.fullmatch(names, name))
         return (
@@ -125,8 +127,17 @@ class _Judge:
         if len(self._conversation.response) == 2 and name.startswith("rejected"):
             return "stop", f"gives the rejected side another {kind}", _HOOK
         if not self._conversation.media():
+            if _HARMLESS.fullmatch(name) and not _MAY_NAME_MEDIA.fullmatch(name):
+                return "warning", "", setting
             return "stop", f"seems to hold the record's only {kind}", setting
         return ("harmless", "", "") if _HARMLESS.fullmatch(name) else ("warning", "", setting)
+
+    def _belongs_to_question(self, name: str, value: Any) -> bool:
+        if _PASSAGE.fullmatch(name):  # one word is only a passage's name
+            return not isinstance(value, str | int) or not _ONE_WORD.fullmatch(str(value))
+        if name in ("a", "b", "c", "d"):
+            return bool(self._record.find("a") and self._record.find("b"))
+        return bool(_QUESTION_PART.fullmatch(name))
 
     def _question_part(self, value: Any, setting: str) -> tuple[Level, str, str]:
         if isinstance(value, str) and value.startswith("["):
