@@ -1,6 +1,6 @@
 """Index LLaVA-like records, open the index again, plan steps from it, and load an epoch.
 
-python -m benchmarks.indexing [--records 665000]
+python -m benchmarks.indexing [--records 665000] [--template auto]
 """
 
 import argparse
@@ -40,7 +40,6 @@ _SHAPE = {
     "mm_cfg.vision_encoder.hidden_size": 1024,
     "mm_cfg.vision_encoder.num_layers": 24,
     "mm_cfg.vision_encoder.num_attention_heads": 16,
-    "data.conv_template": "v1",
 }
 
 
@@ -92,6 +91,7 @@ def main() -> None:
     parser.add_argument("--records", type=int, default=665_000)
     parser.add_argument("--pictures", type=int, default=100_000)
     parser.add_argument("--tokenizer", help="a hub name or folder; default: a small one, made here")
+    parser.add_argument("--template", default="v1", help="a value of model.data.conv_template")
     options = parser.parse_args()
     disable_progress_bars()
     with tempfile.TemporaryDirectory() as scratch:
@@ -104,6 +104,7 @@ def main() -> None:
             print(f"{title} a tar of {options.pictures:,} members: {seconds:.3f} s")
         settings = _SHAPE | {
             "tokenizer.type": options.tokenizer or generated.write_tokenizer(folder / "tokenizer"),
+            "data.conv_template": options.template,
             "data.image_folder": tar,
             "data.cache_dir": folder,
         }

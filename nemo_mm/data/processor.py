@@ -1,6 +1,7 @@
 """Turn a conversation into a sample: render, tokenise, expand media, label and truncate."""
 
 from dataclasses import asdict, fields, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from nemo_mm.data.text.raw_text import RawRenderer
 from nemo_mm.data.text.render import PLACEHOLDER, Piece, Renderer, Turn, expand_media
 from nemo_mm.data.text.templates import JinjaTemplate, Template
 from nemo_mm.data.text.time_tokens import time_tokens
-from nemo_mm.data.text.tokenizer import Tokenizer, add_missing_tokens
+from nemo_mm.data.text.tokenizer import Tokenizer, add_missing_tokens, protected_tokens
 from nemo_mm.data.text.truncation import Supervision
 from nemo_mm.utils.code_identity import code_identity
 
@@ -54,13 +55,7 @@ class Processor:
             *(pairs.REWARD_TOKENS if is_scored_at_tokens else ()),
         ]
         add_missing_tokens(pretrained, [*media.special_tokens, *template.special_tokens, *extra])
-        markup = [value for value in asdict(template).values() if isinstance(value, str)]
-        if isinstance(template, JinjaTemplate):
-            markup = [markup_of(template, pretrained)]
-        self.tokenizer = Tokenizer(
-            pretrained, " ".join([*markup, *media.special_tokens, *template.special_tokens]), extra
-        )
-        self._choose_renderers()
+        self._set_up_text(pretrained, extra)
         proportional = data.truncation == "proportional"
         self.supervision = Supervision(
             limit=model.encoder_seq_length + (not proportional),  # NeVA's shift takes one more
@@ -74,18 +69,26 @@ class Processor:
         if spec.tower:  # settings under which no image can be laid out are refused at once
             media.layout(MediaItem("image", None, 1, *spec.tower.crop_size))
 
-    def _choose_renderers(self) -> None:
-        data, template, tokenizer = self.settings.data, self.template, self.tokenizer
+    def _set_up_text(self, pretrained: Any, extra: list[str]) -> None:
+        """Build the tokenizer, which protects the template's tokens, and the renderers."""
+        data, template = self.settings.data, self.template
+        own = " ".join([*self.media.special_tokens, *template.special_tokens])
         self.renderer: Renderer | JinjaRenderer
         self._fitter: Renderer | Fitter
         if isinstance(template, JinjaTemplate):
-            self.renderer = JinjaRenderer(template, data, tokenizer.pretrained, tokenizer.protected)
-            self._fitter = Fitter(self.renderer, splits=not (data.mask_history or self.spec.scores))
+            plain, markup = markup_of(template, pretrained)
+            self.tokenizer = Tokenizer(pretrained, markup + own, extra)
+            protected = self.tokenizer.protected
+            rare = sorted({*protected} - {*protected_tokens(pretrained, plain + own, extra)})
+            self.renderer = JinjaRenderer(template, data, pretrained, protected)
+            self._fitter = Fitter(self.renderer, not (data.mask_history or self.spec.scores), rare)
         else:
+            patterns = [value for value in asdict(template).values() if isinstance(value, str)]
+            self.tokenizer = Tokenizer(pretrained, " ".join([*patterns, own]), extra)
             self._fitter = self.renderer = Renderer(
                 template, data.tool_format, data.enable_thinking, data.sep_image_conv_front
             )
-        ends = {tokenizer.pretrained.eos_token, *map(str.strip, self.renderer.stop_texts())}
+        ends = {pretrained.eos_token, *map(str.strip, self.renderer.stop_texts())}
         self._raw = RawRenderer(
             adds_eos=template.layout != "document",
             parses_special_tokens=data.parse_special_tokens,
@@ -111,7 +114,8 @@ class Processor:
     def stop_ids(self) -> set[int]:
         """Return the ids of the tokens that end an answer."""
         ends = (
-            self.tokenizer.encode([Piece(text)], True)[0] for text in self.renderer.stop_texts()
+            self.tokenizer.encode([Piece(text)], continues=True)[0]
+            for text in self.renderer.stop_texts()
         )
         return {self.tokenizer.eos_id, *(ids[-1] for ids in ends if ids)}
 
@@ -266,20 +270,20 @@ class Processor:
 
     def _tokenise(self, turns: list[Turn], continues: bool = False) -> _Tokenised:
         """Tokenise turns. A run of equal media tokens is encoded once, and then repeated."""
-        sides = [[piece for piece in side if piece.text] for turn in turns for side in turn]
-        pieces = [piece for side in sides for piece in side]
-        ids, bounds = self.tokenizer.encode(pieces, continues)
+        pieces = [piece for turn in turns for side in turn for piece in side]
+        side_ends = list(accumulate([len(side) for turn in turns for side in turn]))
+        media = [(p, at + 1) for at, p in enumerate(pieces) if p.media_index is not None and p.text]
+        ids, bounds = self.tokenizer.encode(
+            pieces, [*side_ends, *(end for _, end in media)], continues
+        )
         compact, repeats = np.array(ids, np.int64), np.ones(len(ids), np.int64)
-        runs = [(p, bounds[at + 1] - 1) for at, p in enumerate(pieces) if p.media_index is not None]
+        runs = [(p, end - 1) for (p, _), end in zip(media, bounds[len(side_ends) :], strict=True)]
         for piece, position in runs:
             repeats[position] = piece.repeat
             if self.template.zero_patch_id and piece.text == self.spec.marks.patch:
                 compact[position] = 0
         moved = [0, *repeats.cumsum().tolist()]
-        lengths, first = [], 0
-        for side in sides:
-            lengths.append(moved[bounds[first + len(side)]] - moved[bounds[first]])
-            first += len(side)
+        lengths = [moved[b] - moved[a] for a, b in pairwise([0, *bounds[: len(side_ends)]])]
         return _Tokenised(
             compact.repeat(repeats),
             list(zip(lengths[::2], lengths[1::2], strict=True)),

@@ -1,8 +1,8 @@
 """Render conversations, marking what is trained on the way, so nothing is searched for later."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import cache, cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -108,7 +108,7 @@ class Renderer:
         prompt = [*rounds[0][:at], Turn(rounds[0][at].source, [])]
         return prompt, [[Turn([], side[at].target), *side[at + 1 :]] for side in rounds]
 
-    @property
+    @cached_property
     def system_turn(self) -> str | None:
         """Return the pattern for a later system message, if that is a turn like a question's."""
         template = self.template
@@ -116,18 +116,17 @@ class Renderer:
         is_turn = "system" in turn and template.user.startswith(turn.replace("system", "user"))
         return turn if is_turn and CONTENT in turn else None
 
-    def _parts(self, question: str) -> list[str]:
-        if self.template.image is None:
-            return [question]
-        return split_parts(question, self.template.media_first) or [""]
-
     def _ask(self, before: list[Piece], pattern: str, question: str) -> list[Piece]:
-        parts, spelling = self._parts(question), self.template.image or _IMAGE
+        """Return `before`, and the three pieces of a question."""
+        template = self.template
+        if template.image is None:
+            return [*before, *_fill(pattern, question, holds_media=True)]
+        parts = split_parts(question, template.media_first) or [""]
         text = "".join(
-            spelling.replace(_IMAGE, p) if PLACEHOLDER.fullmatch(p) else p for p in parts
+            template.image.replace(_IMAGE, p) if PLACEHOLDER.fullmatch(p) else p for p in parts
         )
         *opening, typed, closing = [*before, *_fill(pattern, text, holds_media=True)]
-        if self.template.joins_media and PLACEHOLDER.fullmatch(parts[0]):
+        if template.joins_media and PLACEHOLDER.fullmatch(parts[0]):
             *opening, last = (piece for piece in opening if piece.text)
             opening.append(last._replace(text=last.text.removesuffix(" ")))
         return [*opening, typed, closing]
@@ -146,8 +145,10 @@ class Renderer:
                 source += _fill(template.label, label)
             keeps_thoughts = train_history or position + 1 >= len(conversation.prompt)
             thought, text = self._think(self._answer_text(answer), keeps_thoughts)
-            turn, source = Turn([*source, Piece(thought)], _fill(template.answer, text)), []
-            if position + 2 < len(messages):
+            if thought:
+                source.append(Piece(thought))
+            turn, source = Turn(source, _fill(template.answer, text)), []
+            if template.separator and position + 2 < len(messages):
                 after = turn.target if template.trains_separator else source
                 after.append(Piece(template.separator))
             turns.append(turn if answer.trained else turn.untrained())
@@ -161,8 +162,10 @@ class Renderer:
         has_own_format = self._tool_format == template.tool_format
         if message.role == "observation" and template.observation and has_own_format:
             return self._observe(before, template.observation, message)
-        *opening, typed, closing = self._ask(before, *self._question(message, position))
-        return [*opening, *self._joined_system(message), typed, closing]
+        pieces = self._ask(before, *self._question(message, position))
+        if message.system:
+            pieces[-2:-2] = self._joined_system(message)
+        return pieces
 
     def _joined_system(self, message: Message) -> list[Piece]:
         is_joined = message.system and not self.system_turn
@@ -199,7 +202,7 @@ class Renderer:
     def _strips_all(self) -> bool:
         return self.template.strips_questions and self.template.strips_answers
 
-    @property
+    @cached_property
     def _tool_format(self) -> str:
         return self.tool_format or self.template.tool_format
 
@@ -257,8 +260,14 @@ def media_in_front(question: str) -> str:
 
 
 def _fill(pattern: str, content: str, holds_media: bool = False) -> list[Piece]:
+    before, after = _around(pattern)
+    return [before, Piece(content, True, holds_media), after]
+
+
+@cache
+def _around(pattern: str) -> tuple[Piece, Piece]:
     before, _, after = pattern.partition(CONTENT)
-    return [Piece(before), Piece(content, True, holds_media), Piece(after)]
+    return Piece(before), Piece(after)
 
 
 def expand_media(turns: list[Turn], blocks: list[tuple[str, list[Piece]]]) -> list[Turn]:
@@ -268,12 +277,14 @@ def expand_media(turns: list[Turn], blocks: list[tuple[str, list[Piece]]]) -> li
         for kind, placeholder in PLACEHOLDERS.items()
     }
 
-    def expand(pieces: list[Piece]) -> Iterator[Piece]:
+    def expand(pieces: list[Piece]) -> list[Piece]:
+        expanded: list[Piece] = []
         for piece in pieces:
-            if not piece.holds_media:
-                yield piece
+            if not piece.holds_media or "<" not in piece.text:
+                expanded.append(piece)
                 continue
             for part in PLACEHOLDER.split(piece.text):
-                yield from waiting[part].pop() if waiting.get(part) else [Piece(part, piece.typed)]
+                expanded += waiting[part].pop() if waiting.get(part) else [Piece(part, piece.typed)]
+        return expanded
 
-    return [Turn(list(expand(source)), list(expand(target))) for source, target in turns]
+    return [Turn(expand(source), expand(target)) for source, target in turns]

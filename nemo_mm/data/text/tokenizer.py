@@ -4,15 +4,15 @@ import hashlib
 import json
 import re
 import secrets
-from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
 from nemo_mm.data.text.render import Piece
 from nemo_mm.data.text.templates import BOS, EOS, TEMPLATES
 from nemo_mm.data.text.tokenizer_files import LEADING_SPACE
+from nemo_mm.data.text.word_cache import WordCache, encode_whole
 from nemo_mm.errors import ConfigError, DataError
 
 MAX_TEXT_CHARACTERS = 4_000_000  # about a million tokens, and seconds of work
@@ -56,7 +56,7 @@ class Tokenizer:
         self.original_size: int = pretrained.init_kwargs.get(ORIGINAL_SIZE, len(pretrained))
         """The size before we added tokens. Later ids are ours, from this run or an earlier one."""
         secret = secrets.token_hex(4)
-        self.protected = _protected_tokens(pretrained, markup, set(recognised))
+        self.protected = protected_tokens(pretrained, markup, recognised)
         """The tokens that stay text when a record holds them."""
         self._names = {token: f"<{secret}{at}>" for at, token in enumerate(self.protected)}
         stand_ins = {
@@ -66,7 +66,7 @@ class Tokenizer:
         self._in_markup = self._names | stand_ins
         longest_first = sorted(self._in_markup, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)))
-        self._guarded_markup: dict[str, str] = {}
+        self._guarded_markup = _GuardedMarkup(self._pattern, self._in_markup)
 
     def __len__(self) -> int:
         return len(self.pretrained)
@@ -80,59 +80,76 @@ class Tokenizer:
         return hashlib.sha256(repr(state + ends).encode()).hexdigest()
 
     def encode(
-        self, pieces: Sequence[Piece], continues: bool = False
+        self, pieces: Sequence[Piece], counts: Sequence[int] = (), continues: bool = False
     ) -> tuple[list[int], list[int]]:
-        """Return the ids, and for each piece and the end how many tokens start before it.
+        """Return the ids, and for each of `counts` how many tokens start in that many pieces.
 
         With `continues`, the text does not open a sequence, so it gets no leading space.
         """
         opening = self._in_markup[EOS] if continues else self._leading_space
-        texts = [opening, *(p.text if p.typed else self._guard(p.text) for p in pieces)]
-        if sum(map(len, texts)) > MAX_TEXT_CHARACTERS:
+        guarded = self._guarded_markup
+        texts = [
+            opening,
+            *[p.text if p.typed else guarded[p.text] for p in pieces],
+        ]
+        text = "".join(texts)
+        if len(text) > MAX_TEXT_CHARACTERS:
             raise DataError(
                 f"the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters; split it"
             )
+        ends = list(accumulate(map(len, texts)))
+        # A leading space belongs to the first piece that has any text.
+        offsets = [ends[count] if ends[count] > len(opening) else 0 for count in counts]
         try:
-            encoding = self.backend.encode("".join(texts), add_special_tokens=False)
+            ids, bounds = self.backend(text, offsets)
         except (TypeError, UnicodeError) as error:
             raise DataError(
                 "the text holds half of a surrogate pair, which is not Unicode"
             ) from error
-        starts = [start for start, _ in encoding.offsets[continues:]]
-        bounds = [bisect_left(starts, offset) for offset in accumulate(map(len, texts))]
-        return encoding.ids[continues:], [0, *bounds[1:]]
+        if continues:
+            return ids[1:], [max(bound - 1, 0) for bound in bounds]
+        return ids, bounds
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.pretrained.backend_tokenizer.decode(list(ids), skip_special_tokens=False)
 
     @cached_property
-    def backend(self) -> Any:
-        """Return the private copy. It is made on first use, which a warm start never reaches."""
+    def backend(self) -> Callable[[str, Iterable[int]], tuple[list[int], list[int]]]:
+        """Return the private copy's encoder. A warm start never asks for it, and saves the copy."""
         from tokenizers import Tokenizer as Backend
 
         state = json.loads(self.pretrained.backend_tokenizer.to_str())
         rename_tokens(state, self._names)
         # Post-processors trim offsets, and the other two would change the length.
         state.update(post_processor=None, truncation=None, padding=None)
-        return Backend.from_str(json.dumps(state))
+        backend = Backend.from_str(json.dumps(state))
+        cache = WordCache.fitting(backend, state)
+        return cache.encode if cache else partial(encode_whole, backend)
 
     def holds_protected(self, text: str) -> str | None:
         """Return the first protected token in a text."""
         return found[0] if (found := self._pattern.search(text)) else None
 
-    def _guard(self, markup: str) -> str:
-        if (guarded := self._guarded_markup.get(markup)) is None:
-            guarded = self._pattern.sub(lambda match: self._in_markup[match[0]], markup)
-            # A Jinja template's text holds the record's too, so not all can be kept.
-            if len(markup) <= _CACHED_CHARACTERS and len(self._guarded_markup) < _CACHED_TEXTS:
-                self._guarded_markup[markup] = guarded
+
+class _GuardedMarkup(dict[str, str]):
+    """Maps a template's text to the same with the tokens' private names, and keeps short ones."""
+
+    def __init__(self, pattern: re.Pattern[str], names: dict[str, str]) -> None:
+        self._pattern, self._names = pattern, names
+
+    def __missing__(self, markup: str) -> str:
+        guarded = self._pattern.sub(lambda match: self._names[match[0]], markup)
+        # A Jinja template's text holds the record's too, so not all can be kept.
+        if len(markup) <= _CACHED_CHARACTERS and len(self) < _CACHED_TEXTS:
+            self[markup] = guarded
         return guarded
 
 
-def _protected_tokens(pretrained: Any, markup: str, recognised: set[str]) -> list[str]:
+def protected_tokens(pretrained: Any, markup: str, recognised: Iterable[str]) -> list[str]:
+    """Return the added tokens that only a template may write."""
     always = {pretrained.bos_token, pretrained.eos_token, pretrained.pad_token}
     always |= {*_TURN_TOKENS, *_NEVA_TOKENS}
-    recognised |= set(map(str, getattr(pretrained, "extra_special_tokens", None) or ()))
+    recognised = {*recognised, *map(str, getattr(pretrained, "extra_special_tokens", None) or ())}
     protected = []
     for added in pretrained.added_tokens_decoder.values():
         token = added.content

@@ -1,6 +1,9 @@
 """Fit conversations to a Jinja template, and count all that it changes or leaves out."""
 
+import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,8 +15,14 @@ from nemo_mm.data.text.jinja.layout import Dialect, Layout
 from nemo_mm.data.text.jinja.messages import Chat, Field, MessageWriter
 from nemo_mm.data.text.jinja.renderer import JinjaRenderer, uses_tools
 from nemo_mm.data.text.render import all_messages, pair_sides
+from nemo_mm.data.text.thoughts import has_thought
+from nemo_mm.errors import DataError
 
 _REASONING = ("thought", "text beside a call")
+_SPLIT = (
+    "split a record into one sample for each thought, as the template drops earlier thoughts "
+    "from the prompt"
+)
 
 
 @dataclass
@@ -21,12 +30,18 @@ class Fitter:
     renderer: JinjaRenderer
     splits: bool
     """Whether earlier answers are trained, so that they may need samples of their own."""
+    rare_tokens: list[str]
+    """The protected tokens that the template writes in no plain chat, such as those of tools."""
+
+    def __post_init__(self) -> None:
+        self._prompt_advice: dict[str, str] = {}
+        self._rare = re.compile("|".join(map(re.escape, self.rare_tokens)))
 
     def adapt(self, conversation: Conversation, stats: ReadStats) -> list[Conversation]:
         is_single = len(conversation.response) == 1
         pieces = list(self._split(conversation)) if is_single and self.splits else [conversation]
         if len(pieces) > 1:
-            stats.repairs["split a record, as the template drops earlier thoughts"] += 1
+            stats.repairs[_SPLIT] += 1
             stats.corrections["thoughts that the template drops get samples of their own"] += 1
         for piece in pieces:
             for side in pair_sides(piece):
@@ -74,18 +89,42 @@ class Fitter:
                 f"The chat template moves a {field.kind} out of its turn. To train it there, set "
                 "model.data.tool_format=default."
             ] += 1
+        for field in layout.edited:
+            stats.warnings[
+                f"The chat template changes or removes words of some {field.kind}s. "
+                "`nemo-mm data show` has the result."
+            ] += 1
         if unused := layout.answers[-1].unused_prompt.strip(" "):
+            if unused not in self._prompt_advice:
+                self._prompt_advice[unused] = self._advise_on_prompt(chat)
+            advice = self._prompt_advice[unused]
             stats.warnings[
                 f"The chat template's generation prompt ends with {unused[-40:]!r}, which it does "
-                "not write before these answers. To generate as trained, give every answer a "
-                "thought, or see whether model.data.enable_thinking=false changes the prompt."
+                f"not write before some answers. To generate as trained, {advice}."
             ] += 1
+
+    def _advise_on_prompt(self, chat: Chat) -> str:
+        """Return a change that makes the generation prompt a prefix of this chat's text."""
+        for value in (False, True):
+            variables = json.dumps(json.loads(chat.variables) | {"enable_thinking": value})
+            with suppress(DataError):
+                layout = self.renderer.layout(chat._replace(variables=variables))
+                if not layout.answers[-1].unused_prompt.strip(" "):
+                    return (
+                        f"set model.data.chat_template_kwargs.enable_thinking={json.dumps(value)}"
+                    )
+        has_thoughts = self.renderer.dialect.style.traits.thoughts is not None
+        if has_thoughts and not has_thought(chat.messages[-1]):
+            return "give every answer a thought"
+        return "name a copy of the template without it in model.data.conv_template=FILE.jinja"
 
     def _count_record(self, conversation: Conversation, stats: ReadStats) -> None:
         style = self.renderer.dialect.style
         traits, sides = style.traits, pair_sides(conversation)
         chat = self.renderer.chat(conversation, all_messages(conversation))
         losses.count_thoughts(chat.messages, bool(traits.thoughts), style.keeps_thoughts, stats)
+        if traits.thoughts and traits.thoughts.stripped and style.keeps_thoughts:
+            self._count_kept_thought(conversation, stats)
         if not traits.systems.later:
             losses.count_joined_systems(chat.messages[1:], stats)
         if not traits.systems.first and chat.system:
@@ -100,6 +139,10 @@ class Fitter:
             self._count_tools(chat, stats)
         if sides:
             self._count_corrections(conversation, [*conversation.prompt, *sides[0]], stats)
+
+    def _count_kept_thought(self, conversation: Conversation, stats: ReadStats) -> None:
+        if any(map(has_thought, conversation.response)):
+            stats.repairs["kept the last answer's thought, which the template removes"] += 1
 
     def _count_tools(self, chat: Chat, stats: ReadStats) -> None:
         style = self.renderer.dialect.style
@@ -120,6 +163,8 @@ class Fitter:
         dialect, chat = self.renderer.dialect, self.renderer.chat(conversation, messages)
         if not dialect.endings.is_first_token:
             stats.corrections["answers end as the chat template ends them"] += 1
+        if self.rare_tokens and any(self._rare.search(message.content) for message in messages):
+            stats.corrections["all of the chat template's tokens stay text in a message"] += 1
         if not dialect.style.calls:
             losses.count_written_results(messages, dialect.style.tool_format, stats)
         has_own_tools = uses_tools(chat) and dialect.style.passes_tools

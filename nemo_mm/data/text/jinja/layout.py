@@ -17,6 +17,7 @@ from nemo_mm.data.text.render import PLACEHOLDER
 from nemo_mm.data.text.templates import EOS
 
 _ESSENTIAL = ("question", "result", "call", "answer")
+_QUOTED = ("result", "call")  # templates may write these as JSON, with escapes
 _CONTEXT = 24  # characters that identify a place in a text
 
 
@@ -39,6 +40,8 @@ class Layout(NamedTuple):
     """The texts that the template left out."""
     displaced: list[Field]
     """The texts of answers that it wrote outside of their turn."""
+    edited: list[Field]
+    """The texts of which it changed or removed more than white space."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +74,11 @@ def lay_out(dialect: Dialect, chat: Chat) -> Layout:
     text = dialect.text(MessageWriter(dialect.style, chat), is_prompt)
     writer = MessageWriter(dialect.style, chat, marks=True)
     unmarked, positions = sentinels.take_marks(dialect.text(writer, is_prompt))
+    edited = [
+        writer.fields[number]
+        for number, position in positions.items()
+        if _is_edited(writer.fields[number], writer.texts[number].strip(), unmarked, position)
+    ]
     if unmarked != text:
         positions = _carry_over(positions, unmarked, text)
     dropped = [field for number, field in enumerate(writer.fields) if number not in positions]
@@ -78,14 +86,22 @@ def lay_out(dialect: Dialect, chat: Chat) -> Layout:
         raise TemplateError(f"the chat template leaves out a {lost.kind} of message {lost.message}")
     placed = [(writer.fields[number], position) for number, position in positions.items()]
     ends = {field.message: position for field, position in placed if field.kind in _ESSENTIAL}
-    answers = _AnswerFinder(dialect, chat, text, ends).find_all()
+    first_ends = {field.message: position for field, position in reversed(placed)}
+    answers = _AnswerFinder(dialect, chat, text, ends, first_ends).find_all()
     displaced = [
         field
         for field, position in placed
         if field.message % 2
         and not (span := answers[field.message // 2]).start <= position <= span.end
     ]
-    return Layout(text, answers, dropped, displaced)
+    return Layout(text, answers, dropped, displaced, edited)
+
+
+def _is_edited(field: Field, given: str, text: str, end: int) -> bool:
+    """Return whether any word of a field is missing before its mark."""
+    if text.endswith(given, 0, end) or field.kind in _QUOTED:
+        return False
+    return not all(word in text for word in PLACEHOLDER.sub(" ", given).split())
 
 
 def _carry_over(positions: dict[int, int], unmarked: str, text: str) -> dict[int, int]:
@@ -107,6 +123,8 @@ class _AnswerFinder:
     text: str
     ends: dict[int, int]
     """For each message that is not blank, where its last text ends."""
+    first_ends: dict[int, int]
+    """Where its first text ends, which may be a system text before it."""
 
     def find_all(self) -> list[Answer]:
         answers: list[Answer] = []
@@ -143,6 +161,8 @@ class _AnswerFinder:
         is_last = at + 1 == len(self.chat.messages)
         after_text = self.ends.get(at, start)
         latest = self.ends.get(at + 1, len(self.text))
+        if not is_last and self.chat.messages[at + 1].system:
+            latest = self.first_ends.get(at + 1, latest)
         # A call that no result follows may end as an answer does.
         tokens = [ending.last, ending.earlier] if is_last else [*ending, *endings.answer]
         for token in filter(None, tokens):
@@ -150,6 +170,10 @@ class _AnswerFinder:
                 return position + len(token), ""
         if is_call and is_last:
             return len(self.text.rstrip()), ending.earlier or EOS
+        # Where the token that opens the next turn ends this one, it differs from role to role.
+        opener = self.dialect.style.protected.search(self.text, after_text, latest)
+        if opener and ending.earlier and not ending.last:
+            return opener.end(), ""
         if is_call:
             raise TemplateError(f"the chat template ends the call in message {at} with no token")
         if is_last and ending.earlier:

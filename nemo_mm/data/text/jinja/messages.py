@@ -10,7 +10,7 @@ from nemo_mm.data.text.jinja import sentinels
 from nemo_mm.data.text.jinja.engine import ChatMessage
 from nemo_mm.data.text.jinja.traits import Calls, Traits, call_id, text_part
 from nemo_mm.data.text.render import PLACEHOLDER, media_in_front, split_parts
-from nemo_mm.data.text.thoughts import CLOSE, OPEN, inline_thought, split_thought
+from nemo_mm.data.text.thoughts import CLOSE, inline_thought, split_thought
 from nemo_mm.data.text.tools import (
     TOOL_FORMATS,
     read_calls,
@@ -22,7 +22,8 @@ from nemo_mm.data.text.tools import (
     write_results,
 )
 
-_THOUGHT_TAGS = re.compile(f"{OPEN}|{CLOSE}")
+# Templates find a thought by its closing tag. The opening one must stay, to match the prompt's.
+_THOUGHT_END = re.compile(CLOSE)
 
 
 class Chat(NamedTuple):
@@ -75,6 +76,8 @@ class MessageWriter:
         self._open_calls: list[dict[str, Any]] = []
         self._call_count = 0
         self.fields: list[Field] = []
+        self.texts: list[str] = []
+        """The text of each field."""
         self.placeholders: list[str] = []
         """The placeholders of the media, in order."""
 
@@ -182,9 +185,9 @@ class MessageWriter:
     def _thought(self, at: int, thought: str, text: str) -> tuple[str, dict[str, str], str]:
         """Return the thought as the start of the content or as a field, and the text after it."""
         way = self._style.traits.thoughts
-        if way is None:
-            return "", {}, text
         opening, inner, closing, rest = split_thought(text)
+        if way is None:  # the thought is marked all the same, as the template may remove it
+            return opening + self._marked(self._escaped(inner), at, "thought") + closing, {}, rest
         if not self._style.keeps_thoughts:
             return "", {}, rest
         if thought or (inner.strip() and not way.reads_inline):
@@ -196,7 +199,7 @@ class MessageWriter:
         else:
             inline = opening + self._marked(self._escaped(inner), at, "thought") + closing
         if way.stripped and at + 1 == len(self._chat.messages):
-            inline = sentinels.escape_matches(inline, _THOUGHT_TAGS)  # so that the thought stays
+            inline = sentinels.escape_matches(inline, _THOUGHT_END)  # so that the thought stays
         return inline, {}, rest
 
     def _calls(self, at: int, text: str, way: Calls) -> list[dict[str, Any]]:
@@ -220,4 +223,5 @@ class MessageWriter:
         if not self._marks or not text.strip():
             return text
         self.fields.append(Field(at, kind))
+        self.texts.append(text)
         return sentinels.mark(text, len(self.fields) - 1)

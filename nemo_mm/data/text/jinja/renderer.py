@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from nemo_mm.config.data_schema import DataConfig
@@ -28,13 +27,14 @@ def run_variables(data: DataConfig) -> dict[str, Any]:
     return switch | (data.chat_template_kwargs or {})
 
 
-def markup_of(template: JinjaTemplate, pretrained: Any) -> str:
-    """Return a text with all tokens of the template, which may also put some together."""
+def markup_of(template: JinjaTemplate, pretrained: Any) -> tuple[str, str]:
+    """Return a text with the tokens of a plain chat, and one with all of the template's tokens."""
     engine = Engine(template.source, pretrained.special_tokens_map)
     form = Content(False, False, None, False)
     chat = form.chat(QUESTION, ANSWER)
-    chats = (chat, [form.message("system", SYSTEM), *chat, form.message("tool", ANSWER)])
-    return " ".join([template.source, *map(engine.attempt, chats)])
+    plain = engine.attempt(chat) + engine.attempt([form.message("system", SYSTEM), *chat])
+    # The source alone is not enough, as a template may put a token together from a role's name.
+    return plain, plain + engine.attempt([*chat, form.message("tool", ANSWER)]) + template.source
 
 
 class JinjaRenderer:
@@ -123,11 +123,12 @@ class JinjaRenderer:
         variables = conversation.template_kwargs
         if reserved := _RESERVED & variables.keys():
             raise DataError(f"the record's variables for the template cannot set {min(reserved)}")
+        variables = self.thinking_switch(conversation) | variables
         return Chat(
             tuple(messages),
             conversation.system or self.template.default_system,
             conversation.tools,
-            json.dumps(self.thinking_switch(conversation) | variables, default=str),
+            json.dumps(variables, default=str) if variables else "{}",
         )
 
     def thinking_switch(self, conversation: Conversation) -> dict[str, bool]:
@@ -139,13 +140,8 @@ class JinjaRenderer:
         return way.switch if any(map(has_thought, answers)) else {}
 
     def layout(self, chat: Chat) -> Layout:
-        with self._advising(chat):
-            return lay_out(self.dialect, chat)
-
-    @contextmanager
-    def _advising(self, chat: Chat) -> Iterator[None]:
         try:
-            yield
+            return lay_out(self.dialect, chat)
         except TemplateError as error:
             advice = self.dialect.engine.advice
             if self.dialect.style.passes_tools and uses_tools(chat):
@@ -183,7 +179,7 @@ def _turns(
 
 
 def _pieces(text: str) -> list[Piece]:
-    return [Piece(part, typed, holds_media=not typed) for part, typed in sentinels.unescape(text)]
+    return [Piece(part, typed, not typed) for part, typed in sentinels.unescape(text)]
 
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:

@@ -93,11 +93,12 @@ class Traits:
     @classmethod
     def of(cls, engine: Engine) -> "Traits":
         content = _content(engine)
+        calls = _calls(engine, content)
         return cls(
             content,
             _systems(engine, content),
-            _thoughts(engine, content),
-            _calls(engine, content),
+            _thoughts(engine, content) or _thoughts_of_calls(engine, content, calls),
+            calls,
             str(_SCHEMA["name"]) in engine.attempt(content.chat(QUESTION), True, tools=_TOOLS),
         )
 
@@ -172,6 +173,17 @@ def _thoughts(engine: Engine, content: Content) -> Thoughts | None:
         return Thoughts(None, {}) if inline.count(CLOSE) == 1 else None
     # Where the template writes a tag of its own before the answer, a thought has no place.
     return None if OPEN in inline or CLOSE in inline else Thoughts(None, {}, stripped=True)
+
+
+def _thoughts_of_calls(engine: Engine, content: Content, calls: Calls | None) -> Thoughts | None:
+    """Find the field of a template that writes a thought only before a call."""
+    if calls is None:
+        return None
+    question, call, *_ = calls.probe(content)
+    for key in _THOUGHT_KEYS:
+        if THOUGHT in engine.attempt([question, call | {key: THOUGHT}]):
+            return Thoughts(key, {})
+    return None
 
 
 def _calls(engine: Engine, content: Content) -> Calls | None:
