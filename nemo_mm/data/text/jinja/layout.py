@@ -59,7 +59,7 @@ class Dialect:
             return text
         if spelling := self.style.traits.content.image:
             text = text.replace(spelling, PLACEHOLDERS["image"])
-        stretches = PLACEHOLDER.split(text)
+        stretches = PLACEHOLDER.split(text.replace(sentinels.MEDIA, PLACEHOLDERS["image"]))
         if (count := len(stretches) // 2) != len(writer.placeholders):
             raise TemplateError(
                 f"the chat template writes {count} of {len(writer.placeholders)} media items"
@@ -101,7 +101,7 @@ def _is_edited(field: Field, given: str, text: str, end: int) -> bool:
     """Return whether any word of a field is missing before its mark."""
     if text.endswith(given, 0, end) or field.kind in _QUOTED:
         return False
-    return not all(word in text for word in PLACEHOLDER.sub(" ", given).split())
+    return not all(word in text for word in given.split())
 
 
 def _carry_over(positions: dict[int, int], unmarked: str, text: str) -> dict[int, int]:
@@ -172,7 +172,7 @@ class _AnswerFinder:
             return len(self.text.rstrip()), ending.earlier or EOS
         # Where the token that opens the next turn ends this one, it differs from role to role.
         opener = self.dialect.style.protected.search(self.text, after_text, latest)
-        if opener and ending.earlier and not ending.last:
+        if opener and ending.earlier:
             return opener.end(), ""
         if is_call:
             raise TemplateError(f"the chat template ends the call in message {at} with no token")

@@ -77,7 +77,7 @@ class MessageWriter:
         self._call_count = 0
         self.fields: list[Field] = []
         self.texts: list[str] = []
-        """The text of each field."""
+        """The text of each field, without its media."""
         self.placeholders: list[str] = []
         """The placeholders of the media, in order."""
 
@@ -132,6 +132,8 @@ class MessageWriter:
         else:
             stretches = PLACEHOLDER.split(text)
             stretches[::2] = map(self._escaped, stretches[::2])
+            if not self._style.traits.keeps_placeholders:
+                stretches[1::2] = [sentinels.MEDIA] * len(placeholders)
             text = lead + self._marked("".join(stretches), *field)
             return [text_part(text)] if form.prefers_parts else text
         return ([text_part(lead)] if lead else []) + self._parts(field, split, holds_media=True)
@@ -223,5 +225,5 @@ class MessageWriter:
         if not self._marks or not text.strip():
             return text
         self.fields.append(Field(at, kind))
-        self.texts.append(text)
+        self.texts.append(PLACEHOLDER.sub(" ", text.replace(sentinels.MEDIA, " ")))
         return sentinels.mark(text, len(self.fields) - 1)

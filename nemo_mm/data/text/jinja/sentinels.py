@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-_MARK, _OPEN, _CLOSE = (f"{secrets.randbelow(10**18):018d}" for _ in range(3))
+_MARK, _OPEN, _CLOSE, MEDIA = (f"{secrets.randbelow(10**18):018d}" for _ in range(4))
 _MARKED = re.compile(rf"{_MARK}(\d{{6}})")
 _ESCAPED = re.compile(rf"{_OPEN}((?:\d{{3}})+?){_CLOSE}")
 

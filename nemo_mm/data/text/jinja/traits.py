@@ -16,6 +16,7 @@ NEXT_QUESTION, NEXT_ANSWER = "Zq3question", "Zq4answer"
 THOUGHT, TOOL, ARGUMENT, RESULT = "Zq5thought", "zq6tool", "Zq7argument", "Zq8result"
 
 _IMAGE = PLACEHOLDERS["image"]
+_ALL_MEDIA = "".join(PLACEHOLDERS.values())
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 _THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 _THINKING_SWITCHES: tuple[dict[str, bool], ...] = ({}, {"enable_thinking": True})
@@ -89,6 +90,8 @@ class Traits:
     thoughts: Thoughts | None
     calls: Calls | None
     lists_tools: bool
+    keeps_placeholders: bool
+    """Whether the placeholders in a question's string come out unchanged."""
 
     @classmethod
     def of(cls, engine: Engine) -> "Traits":
@@ -100,6 +103,7 @@ class Traits:
             _thoughts(engine, content) or _thoughts_of_calls(engine, content, calls),
             calls,
             str(_SCHEMA["name"]) in engine.attempt(content.chat(QUESTION), True, tools=_TOOLS),
+            _ALL_MEDIA in engine.attempt(content.chat(_ALL_MEDIA), True),
         )
 
 
