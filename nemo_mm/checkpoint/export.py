@@ -18,9 +18,10 @@ from nemo_mm.checkpoint.export_description import (
     unexportable,
     write_description,
 )
-from nemo_mm.checkpoint.hf import TransformersReader, hf_rows
+from nemo_mm.checkpoint.hf import TransformersReader, hf_tensors
 from nemo_mm.checkpoint.manifest import EXPORT_FORMAT, EXPORT_MANIFEST
 from nemo_mm.checkpoint.model_card import model_card
+from nemo_mm.checkpoint.peft import peft_tensors
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, part_of
@@ -79,7 +80,7 @@ class _Exporter:
         self._family = ModelFamily() if self._lacking else family_of(self._spec)
         self._names = self._family.weight_map(self._spec)
         self._tokenizer = exported_tokenizer(saved.processor, self._family)
-        if token := self._family.image_token:
+        if (token := self._family.image_token) and not original.published:
             self._spec = replace(self._spec, marks=replace(original.marks, patch=token))
         norm = "decoder.final_layernorm.weight"
         stored = (
@@ -93,9 +94,9 @@ class _Exporter:
         folder.mkdir(parents=True)
         spec, unused = self._with_unused_layers(replace(self._spec, lora=None))
         keys = [key for key in self._shapes if part_of(key) != "adapter"]
-        tensors = (named for key in keys for named in self._named(key, merges))
-        named = chain(tensors, unused)
-        _write_files(folder, ((self._names.file_name(name), tensor) for name, tensor in named))
+        tensors = hf_tensors(self._spec, ((key, self._tensor(key, merges)) for key in keys))
+        named = ((self._names.file_name(name), tensor) for name, tensor in chain(tensors, unused))
+        _write_files(folder, chain(named, self._carried_over()))
         usage = f"It loads with nemo_mm only: transformers has no class for {self._lacking}."
         if not self._lacking:
             stop_ids, all_keys = self._saved.processor.stop_ids(), [*keys, *self._unused_names()]
@@ -124,9 +125,8 @@ class _Exporter:
             ]
         else:
             self.whole(folder / "base", merges=False)
-        tensors = {
-            self._names.module_name(name): t for key in keys for name, t in self._named(key, False)
-        }
+        named = peft_tensors(self._spec, ((key, self._tensor(key, False)) for key in keys))
+        tensors = {self._names.module_name(name): tensor for name, tensor in named}
         base = base or str(shown.resolve() / "base")
         write_json(folder / "adapter_config.json", self._peft_config(tensors, base))
         save_file(
@@ -166,18 +166,21 @@ class _Exporter:
             "modules_to_save": sorted(name for name in modules if "lora_" not in name) or None,
         }
 
-    def _named(self, key: str, merges: bool) -> Named:
-        """Yield one of our weights as the named tensors of transformers."""
-        shape = self._shapes[key]
-        tensor = self._weights.merged(key, shape, adapters=merges)
+    def _tensor(self, key: str, merges: bool) -> Tensor:
+        tensor = self._weights.merged(key, self._shapes[key], adapters=merges)
         if self._asked_dtype or self._weights.is_changed(key):
-            tensor = tensor.to(getattr(torch, self._dtype))
-        mappings = hf_rows(self._spec, key, shape[0])
-        for name in dict.fromkeys(mapping.name for mapping in mappings):
-            ranges = (mapping for mapping in mappings if mapping.name == name)
-            yield name, torch.cat([tensor.narrow(0, m.our_start, m.rows) for m in ranges])
+            return tensor.to(getattr(torch, self._dtype))
+        return tensor
+
+    def _carried_over(self) -> Named:
+        if self._spec.published and not self._lacking:
+            asked = getattr(torch, self._asked_dtype or "", None)
+            for name, tensor in self._weights.carried_over():
+                yield name, tensor.to(asked or tensor.dtype, copy=True)
 
     def _tower_files(self) -> TransformersReader | None:
+        if self._spec.published:
+            return None
         key = next((key for key in self._shapes if part_of(key) == "tower"), None)
         reader = self._weights.reader(key) if key else None
         return reader if isinstance(reader, TransformersReader) else None
@@ -205,7 +208,7 @@ class _Exporter:
         If no files of transformers hold those weights, the exported tower ends at that layer.
         """
         tower, reader = spec.tower, self._tower_files()
-        if tower is None:
+        if tower is None or spec.published:
             return spec, iter(())
         if reader:
             stored = ((key, reader.files.read(name)) for key, name in self._unused_names().items())

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from copy import copy
+from copy import copy, deepcopy
 from pathlib import Path
 from typing import Any
 
-from nemo_mm.config.model_spec import ModelSpec
+from nemo_mm.config.model_spec import ModelSpec, PublishedSpec
+from nemo_mm.data.conversation import PLACEHOLDERS
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.text.jinja.export import exported_source, fits_as_it_is
 from nemo_mm.data.text.jinja.renderer import JinjaRenderer
@@ -14,12 +15,13 @@ from nemo_mm.data.text.jinja_template import jinja_template
 from nemo_mm.data.text.tokenizer import rename_tokens
 from nemo_mm.data.text.tokenizer_files import LEADING_SPACE
 from nemo_mm.models.family import ExportFacts, ModelFamily, family_of, language_family_of
+from nemo_mm.models.published.settings import PART_FILES
 from nemo_mm.utils.files import write_json
 
 
 def unexportable(spec: ModelSpec) -> str | None:
     """Name what transformers has no class for. Such a model is exported under our own names."""
-    if not language_family_of(spec.decoder).decoder_to_hf(spec.decoder):
+    if not spec.published and not language_family_of(spec.decoder).decoder_to_hf(spec.decoder):
         return "this language model"
     return "a reward head" if spec.scores else family_of(spec).unexportable(spec)
 
@@ -28,6 +30,8 @@ def exported_tokenizer(processor: Processor, family: ModelFamily) -> Any:
     """Return the tokenizer with a chat template that writes what training saw."""
     original, renderer = processor.tokenizer.pretrained, processor.renderer
     template, has_media = processor.template, processor.spec.tower is not None
+    if processor.spec.published:
+        return _with_template(original, processor)
     lead = " " if original.init_kwargs.get(LEADING_SPACE) else ""
     if isinstance(renderer, JinjaRenderer):
         if fits_as_it_is(renderer, has_media) and not lead:
@@ -43,6 +47,19 @@ def exported_tokenizer(processor: Processor, family: ModelFamily) -> Any:
         if isinstance(renderer, JinjaRenderer)
         else jinja_template(renderer, tokenizer, image, bool(lead))
     )
+    return tokenizer
+
+
+def _with_template(original: Any, processor: Processor) -> Any:
+    """Return a published model's own tokenizer, with the template that training used."""
+    tokenizer, renderer = copy(original), processor.renderer
+    image = processor.media.spellings.get("image", PLACEHOLDERS["image"])
+    if isinstance(renderer, JinjaRenderer):
+        is_own = "image" in renderer.own_media or not processor.media.spellings
+        source = exported_source(renderer, original.eos_token, None if is_own else image)
+    else:
+        source = jinja_template(renderer, tokenizer, image, False)
+    tokenizer.chat_template = source
     return tokenizer
 
 
@@ -79,6 +96,9 @@ def write_description(
 ) -> None:
     from transformers import GenerationConfig
 
+    if spec.published:
+        _write_published(folder, spec.published, spec.decoder.vocab_size, stop_ids, dtype)
+        return
     family = family_of(spec)
     text = language_family_of(spec.decoder).decoder_to_hf(spec.decoder)
     ids = {
@@ -94,3 +114,25 @@ def write_description(
     GenerationConfig(**ids | {"eos_token_id": sorted(stop_ids)}).save_pretrained(folder)
     for name, content in family.processor_files(spec).items():
         write_json(folder / name, content)
+
+
+def _write_published(
+    folder: Path, published: PublishedSpec, vocab_size: int, stop_ids: set[int], dtype: str
+) -> None:
+    """Write the publisher's own files, changed only where training has changed the model."""
+    config = deepcopy(published.config)
+    config.get("text_config", config)["vocab_size"] = vocab_size
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        section.update(dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, dtype))
+    if "vocab_size" in config:
+        config["vocab_size"] = vocab_size
+    write_json(folder / "config.json", config | {"dtype": dtype})
+    ends = published.generation.get("eos_token_id") or []
+    ends = sorted({*stop_ids, *(ends if isinstance(ends, list) else [ends])})
+    write_json(folder / "generation_config.json", published.generation | {"eos_token_id": ends})
+    if published.processor:
+        write_json(folder / "processor_config.json", published.processor)
+    kind = {"processor_class": published.processor.get("processor_class")}
+    for part, name in PART_FILES.items():
+        if part in published.processor:
+            write_json(folder / name, published.processor[part] | kind)

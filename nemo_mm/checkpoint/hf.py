@@ -1,14 +1,19 @@
-"""Read transformers' and PEFT's files, through the family's weight map."""
+"""Read and write transformers' tensors, through the family's weight map."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from nemo_mm.checkpoint.reader import Reader, surplus_error
 from nemo_mm.checkpoint.weight_files import Slices
-from nemo_mm.config.model_spec import ModelSpec, WeightSource, part_of
+from nemo_mm.config.model_spec import ModelSpec, Vocabulary, WeightSource, part_of
 from nemo_mm.engine.shards import Shape
+from nemo_mm.errors import WeightsError
 from nemo_mm.models.family import FAMILIES, family_of, language_family_of
+from nemo_mm.models.weight_list import list_weights
 from nemo_mm.models.weight_map import RowMapping, whole_tensor
 
 # A part -> the end of one of its weights' names. A part that was saved alone, or by another class
@@ -18,13 +23,27 @@ _ANCHORS = {
     "audio_tower": "conv1.weight",
     "llm": "embed_tokens.weight",
 }
+# Older versions of transformers stored these buffers, whose values follow from the configuration.
+_BUFFERS = (".position_ids", ".inv_freq")
+_COMPARED_ROWS = 64
 
 
 def hf_rows(spec: ModelSpec, key: str, rows: int) -> list[RowMapping]:
     """Return the row mappings of one of our weights, by the names that a `WeightMap` takes."""
-    if part_of(key) in ("llm", "adapter"):
+    if part_of(key.replace(".lora.", ".")) == "llm":
         return language_family_of(spec.decoder).decoder_rows(spec.decoder, key, rows)
     return whole_tensor(key, rows)
+
+
+def hf_tensors(
+    spec: ModelSpec, tensors: Iterable[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    """Turn our whole weights into transformers' tensors, by the names that a `WeightMap` takes."""
+    for key, tensor in tensors:
+        mappings = hf_rows(spec, key, len(tensor))
+        for name in dict.fromkeys(mapping.name for mapping in mappings):
+            ranges = (mapping for mapping in mappings if mapping.name == name)
+            yield name, torch.cat([tensor.narrow(0, m.our_start, m.rows) for m in ranges])
 
 
 class TransformersReader(Reader):
@@ -36,6 +55,8 @@ class TransformersReader(Reader):
             for part, name in _ANCHORS.items()
         }
         self._map = family_of(spec).weight_map(spec)
+        if spec.published and "llm" in origin.parts:
+            self._check_all_are_known()
 
     def read(self, key: str, shape: Shape, slices: Slices) -> Tensor:
         mappings = [
@@ -44,7 +65,46 @@ class TransformersReader(Reader):
         ]
         return self.files.gather(mappings, shape, slices)
 
+    def carried_over(self) -> list[str]:
+        """List the stored weights that we never build, and that an export gets as they are."""
+        family = family_of(self._spec)
+        return [name for name in self.files.names() if family.is_carried_over(self._spec, name)]
+
+    def _check_all_are_known(self) -> None:
+        """Refuse files with a weight that the family would leave out of the computation."""
+        spec = replace(self._spec, lora=None)
+        shapes = list_weights(spec, Vocabulary(size=spec.decoder.vocab_size)).all()
+        used = {
+            self._stored_name(mapping.name)
+            for key, shape in shapes.items()
+            for mapping in hf_rows(spec, key, shape[0])
+        }
+        head = self._stored_name("lm_head.weight")
+        if spec.decoder.share_embeddings_and_output_weights and head in self.files:
+            self._check_tied(head)
+        known = {*used, *self.carried_over(), head}
+        surplus = [n for n in self.files.names() if n not in known and not n.endswith(_BUFFERS)]
+        if surplus:
+            raise WeightsError(
+                f"{self.origin.source.name} has {len(surplus)} weight(s) that the family "
+                f"{spec.family} does not know, such as {surplus[0]}. Check that config.json "
+                "belongs to these files, or set model.route=transformers."
+            )
+
+    def _check_tied(self, head: str) -> None:
+        embedding = self._stored_name("model.embed_tokens.weight")
+        rows = (slice(0, _COMPARED_ROWS),)
+        if not self.files.read(head, rows).equal(self.files.read(embedding, rows)):
+            raise WeightsError(
+                f"The config.json of {self.origin.source.name} ties {head} to the embedding, but "
+                "the files hold different values. Set tie_word_embeddings to false there."
+            )
+
     def _stored_name(self, name: str) -> str:
+        if self._spec.published:
+            stored = (spelling for spelling in self._map.spellings(name) if spelling in self.files)
+            if found := next(stored, None):
+                return found
         start, _, rest = name.partition(".")
         if start == "projector":
             return self._projector_name(name) or name
@@ -69,18 +129,3 @@ class TransformersReader(Reader):
         if surplus := find(f"projector.{2 * depth}.weight"):
             raise surplus_error(surplus, self.origin)
         return find(key)
-
-
-class PeftReader(TransformersReader):
-    file_patterns = ("adapter_model.safetensors",)
-
-    def holds(self, key: str) -> bool:
-        """Return whether the file has the weight. The others are in the adapters' base model."""
-        if part_of(key) == "projector":
-            return self._projector_name(key) is not None
-        return part_of(key) == "adapter"
-
-    def _stored_name(self, name: str) -> str:
-        if name.startswith("projector."):
-            return super()._stored_name(name)
-        return self.files.find(name.removeprefix("model.")) or name

@@ -13,7 +13,7 @@ from nemo_mm.models.encoders.clip import resolve_tower
 from nemo_mm.models.encoders.lita import check_lita, resolve_lita
 from nemo_mm.models.encoders.projectors import check_projector, projector_spec
 from nemo_mm.models.encoders.whisper import resolve_audio
-from nemo_mm.models.family import ASSEMBLED
+from nemo_mm.models.family import ASSEMBLED, family_of
 from nemo_mm.models.lora_targets import resolve_lora
 from nemo_mm.objectives.base import make_objective
 from nemo_mm.utils.hub import ModelFiles
@@ -80,12 +80,15 @@ def _apply_settings(model: ModelConfig, base: ModelSpec, origin: str) -> ModelSp
     )
     if spec.tower or spec.audio:
         spec = replace(spec, family=spec.family or ASSEMBLED)
+    spec = family_of(spec).configure(spec, model.data)
     if base.lora and base.lora != spec.lora:
         raise ConfigError(
             f"{origin} has other adapters than model.peft.lora_tuning asks for: {base.lora}."
         )
     if model.mm_cfg.use_im_start_end not in (None, base.marks.keeps_ends):
         raise _conflict("use_im_start_end", origin)
+    if base.published and (spec.decoder != base.decoder or spec.lita):
+        raise _conflict("use_lita, or model.seq_len_interpolation_factor,", origin)
     check_projector(spec)
     check_lita(spec, model)
     return spec
@@ -110,7 +113,7 @@ def _with_tower(model: ModelConfig, base: ModelSpec, origin: str) -> ModelSpec:
     else:
         pretrained, origins = pretrained_parts.vision_encoder(settings.from_pretrained)
         tower = resolve_tower(settings, pretrained, settings.from_pretrained or "a square tower")
-    if tower and model.data.image_aspect_ratio:
+    if tower and model.data.image_aspect_ratio and not base.published:
         tower = replace(tower, aspect=model.data.image_aspect_ratio)
     return replace(base, tower=tower, projector=projector, origins=base.origins + origins)
 

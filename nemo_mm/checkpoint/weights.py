@@ -1,18 +1,21 @@
 """Read any weight of a model by our name, from a checkpoint, a weight source or the seed."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from nemo_mm.checkpoint import initial
-from nemo_mm.checkpoint.hf import PeftReader, TransformersReader
+from nemo_mm.checkpoint.hf import TransformersReader
 from nemo_mm.checkpoint.manifest import Checkpoint
 from nemo_mm.checkpoint.nemo_weights import NemoReader
 from nemo_mm.checkpoint.open_clip import OpenClipReader
+from nemo_mm.checkpoint.peft import PeftReader
 from nemo_mm.checkpoint.reader import Reader
 from nemo_mm.checkpoint.weight_files import Slices, check_shape
 from nemo_mm.config.model_schema import ModelConfig
@@ -24,6 +27,7 @@ from nemo_mm.models.weight_list import EMBEDDING, OUTPUT
 from nemo_mm.utils.files import fingerprint
 from nemo_mm.utils.workers import usable_cpus
 
+log = logging.getLogger(__name__)
 _ROWS_AT_ONCE = 8192
 _MOST_THREADS = 16  # each holds one whole weight in float32
 _MAY_START_AFRESH = ("new_rows", "head")
@@ -96,6 +100,17 @@ class WeightLoader:
         with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as threads:
             list(threads.map(draw, to_draw.values()))
 
+    def carried_over(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the published model's weights that are never built, under their stored names."""
+        for at, origin in enumerate(self._origins):
+            if origin.kind == "transformers" and "llm" in origin.parts:
+                try:
+                    reader = cast(TransformersReader, self._reader(at))
+                except WeightsError as error:
+                    log.warning("The export lacks any weights that training never uses. %s", error)
+                    return
+                yield from ((name, reader.files.read(name)) for name in reader.carried_over())
+
     def is_changed(self, key: str) -> bool:
         """Return whether the checkpoint has this weight, or something to merge into it."""
         return any(map(self.is_stored, (key, *_addends(key))))
@@ -105,10 +120,10 @@ class WeightLoader:
         slices = slices or tuple(slice(0, size) for size in shape)
         values, lora = self.read(key, shape, slices), self.spec.lora
         up, changes = _addends(key)
-        if adapters and lora and _is_adapted(key, self.spec):
-            ranks = slice(0, lora.rank)
-            ups = self.read(up, (shape[0], lora.rank), (slices[0], ranks))
-            downs = self.read(up.replace(".up", ".down"), (lora.rank, shape[1]), (ranks, slices[1]))
+        if adapters and lora and (rank := lora.rank_of(key.removesuffix(".weight"))):
+            ranks = slice(0, rank)
+            ups = self.read(up, (shape[0], rank), (slices[0], ranks))
+            downs = self.read(up.removesuffix("up") + "down", (rank, shape[1]), (ranks, slices[1]))
             values = values.float() + lora.scale * ups.float() @ downs.float()
         if self.stored and self._checkpoint and self.is_stored(changes):
             values = values.to(torch.float32, copy=True)
@@ -165,16 +180,6 @@ def reference_name(origin: WeightSource, part: str) -> str:
 def _addends(key: str) -> tuple[str, str]:
     changes = {EMBEDDING: "embedding.row_changes", OUTPUT: "output_layer.row_changes"}
     return f"{key.removesuffix('.weight')}.lora.up", changes.get(key, "")
-
-
-def _is_adapted(key: str, spec: ModelSpec) -> bool:
-    lora, (*start, module) = spec.lora, key.split(".", 3)
-    is_target = (
-        lora
-        and start[:2] == ["decoder", "layers"]
-        and module.removesuffix(".weight") in lora.targets
-    )
-    return bool(lora and is_target and int(start[2]) in lora.layers)
 
 
 def _with_new_rows(reader: Reader, key: str, shape: Shape, slices: Slices) -> Tensor:

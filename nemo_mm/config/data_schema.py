@@ -156,6 +156,17 @@ class DataConfig(SourceOptions):
     image_aspect_ratio: Literal["square", "pad", "keep"] | None = None
     """How images fit the tower: its own resizing (`square`, the default), padding to a square first
     (`pad`), or no crop at all (`keep`)."""
+    do_image_splitting: bool | None = None
+    """For SmolVLM and Idefics3: cut images into tiles, and write videos as SmolVLM2 does. Null is
+    false, unless the model was trained here with tiles."""
+    crop_to_patches: bool | None = None
+    """Cut images into tiles as InternVL does, also for a model from parts. Null is the model's."""
+    max_patches: PositiveInt | None = None
+    """With `crop_to_patches`: the most tiles of an image. Null is the model's, or else 12."""
+    image_do_pan_and_scan: bool | None = None
+    """For Gemma 3: add crops of an oblong image. Null is the processor's setting."""
+    use_audio_in_video: bool | None = False
+    """Give the audio encoder each video's sound, right after its frames."""
     resize_with: Literal["pillow", "torch"] = "pillow"
     """The library that resizes images. `torch` is quicker, and equals torchvision; a few values
     differ from Pillow's by 1 in 255."""
@@ -169,8 +180,9 @@ class DataConfig(SourceOptions):
     """Enlarge smaller frames to this area first."""
     num_frames: PositiveInt | Literal[-1] | None = None
     """Frames per video; -1 takes all. Null samples at `video_fps`."""
-    video_fps: PositiveFloat = 2.0
-    """Frames per second of video, when `num_frames` is null."""
+    video_fps: PositiveFloat | Literal["auto"] = "auto"
+    """Frames per second of video, when `num_frames` is null. `auto` takes the frames that the
+    model's own video processor would, or else 2 a second."""
     video_maxlen: PositiveInt = 128
     """The maximum number of frames per video when sampling at `video_fps`."""
     splice_single_frame: Literal["first", "middle", "last"] | None = None

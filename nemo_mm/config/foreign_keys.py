@@ -51,7 +51,6 @@ WITHOUT_EFFECT = [
     "model.energon.data.*",
 ]
 
-_TILING = "tiling and pan-and-scan are not supported"
 # Key -> the one value that asks for nothing we lack, and what is lacking otherwise.
 FIXED: dict[str, tuple[object, str]] = {
     "restore_from_path": (None, "NeVA itself never reads it"),
@@ -76,9 +75,6 @@ FIXED: dict[str, tuple[object, str]] = {
     "model.tokenizer.vocab_file": (None, "give a tokenizer's folder in model.tokenizer.type"),
     "model.tokenizer.merge_file": (None, "give a tokenizer's folder in model.tokenizer.type"),
     "model.data.audio_sampling_rate": (16000, "Whisper takes 16,000 samples a second"),
-    "model.data.image_do_pan_and_scan": (False, _TILING),
-    "model.data.crop_to_patches": (False, _TILING),
-    "model.data.use_audio_in_video": (False, "a video's sound track is not used"),
     "model.data.split_special_tokens": (False, "typed turn and media tokens always stay text"),
 }
 
@@ -98,6 +94,7 @@ RENAMED = {
     "cutoff_len": "model.encoder_seq_length",
     "dataset_dir": "model.data.image_folder or model.data.video_folder",
     "data_folder": "model.data.image_folder or model.data.video_folder",
+    "do_pan_and_scan": "model.data.image_do_pan_and_scan",
     "fps": "model.data.video_fps",
     "sample_nframe": "model.data.num_frames",
     "learning_rate": "model.optim.lr",

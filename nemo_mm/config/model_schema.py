@@ -226,7 +226,10 @@ class ModelConfig:
     objective_options: dict[str, Any] | None = None
     """The options of a plugin's objective, such as `model.objective_options.beta=2`."""
     restore_from_path: str | None = None
-    """A whole model to start from: a run, an export, LLaVA, SmolVLM or a `.nemo` file."""
+    """A whole model to start from: a model of transformers, a run, an export or a `.nemo` file."""
+    route: Literal["auto", "megatron", "transformers"] = "auto"
+    """What computes a restored model: Megatron's layers, or transformers' own module under data
+    parallelism alone. `auto` takes Megatron's layers where a family describes the model."""
     seed: NonNegativeInt = 1234
     """The seed for the order of the data, the random initial weights and dropout."""
     global_batch_size: PositiveInt = 128

@@ -151,6 +151,32 @@ class LoraSpec:
     """The linear layers that get an adapter, by their names within a decoder layer."""
     layers: list[int]
     """The decoder layers that get adapters, counted from 0."""
+    split: dict[str, list[str]] = field(default_factory=dict)
+    """For a target that joins several of transformers' layers: those that have an adapter of their
+    own, as in PEFT, such as `q_proj`. Without an entry, all share one down matrix."""
+    others: list[str] = field(default_factory=list)
+    """The linear layers with an adapter that are not Megatron's, by their whole names."""
+
+    def rank_of(self, module: str) -> int:
+        """Return the width of the adapter on the module with this whole name, or 0 for none."""
+        if module in self.others:
+            return self.rank
+        *start, name = module.split(".", 3)
+        if start[:2] != ["decoder", "layers"] or name not in self.targets:
+            return 0
+        return self.rank * len(self.split.get(name, [name])) * (int(start[2]) in self.layers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublishedSpec:
+    """The files by which transformers describes a model. An export gets them back."""
+
+    config: dict[str, Any]
+    """The content of `config.json`."""
+    processor: dict[str, Any] = field(default_factory=dict)
+    """The processor's settings, with those of its parts nested. A text-only model has none."""
+    generation: dict[str, Any] = field(default_factory=dict)
+    """The content of `generation_config.json`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,6 +214,9 @@ class ModelSpec:
     """A restored model's chat template: its name, or its full definition."""
     family: str | None = None
     """The vision-language family. A model without encoders has only its decoder's."""
+    published: PublishedSpec | None = None
+    """Set if transformers' own processor makes the tokens and pixels. `tower` and `projector` then
+    only give sizes, for display and for the planner."""
     extra: dict[str, Any] = field(default_factory=dict)
     """Values that only the family reads. They must be JSON."""
 

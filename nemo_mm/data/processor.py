@@ -48,6 +48,7 @@ class Processor:
     ) -> None:
         data = model.data
         self.settings, self.spec, self.media, self.template = model, spec, media, template
+        media.use_tokenizer(pretrained)
         is_scored_at_tokens = spec.scores and model.reward.reward_token == "special"
         extra = [
             *(model.tokenizer.additional_special_tokens or ()),
@@ -66,7 +67,8 @@ class Processor:
             efficient_eos=template.efficient_eos,
         )
         self._eod_mask_loss, self._extra_tokens = data.eod_mask_loss, extra
-        if spec.tower:  # settings under which no image can be laid out are refused at once
+        # Settings under which no image can be laid out are refused at once.
+        if spec.tower and not spec.published:
             media.layout(MediaItem("image", None, 1, *spec.tower.crop_size))
 
     def _set_up_text(self, pretrained: Any, extra: list[str]) -> None:
@@ -80,7 +82,9 @@ class Processor:
             self.tokenizer = Tokenizer(pretrained, markup + own, extra)
             protected = self.tokenizer.protected
             rare = sorted({*protected} - {*protected_tokens(pretrained, plain + own, extra)})
-            self.renderer = JinjaRenderer(template, data, pretrained, protected)
+            self.renderer = JinjaRenderer(
+                template, data, pretrained, protected, self.media.spellings
+            )
             self._fitter = Fitter(self.renderer, not (data.mask_history or self.spec.scores), rare)
         else:
             patterns = [value for value in asdict(template).values() if isinstance(value, str)]
@@ -262,7 +266,10 @@ class Processor:
         blocks = [
             (
                 item.kind,
-                [piece._replace(media_index=at) for piece in self.media.layout(item).pieces],
+                [
+                    piece if piece.typed else piece._replace(media_index=at)
+                    for piece in self.media.layout(item).pieces
+                ],
             )
             for at, item in enumerate(media)
         ]

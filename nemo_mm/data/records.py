@@ -167,7 +167,7 @@ class RecordReader:
         self._count_contents(conversation, stats)
         usable = []
         for piece in self.processor.adapt(conversation, stats):
-            media = [self.library.describe(*item, stats) for item in piece.media()]
+            media = self.library.describe_all(piece.media(), stats)
             usable.append(Usable(piece, self.processor.sample(piece, media)))
         return usable
 

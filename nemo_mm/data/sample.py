@@ -1,5 +1,6 @@
 """Define the tokenised sample, which the index stores and the collator reads."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -7,12 +8,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.integer[Any]]
+Pixels = NDArray[Any] | dict[str, NDArray[Any]]
+"""An item as its encoder takes it: one array, or a published processor's outputs by name."""
 IGNORE_INDEX = -100
 """The label of a token that carries no loss."""
 
 
+class FrameTimes(NamedTuple):
+    """Says which frames of a video were taken, for models that are told their times."""
+
+    indices: tuple[int, ...]
+    total: int
+    seconds: float
+
+
 class MediaItem(NamedTuple):
-    """Describes an image, a video or an audio clip, at the size in which its encoder takes it."""
+    """Describes an image, a video or an audio clip.
+
+    Its size is that in which its encoder takes it, or with `patches` that in the file.
+    """
 
     kind: str
     source: Any
@@ -26,6 +40,30 @@ class MediaItem(NamedTuple):
     start: float = 0.0
     end: float | None = None
     """The part of a video or an audio clip that is used, in seconds. None is the clip's end."""
+    patches: int = 0
+    """If set, a published processor cuts the item up, and the tower gives this many rows for it."""
+    tiles: float = 0.0
+    """With `patches`: the tower's work, in units of one square frame of its usual size."""
+    grid: tuple[int, ...] = ()
+    """For M-RoPE: the times, rows and columns of each run of the item's features."""
+    time_step: float = 1.0
+    """For M-RoPE: how far the position moves from one of a run's times to the next."""
+    times: FrameTimes | None = None
+    is_alone: bool = True
+    """False for one of a sample's several images, in a family that then tiles none of them."""
+
+    @property
+    def work(self) -> float:
+        """Count the encoder's work in frames, by which batches are balanced and limited."""
+        return self.tiles or self.frames
+
+    @classmethod
+    def from_json(cls, values: list[Any]) -> "MediaItem":
+        item = cls(*values)
+        if not item.patches:
+            return item
+        times = item.times and FrameTimes(tuple(item.times[0]), item.times[1], item.times[2])
+        return item._replace(grid=tuple(item.grid), times=times)
 
 
 class PlaceholderSpan(NamedTuple):
@@ -68,4 +106,4 @@ class Sample:
 
     @property
     def frames(self) -> int:
-        return sum(item.frames for item in self.media)
+        return math.ceil(sum(item.work for item in self.media))

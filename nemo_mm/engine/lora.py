@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from nemo_mm.config.model_spec import LoraSpec
+from nemo_mm.config.model_spec import LoraSpec, ModelSpec
 
 
 class LoraAdapter(nn.Module):
@@ -51,12 +51,15 @@ class LoraAdapter(nn.Module):
         return _AddUp.apply(output, self._exchange(middle * self._scale), self.up), bias
 
 
-def add_adapters(block: Any, lora: LoraSpec, dropout: float) -> None:
+def add_adapters(block: Any, spec: ModelSpec, dropout: float) -> None:
     """Attach adapters to the target layers, which keep their classes and their weights' names."""
+    lora = spec.lora
+    assert lora is not None
     for layer in (layer for layer in block.layers if layer.layer_number - 1 in lora.layers):
-        for linear in map(layer.get_submodule, lora.targets):
-            linear.lora = LoraAdapter(linear, lora, dropout)
-            linear.forward = partial(linear.lora, linear.forward)
+        for name, linear in list(layer.named_modules()):
+            if name in lora.targets:
+                linear.lora = LoraAdapter(linear, lora, dropout)
+                linear.forward = partial(linear.lora, linear.forward)
 
 
 class _Down(torch.autograd.Function):

@@ -176,7 +176,7 @@ def _run_batch(model: TrainedModel, cases: list[_Case], sampling: Sampling) -> l
 
 def _loss(model: TrainedModel, case: _Case, library: MediaLibrary) -> tuple[float, int]:
     try:
-        media = [library.describe(*media_item) for media_item in case.conversation.media()]
+        media = library.describe_all(case.conversation.media())
         batch = collate([(0, model.processor.sample(case.conversation, media))], alignment=1)
         batch = replace(batch, pixels=[library.load(media_item) for media_item in batch.media])
     except DataError as error:

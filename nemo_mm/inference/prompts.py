@@ -59,7 +59,7 @@ class Question(NamedTuple):
 
 
 def describe_media(conversation: Conversation, library: MediaLibrary) -> list[MediaItem]:
-    return [library.describe(*media_item) for media_item in conversation.media()]
+    return library.describe_all(conversation.media())
 
 
 def prompt_sample(

@@ -1,8 +1,9 @@
 """The interface of a model family, and the registry in which the rest of the code finds one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nemo_mm.config.data_schema import DataConfig
@@ -16,6 +17,12 @@ from nemo_mm.utils.registry import Registry, check_subclass, subclasses_in
 
 ASSEMBLED = "llava"
 """The family of a model whose encoders and language model come from different places."""
+_TILING_KEYS = {
+    "do_image_splitting": "SmolVLM and Idefics3",
+    "crop_to_patches": "InternVL, LLaVA and models from parts",
+    "max_patches": "InternVL, LLaVA and models from parts",
+    "image_do_pan_and_scan": "Gemma 3",
+}
 
 
 class VisionEncoder(nn.Module):
@@ -41,6 +48,35 @@ class VisionEncoder(nn.Module):
         An image may come with no frames: that is how a batch without any reaches the projector.
         """
         raise NotImplementedError
+
+
+class PublishedEncoder(VisionEncoder):
+    """An encoder of what a published processor gives. It takes items whole, each as one frame.
+
+    So `project` gets [1, item.patches, width] for each item, and `encode` is not used.
+    """
+
+    width: int
+    """The width of what `encode_items` gives."""
+
+    def encode_items(
+        self,
+        inputs: Sequence[Mapping[str, NDArray[Any]]],
+        items: Sequence[MediaItem],
+        put: Callable[[NDArray[Any]], Tensor],
+    ) -> Tensor:
+        """Run the tower once on all items, and return [patches of all items, width].
+
+        `inputs` has the processor's outputs for each item, and `put` copies one to the device.
+        """
+        raise NotImplementedError
+
+    def blank(self) -> tuple[dict[str, NDArray[Any]], MediaItem]:
+        """Return a small image, which reaches every weight in a micro-batch that has no media."""
+        raise NotImplementedError
+
+    def output_shape(self, item: MediaItem) -> tuple[int, int]:
+        return item.patches, self.width
 
 
 class EncoderCost(NamedTuple):
@@ -77,6 +113,11 @@ class ModelFamily:
         """Describe the model that has this transformers configuration. No weight is read."""
         raise NotImplementedError
 
+    def configure(self, spec: ModelSpec, data: DataConfig) -> ModelSpec:
+        """Return the model with the settings that change its processor, such as tiling."""
+        refuse_tiling(data, spec)
+        return spec
+
     def to_hf(self, spec: ModelSpec, text_config: Any, export: ExportFacts) -> Any:
         """Return the configuration of an export, given that of its language model."""
         raise NotImplementedError
@@ -111,6 +152,10 @@ class ModelFamily:
         """Return whether a pretrained tower's weight that we never build is copied into exports."""
         return False
 
+    def is_carried_over(self, spec: ModelSpec, name: str) -> bool:
+        """Return whether a published model's stored weight is never built, but is exported."""
+        return False
+
     def without_unused_layers(self, spec: ModelSpec) -> tuple[ModelSpec, dict[str, Tensor]]:
         """Return the model to export without such weights, and any that transformers needs."""
         return spec, {}
@@ -135,6 +180,16 @@ class LanguageFamily(ModelFamily):
 
     def to_hf(self, spec: ModelSpec, text_config: Any, export: ExportFacts) -> Any:
         return text_config
+
+
+def refuse_tiling(data: DataConfig, spec: ModelSpec, *supported: str) -> None:
+    """Raise if the settings ask for a way of cutting up images that this model lacks."""
+    for name, owners in _TILING_KEYS.items():
+        if getattr(data, name) and name not in supported:
+            raise ConfigError(
+                f"model.data.{name} is for {owners}, and this model is of the family "
+                f"{spec.family or spec.decoder.family}. Remove the key."
+            )
 
 
 def _built_in() -> dict[str, type[ModelFamily]]:

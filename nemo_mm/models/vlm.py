@@ -59,7 +59,8 @@ class VlmStage(MegatronModule):
         self.embedding = Embedding(vocabulary, config) if self.pre_process else None
         has_media = self.pre_process and (spec.tower or spec.audio)
         recompute = config.recompute_granularity == "full"
-        self.media = MediaEncoder(spec, device, recompute) if has_media else None
+        dropout = settings.peft.lora_tuning.adapter_dropout
+        self.media = MediaEncoder(spec, device, recompute, dropout) if has_media else None
         layers = get_num_layers_to_build(config, chunk)
         self.decoder = TransformerBlock(
             config,
@@ -69,7 +70,7 @@ class VlmStage(MegatronModule):
             vp_stage=chunk,
         )
         if spec.lora:
-            add_adapters(self.decoder, spec.lora, settings.peft.lora_tuning.adapter_dropout)
+            add_adapters(self.decoder, spec, dropout)
         if decoder.num_moe_experts:
             for layer in self.decoder.layers:
                 MoEAuxLoss(layer, settings.moe_aux_loss_coeff)

@@ -14,8 +14,8 @@ from nemo_mm.config.model_spec import (
 )
 from nemo_mm.engine.shards import Shape
 from nemo_mm.errors import ConfigError
+from nemo_mm.models.encoders.adapters import build_encoder
 from nemo_mm.models.encoders.whisper import AudioEncoder
-from nemo_mm.models.family import family_of
 
 NamedShapes = Iterator[tuple[str, Shape]]
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -76,7 +76,7 @@ def _encoder_weights(spec: ModelSpec) -> dict[str, Shape]:
     encoders: list[nn.Module] = []
     with torch.device("meta"):
         if spec.tower:
-            encoders.append(family_of(spec).build_encoder(spec, recompute=False))
+            encoders.append(build_encoder(spec, recompute=False))
         if spec.audio:
             encoders.append(AudioEncoder(spec, recompute=False))
     weights = {
@@ -113,9 +113,9 @@ def _layer(spec: ModelSpec, number: int) -> NamedShapes:
 
     def linear(name: str, outputs: int, inputs: int, bias: bool = decoder.bias) -> NamedShapes:
         yield from _linear(prefix + name, outputs, inputs, bias)
-        if lora and number in lora.layers and name in lora.targets:
-            yield f"{prefix}{name}.lora.down", (lora.rank, inputs)
-            yield f"{prefix}{name}.lora.up", (outputs, lora.rank)
+        if lora and (rank := lora.rank_of(prefix + name)):
+            yield f"{prefix}{name}.lora.down", (rank, inputs)
+            yield f"{prefix}{name}.lora.up", (outputs, rank)
 
     yield from _norm(f"{prefix}self_attention.linear_qkv.layer_norm_", width, has_norm_bias)
     yield from linear("self_attention.linear_proj", width, queries)

@@ -42,7 +42,7 @@ class WeightMap:
 
     def spellings(self, name: str) -> list[str]:
         """List the names under which a file may hold this weight, the likeliest first."""
-        renamed = (_rename(name, table) for table in (self.files, *self.aliases))
+        renamed = (_rename(name, table) for table in (self.files, *self.aliases, self.modules))
         return [*filter(None, renamed), name]
 
 

@@ -89,6 +89,8 @@ def compare_with(saved: Checkpoint, setup: TrainSetup) -> None:
 def _model_identity(config: Config, spec: ModelSpec, vocabulary: Vocabulary) -> dict[str, Any]:
     # A weight source may move; the hash of its weights is checked when they are read.
     specs = asdict(spec.without_sources())
+    # The processor's settings only change the data, which is compared by itself.
+    specs["published"] = spec.published and fingerprint(spec.published.config)[:8]
     specs["decoder"] |= {"max_positions": None}
     specs["tower"] = specs["tower"] and specs["tower"] | {"aspect": None}
     return specs | {

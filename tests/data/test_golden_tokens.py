@@ -187,9 +187,8 @@ def test_supervised_samples(case):
 @pytest.mark.parametrize("case", CUTS["pairwise"])
 def test_pairs(case):
     prompt, *answers = (np.array(case[f"{name}_ids"]) for name in ("prompt", "chosen", "rejected"))
-    prompt, answers = supervision(case).cut_pair(
-        prompt, list(map(supervision(case).ended, answers))
-    )
+    ended = [supervision(case).label_side(ids, [(0, len(ids))], ())[0] for ids in answers]
+    prompt, answers = supervision(case).cut_pair(prompt, ended)
     for side, answer in zip(("chosen", "rejected"), answers, strict=True):
         assert [*prompt, *answer] == case["expected"][f"{side}_input_ids"]
         assert [*[-100] * len(prompt), *answer] == case["expected"][f"{side}_labels"]

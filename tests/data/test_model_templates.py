@@ -114,6 +114,13 @@ def test_the_last_thought_stays_although_the_template_removes_all():
     assert count(found.stats.repairs, "kept the last answer's thought") == 1
 
 
+def test_a_thought_between_tags_moves_to_the_field_that_the_template_reads():
+    made = text.with_template(template("<think>{{ m.reasoning_content }}</think>{{ m.content }}"))
+    found = read(made, [user("One?"), answer("<think>\nHmm.\n</think>\n\nFirst.")])
+    assert found.texts == [applied(made, THINKING[:2])]
+    assert count(found.stats.repairs, "moved a thought") == len(found.stats.corrections) == 1
+
+
 def test_a_warning_names_the_variable_that_makes_the_prompt_fit():
     prompt = PROMPT.replace("|>", "|>{{ '' if enable_thinking else '[]' }}")
     found = read(text.with_template(template(prompt=prompt)), ROUNDS)

@@ -11,7 +11,7 @@ with warnings.catch_warnings(action="ignore"):
     import transformers.models.clip.modeling_clip
     import transformers.models.siglip.modeling_siglip  # noqa: F401
     from PIL import Image
-    from transformers import AutoModel, AutoTokenizer  # noqa: F401
+    from transformers import AutoModel, AutoProcessor, AutoTokenizer  # noqa: F401
 
     import nemo_mm.training.run
     import nemo_mm.training.session  # noqa: F401

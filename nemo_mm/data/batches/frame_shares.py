@@ -18,12 +18,19 @@ def share_frames(media: Sequence[MediaItem], ranks: int) -> list[list[Frame]]:
     The loader and the model both call this, so they agree without communication.
     """
     visual = [(at, item) for at, item in enumerate(media) if item.kind != "audio"]
-    total = sum(item.frames * item.height * item.width for _, item in visual)
+    frames = [
+        (Frame(at, number), item.patches or item.height * item.width)
+        for at, item in visual
+        for number in range(count_frames(item))
+    ]
+    total, assigned = sum(size for _, size in frames), 0
     shares: list[list[Frame]] = [[] for _ in range(ranks)]
-    assigned_pixels = 0
-    for at, item in visual:
-        area = item.height * item.width
-        for number in range(item.frames):
-            shares[(assigned_pixels + area // 2) * ranks // total].append(Frame(at, number))
-            assigned_pixels += area
+    for frame, size in frames:
+        shares[(assigned + size // 2) * ranks // total].append(frame)
+        assigned += size
     return shares
+
+
+def count_frames(item: MediaItem) -> int:
+    """Count the pieces in which an item is shared. One that a processor cuts up goes whole."""
+    return 1 if item.patches else item.frames

@@ -13,7 +13,7 @@ from nemo_mm.data.batches.plan import BatchLimits, plan_step
 from nemo_mm.data.dataset import Corpus
 from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.media.library import MediaLibrary
-from nemo_mm.data.sample import Ids, MediaItem, Sample
+from nemo_mm.data.sample import Ids, MediaItem, Pixels, Sample
 from nemo_mm.errors import DataError
 
 FormerFeatures = Callable[[MediaItem, MediaLibrary], NDArray[Any] | None]
@@ -78,7 +78,7 @@ class BatchLoader:
             batch, media=[media_item._replace(source=None) for media_item in batch.media]
         )
 
-    def _load(self, batch: MicroBatch, at: int, library: MediaLibrary) -> NDArray[Any]:
+    def _load(self, batch: MicroBatch, at: int, library: MediaLibrary) -> Pixels:
         item = batch.media[at]
         name = self.features and item.kind != "audio" and library.fingerprint(item)
         if name and (features := self._cached_features(name, item, library)) is not None:

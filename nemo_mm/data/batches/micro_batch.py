@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nemo_mm.data.batches.frame_shares import share_frames
 from nemo_mm.data.batches.stats import BatchStats
-from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, Sample
+from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, Pixels, Sample
 
 ALIGNMENT = 64
 _MIN_SHARED_PREFIX = 16  # a shorter shared prefix is not worth gathering keys for
@@ -40,7 +40,7 @@ class MicroBatch:
     """For each media item, the corpus items that show it."""
     media_indices: Ids  # [M]
     feature_indices: Ids  # [M], into the features of `media`, back to back
-    pixels: list[NDArray[Any]] = field(default_factory=list)
+    pixels: list[Pixels] = field(default_factory=list)
     """For each media item, what `MediaLibrary.load` gives; only on the ranks that encode it."""
     cached: dict[int, NDArray[Any]] = field(default_factory=dict)
     """The frozen tower's cached output, by media index. It takes the place of pixels."""
@@ -55,7 +55,7 @@ class MicroBatch:
         """Count what is computed, without padding. The tensor-parallel ranks' counts sum to it."""
         # Only the rank that encodes a frame knows whether it is in the cache.
         share = share_frames(self.media, tp_size)[tp_rank]
-        frames = sum(frame.media_index not in self.cached for frame in share)
+        frames = sum(self.media[at].tiles or 1 for at, _ in share if at not in self.cached)
         if tp_rank:
             return BatchStats(0, 0, frames, 0)
         real = len(self.cu_seqlens_q) - bool(self.padding)

@@ -47,7 +47,7 @@ def decode(tokens: NDArray[Any], labels: NDArray[Any], extras: NDArray[Any]) -> 
     return Sample(
         unpack_runs(tokens),
         unpack_runs(labels),
-        [MediaItem(*item) for item in media],
+        [MediaItem.from_json(item) for item in media],
         [PlaceholderSpan(*item) for item in placeholders],
         tuple(answer_starts),
         ratings=ratings,

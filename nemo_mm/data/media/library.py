@@ -18,12 +18,13 @@ from nemo_mm.data.media.references import locate
 from nemo_mm.data.media.store import MediaStore, label, open_media
 from nemo_mm.data.media.timeline import WHOLE, Timeline, TimeRange
 from nemo_mm.data.read_stats import ReadStats
-from nemo_mm.data.sample import MediaItem
+from nemo_mm.data.sample import FrameTimes, MediaItem, Pixels
 from nemo_mm.errors import DataError
 from nemo_mm.utils.code_identity import code_identity
 from nemo_mm.utils.files import fingerprint
 
 _ENCODER_KEYS = {"image": "vision_encoder", "video": "vision_encoder", "audio": "audio_encoder"}
+_USUAL_FPS = 2.0
 _OVERRUN_SECONDS = 0.1  # annotations round a clip's length
 
 
@@ -48,11 +49,13 @@ class MediaLibrary:
             self.stores[kind] = open_media(folder, data.cache_dir) if folder else default
         self.sampling = video.FrameSampling(
             num_frames=data.num_frames,
-            fps=data.video_fps,
+            fps=_USUAL_FPS if data.video_fps == "auto" else data.video_fps,
             most_frames=data.video_maxlen,
             single_frame=data.splice_single_frame,
             reward_sampler=reward_sampler,
         )
+        choices = (data.num_frames, data.splice_single_frame, reward_sampler)
+        self._model_samples = data.video_fps == "auto" and not any(choices)
         self._video_reader, self._decode_video = data.video_reader, video.decode
         if data.video_reader == "decord":
             decord_reader.require()
@@ -62,9 +65,15 @@ class MediaLibrary:
         """Return all that decides how many features a media item gives, and where boxes lie."""
         return {
             "stores": [store.identity() for store in self.stores.values()],
-            "sampling": asdict(self.sampling),
+            "sampling": [asdict(self.sampling), self._model_samples],
             "region": self._media.region_key(),
         }
+
+    def describe_all(
+        self, references: list[tuple[str, Any]], stats: ReadStats | None = None
+    ) -> list[MediaItem]:
+        """Describe the media of one sample, given as in `Conversation.media`."""
+        return self._media.in_sample([self.describe(*item, stats) for item in references])
 
     def describe(self, kind: str, reference: Any, stats: ReadStats | None = None) -> MediaItem:
         """Check that a media item exists, and return it as the encoder takes it.
@@ -110,6 +119,7 @@ class MediaLibrary:
             return None
         sampling = [asdict(self.sampling), self._video_reader] if item.kind == "video" else None
         size = [item.kind, item.frames, item.height, item.width, item.audio_samples]
+        size += [item.times, item.is_alone] if item.patches else []
         return fingerprint([self.stamps(item), size, self._pixel_keys[item.kind], sampling])
 
     def stamps(self, item: MediaItem) -> list[Any]:
@@ -147,11 +157,11 @@ class MediaLibrary:
         """Return the duration of a video, or of the part that is used, in seconds."""
         return self._timeline(item.source).cut(_times(item), label(item.source))[1]
 
-    def blank(self, item: MediaItem) -> NDArray[Any]:
+    def blank(self, item: MediaItem) -> Pixels:
         return self._media.blank(item)
 
-    def load(self, item: MediaItem) -> NDArray[Any]:
-        """Return bytes or normalised floats [frames, height, width, 3], or [windows, samples]."""
+    def load(self, item: MediaItem) -> Pixels:
+        """Decode an item, and return what `MediaProcessor.preprocess` makes of it."""
         if isinstance(item.source, np.ndarray):
             return item.source
         if item.kind == "audio":
@@ -167,6 +177,8 @@ class MediaLibrary:
         if item.kind == "image":
             return [store.image(item.source)]
         sampling, name = replace(self.sampling, num_frames=item.frames), label(item.source)
+        if item.times:
+            sampling = video.ChosenFrames(chosen=item.times.indices)
         if frames := self._frame_files(item):
             indices = sampling.within(self._timeline(frames), _times(item), name)
             return [store.image(frames[at]) for at in indices]
@@ -190,7 +202,7 @@ class MediaLibrary:
 
     def _describe_video(self, reference: Any, times: TimeRange, stats: ReadStats) -> MediaItem:
         store, needs_size, count = self.stores["video"], self._media.needs_size, None
-        if times == WHOLE:
+        if times == WHOLE and not self._media.needs_times:
             count = self.sampling.fixed_count
         source: Any
         if isinstance(reference, list) and reference:
@@ -200,9 +212,12 @@ class MediaLibrary:
             ]
         else:
             source = locate(reference, "video", store, stats, needs_size or not count)
-        count = count or self._count_frames(source, times, stats)
+        taken = None if count else self._choose_frames(source, times, stats)
         width, height = self._video_size(source, times) if needs_size else (1, 1)
-        return MediaItem("video", source, count, height, width)
+        item = MediaItem(
+            "video", source, len(taken.indices) if taken else count or 0, height, width
+        )
+        return item._replace(times=taken) if self._media.needs_times else item
 
     def _describe_audio(self, reference: Any, times: TimeRange, stats: ReadStats) -> MediaItem:
         source = locate(reference, "audio", self.stores["audio"], stats, opens=True)
@@ -211,7 +226,7 @@ class MediaLibrary:
         _note_overrun(times, count / self._media.sampling_rate, stats)
         return MediaItem("audio", source, 1, audio_samples=count)
 
-    def _count_frames(self, source: Any, times: TimeRange, stats: ReadStats) -> int:
+    def _choose_frames(self, source: Any, times: TimeRange, stats: ReadStats) -> FrameTimes:
         times.check_order(label(source))
         frames, seconds = self._timeline(source).cut(times, label(source))
         _note_overrun(times, seconds, stats)
@@ -220,7 +235,12 @@ class MediaLibrary:
                 "A list or a folder of frames has no times, so its range is cut as if it had "
                 f"{self.sampling.fps:g} frames a second. Set model.data.video_fps to its rate."
             ] += 1
-        return len(self.sampling.indices(len(frames), seconds))
+        # A list of frames has been sampled already.
+        asks_model = self._model_samples and not self.stores["video"].frames_of(source)
+        indices = self._media.choose_frames(len(frames), seconds) if asks_model else None
+        if not indices or len(indices) > self.sampling.most_frames:
+            indices = self.sampling.indices(len(frames), seconds)
+        return FrameTimes(tuple(indices), len(frames), seconds)
 
     def _frame_files(self, item: MediaItem) -> list[Any]:
         return self.stores["video"].frames_of(item.source) if item.kind == "video" else []

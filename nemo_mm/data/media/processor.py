@@ -1,12 +1,11 @@
 """Define what the data code needs to know about a model's media. Each family implements it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nemo_mm.data.sample import MediaItem
+from nemo_mm.data.sample import MediaItem, Pixels
 from nemo_mm.data.text.render import Piece
 from nemo_mm.errors import DataError
 
@@ -48,7 +47,22 @@ class MediaProcessor:
     """How many tokens `<t0>`, `<t1>`, ... name the times within a video."""
     needs_size = False
     """Whether a layout depends on an image's size. If not, indexing opens no image."""
+    needs_times = False
+    """Whether a video's item must say which frames it holds, in `times`."""
+    spellings: Mapping[str, str] = {}
+    """For each kind, what the model's own chat template writes, and `layout` replaces."""
     sampling_rate = 16000
+
+    def use_tokenizer(self, tokenizer: Any) -> None:
+        """Take the model's tokenizer. This is called once, before anything else is asked."""
+
+    def choose_frames(self, total: int, seconds: float) -> list[int] | None:
+        """Return the frames that the model's own processor takes of a clip, if it samples any."""
+        return None
+
+    def in_sample(self, items: list[MediaItem]) -> list[MediaItem]:
+        """Return all items of one sample, for a family in which they affect each other."""
+        return items
 
     def encoder_input(self, item: MediaItem) -> MediaItem:
         """Return the item as the encoder takes it, given its size in the file."""
@@ -58,7 +72,7 @@ class MediaProcessor:
         """Return the tokens of an item that `encoder_input` has sized. It reads no pixels."""
         raise NotImplementedError
 
-    def preprocess(self, item: MediaItem, decoded: Any) -> NDArray[Any]:
+    def preprocess(self, item: MediaItem, decoded: Any) -> Pixels:
         """Turn PIL frames into bytes [frames, height, width, 3], or audio to [windows, samples]."""
         raise NotImplementedError
 
@@ -69,7 +83,7 @@ class MediaProcessor:
             "pads an image; give it a `visible_region` method, or write the boxes into the text"
         )
 
-    def blank(self, item: MediaItem) -> NDArray[Any]:
+    def blank(self, item: MediaItem) -> Pixels:
         """Return what takes the place of a broken file, whose sample gets no weight."""
         if item.kind == "audio":
             return self.preprocess(item, np.zeros(0, np.float32))

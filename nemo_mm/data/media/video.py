@@ -69,6 +69,16 @@ class FrameSampling:
         return [frames[at] for at in self.indices(len(frames), seconds)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ChosenFrames(FrameSampling):
+    """Takes the frames that were chosen when the clip was indexed."""
+
+    chosen: tuple[int, ...]
+
+    def indices(self, total: int, seconds: float) -> list[int]:
+        return [min(index, total - 1) for index in self.chosen]
+
+
 def _rounded(total: int, count: int) -> list[int]:
     return np.linspace(0, total - 1, count).round().astype(int).tolist()
 

@@ -20,6 +20,7 @@ from nemo_mm.data.text.render import Piece
 from nemo_mm.errors import ConfigError
 from nemo_mm.models.encoders import lita, whisper
 from nemo_mm.models.encoders.clip import ClipTower, read_tower, tower_to_hf
+from nemo_mm.models.encoders.cost import tower_cost
 from nemo_mm.models.encoders.projectors import Projector, merge_patches
 from nemo_mm.models.encoders.resizing import Resizer
 from nemo_mm.models.family import (
@@ -299,26 +300,7 @@ class LlavaFamily(ModelFamily):
         return self.Encoder(spec, recompute)
 
     def encoder_cost(self, spec: ModelSpec, tower_trains: bool) -> EncoderCost:
-        if (tower := spec.tower) is None:
-            return EncoderCost()
-        width, inner, hidden = tower.hidden_size, tower.ffn_hidden_size, spec.decoder.hidden_size
-        patches = (tower.image_size // tower.patch_dim) ** 2
-        linear_layers, merged = spec.projector.linear_layers, spec.projector.merged_side**2
-        # These count the multiply-adds of one patch's forward pass.
-        layer = width * (4 * width + 2 * inner + 2 * patches)
-        in_tower = tower.used_layers * layer + 3 * tower.patch_dim**2 * width
-        projection = (
-            hidden * (width + (linear_layers - 1) * hidden / merged) if linear_layers else 0
-        )
-        mlp_values = (3 if tower.activation == "quick_gelu" else 2) * inner
-        projected_values = hidden * max(2 * linear_layers - 1, 1) / merged
-        return EncoderCost(
-            flops=2.0 * patches * ((3 if tower_trains else 1) * in_tower + 3 * projection),
-            num_layers=tower.used_layers,
-            layer_activations=patches * (8 * width + mlp_values),
-            layer_inputs=patches * width,
-            projector_activations=patches * (width + projected_values),
-        )
+        return tower_cost(spec, tower_trains)
 
     def chat_template_image(self, spec: ModelSpec) -> str:
         tokens = spec.marks

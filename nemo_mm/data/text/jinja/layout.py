@@ -57,14 +57,16 @@ class Dialect:
         text = self.engine.render(writer.messages(), is_prompt, **writer.variables())
         if not writer.placeholders:
             return text
-        if spelling := self.style.traits.content.image:
-            text = text.replace(spelling, PLACEHOLDERS["image"])
+        content = self.style.traits.content
+        for kind, spelling in (content.own or {"image": content.image}).items():
+            text = text.replace(spelling, PLACEHOLDERS[kind]) if spelling else text
         stretches = PLACEHOLDER.split(text.replace(sentinels.MEDIA, PLACEHOLDERS["image"]))
         if (count := len(stretches) // 2) != len(writer.placeholders):
             raise TemplateError(
                 f"the chat template writes {count} of {len(writer.placeholders)} media items"
             )
-        stretches[1::2] = writer.placeholders
+        if not content.own or sorted(stretches[1::2]) != sorted(writer.placeholders):
+            stretches[1::2] = writer.placeholders  # else it may have put images before videos
         return "".join(stretches)
 
 

@@ -139,11 +139,11 @@ class MessageWriter:
         return ([text_part(lead)] if lead else []) + self._parts(field, split, holds_media=True)
 
     def _parts(self, field: Field, parts: list[str], holds_media: bool) -> list[dict[str, str]]:
-        """Return content parts. Videos and audio take the place of an image."""
+        """Return content parts. A kind that the template lacks takes the place of an image."""
         written, before = [], ""
         for part in parts:
             if holds_media and PLACEHOLDER.fullmatch(part):
-                written.append({"type": "image"})
+                written.append({"type": part[1:-1] if part[1:-1] in self._content.own else "image"})
                 continue
             text = self._escaped(part)
             if before and self._style.protected.search(before + text.lstrip()):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nemo_mm.config.data_schema import DataConfig
@@ -41,14 +41,20 @@ class JinjaRenderer:
     """Offers what `Renderer` does, for a template that is run rather than described."""
 
     def __init__(
-        self, template: JinjaTemplate, data: DataConfig, pretrained: Any, protected: list[str]
+        self,
+        template: JinjaTemplate,
+        data: DataConfig,
+        pretrained: Any,
+        protected: list[str],
+        spellings: Mapping[str, str] = {},
     ) -> None:
+        """`spellings` has what a published processor expands, for each kind of media."""
         self.template, self.variables = template, run_variables(data)
         if reserved := _RESERVED & self.variables.keys():
             raise ConfigError(f"model.data.chat_template_kwargs cannot set {min(reserved)}.")
         engine = Engine(template.source, pretrained.special_tokens_map | self.variables)
         try:
-            traits = Traits.of(engine)
+            traits = Traits.of(engine, spellings)
             endings = find_endings(engine, traits, _any_of(protected), pretrained.eos_token)
         except TemplateError as error:
             raise ConfigError(
@@ -58,7 +64,7 @@ class JinjaRenderer:
             raise ConfigError(
                 f"model.data.default_system is set, but {template.name} has no place for it."
             )
-        image = traits.content.image
+        image, self.own_media = traits.content.image, traits.content.own
         style = Style(
             traits,
             _any_of([*protected, BOS, EOS, *PLACEHOLDERS.values(), *([image] if image else [])]),
@@ -69,9 +75,8 @@ class JinjaRenderer:
         )
         self.dialect = Dialect(engine, style, endings)
         # A processor's tokenizer puts a BOS before a text that opens with none.
-        adds_bos = image == PLACEHOLDERS["image"] and pretrained.encode("")[:1] == [
-            pretrained.bos_token_id
-        ]
+        has_processor = image == PLACEHOLDERS["image"] or bool(self.own_media)
+        adds_bos = has_processor and pretrained.encode("")[:1] == [pretrained.bos_token_id]
         self._bos: str | None = pretrained.bos_token if adds_bos else None
 
     def identity(self) -> list[Any]:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ class Content(NamedTuple):
     image: str | None
     """What the template writes for an image part."""
     media_first: bool
+    own: Mapping[str, str] = {}
+    """For the kinds of part that it writes as the model's processor expects, that text."""
 
     def message(self, role: str, text: str, **fields: Any) -> ChatMessage:
         content = [text_part(text)] if self.prefers_parts else text
@@ -94,8 +97,8 @@ class Traits:
     """Whether the placeholders in a question's string come out unchanged."""
 
     @classmethod
-    def of(cls, engine: Engine) -> "Traits":
-        content = _content(engine)
+    def of(cls, engine: Engine, spellings: Mapping[str, str] = {}) -> "Traits":
+        content = _with_own_media(_content(engine), engine, spellings)
         calls = _calls(engine, content)
         return cls(
             content,
@@ -133,6 +136,17 @@ def _content(engine: Engine) -> Content:
     spelling = _image_spelling(opening, plain)
     prefers_parts = spelling == _IMAGE or QUESTION not in engine.attempt(as_string, True)
     return Content(True, prefers_parts, spelling, opening == asking(question, image))
+
+
+def _with_own_media(content: Content, engine: Engine, spellings: Mapping[str, str]) -> Content:
+    def writes(kind: str) -> bool:
+        question = {"role": "user", "content": [{"type": kind}, text_part(QUESTION)]}
+        return engine.attempt([question], True).count(spellings[kind]) == 1
+
+    own = {kind: spellings[kind] for kind in spellings if content.takes_parts and writes(kind)}
+    if "image" not in own:
+        return content
+    return content._replace(image=own["image"], prefers_parts=True, own=own)
 
 
 def _image_spelling(with_image: str, without: str) -> str | None:
