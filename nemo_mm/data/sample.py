@@ -60,8 +60,6 @@ class MediaItem(NamedTuple):
     @classmethod
     def from_json(cls, values: list[Any]) -> "MediaItem":
         item = cls(*values)
-        if not item.patches:
-            return item
         times = item.times and FrameTimes(tuple(item.times[0]), item.times[1], item.times[2])
         return item._replace(grid=tuple(item.grid), times=times)
 
