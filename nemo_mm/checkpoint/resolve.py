@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from nemo_mm.checkpoint import nemo, pretrained_parts, whole_models
+from nemo_mm.checkpoint import adapters, nemo, pretrained_parts, whole_models
 from nemo_mm.checkpoint.manifest import Checkpoint
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ImageTokens, ModelSpec, WeightSource
@@ -34,10 +34,10 @@ def resolve_model(model: ModelConfig, resumed: Checkpoint | None = None) -> Mode
     elif nemo.is_archive(location):
         base = whole_models.resolve_archive(location, model)
     else:
-        base = whole_models.resolve_whole_model(location)
+        base = whole_models.resolve_whole_model(location, model)
         _note_replaced_parts(model, base)
     spec = _apply_settings(model, base, location or "the settings")
-    extra = whole_models.projector_origins(model) + whole_models.adapter_origins(model, spec)
+    extra = whole_models.projector_origins(model) + adapters.adapter_origins(model, spec)
     return replace(spec, origins=extra + spec.origins)
 
 

@@ -9,7 +9,6 @@ from nemo_mm.checkpoint.manifest import export_manifest, find_checkpoint, is_run
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import (
     ImageTokens,
-    LoraSpec,
     ModelSpec,
     WeightSource,
 )
@@ -23,7 +22,7 @@ from nemo_mm.utils.hub import ModelFiles, locate, locate_file
 _KEY = "model.restore_from_path"
 
 
-def resolve_whole_model(location: str) -> ModelSpec:
+def resolve_whole_model(location: str, model: ModelConfig) -> ModelSpec:
     """Return the spec of a run, an export or a model of transformers.
 
     Adapters that the model has count as merged into it.
@@ -35,7 +34,7 @@ def resolve_whole_model(location: str) -> ModelSpec:
         spec = stored_spec(manifest)
         spec = replace(spec, template=_for_chats(manifest["template"]))
     else:
-        spec = _from_transformers(source)
+        spec = _from_transformers(source, model)
     if spec.lora:
         raise ConfigError(
             f"{location} holds only adapters. Give it as model.peft.restore_from_path, and the "
@@ -84,55 +83,21 @@ def projector_origins(model: ModelConfig) -> list[WeightSource]:
     if not location:
         return []
     if is_run(location):
-        kind, source = "run", _pinned(location)
+        kind, source = "run", pinned(location)
     else:
         kind = "nemo" if nemo.is_archive(location) else "transformers"
         source = (locate_file if Path(location).expanduser().is_file() else locate)(location, key)
     return [WeightSource(kind=kind, source=source, parts=["projector"])]
 
 
-def adapter_origins(model: ModelConfig, spec: ModelSpec) -> list[WeightSource]:
-    """Return the weight source that `peft.restore_from_path` names, if any."""
-    key, location = "model.peft.restore_from_path", model.peft.restore_from_path
-    return [adapter_origin(location, key, model, spec)] if location else []
-
-
-def adapter_origin(location: str, key: str, model: ModelConfig, spec: ModelSpec) -> WeightSource:
-    """Return the weight source of adapters, and of the small parts that trained beside them."""
-    stored_lora: LoraSpec | None
-    if is_run(location):
-        kind, source = "run_adapter", _pinned(location)
-        stored_lora = find_checkpoint(source.name).spec.lora
-    elif nemo.is_archive(location):
-        archive = nemo.Archive(location, key, model)
-        kind = "nemo"
-        source = archive.source
-        stored_lora = archive.lora(spec.decoder)
-    else:
-        kind, source = "peft", locate(location, key)
-        if not (manifest := export_manifest(source)):
-            raise ConfigError(
-                f"{key}={location} was not written by `nemo-mm export --adapter`. Our adapters "
-                "share one down matrix for q, k and v, and others do not: merge those with PEFT, "
-                f"and give the result as {_KEY}."
-            )
-        stored_lora = stored_spec(manifest).lora
-    if stored_lora is None or stored_lora != spec.lora:
-        raise ConfigError(
-            f"{key}={location} has {stored_lora or 'no adapters'}, but model.peft asks for "
-            f"{spec.lora or 'none'}. Set peft_scheme=lora, and lora_tuning to match."
-        )
-    small = [part for part in spec.parts() if part.endswith(("projector", "head"))]
-    return WeightSource(kind=kind, source=source, parts=["adapter", "new_rows", *small])
-
-
-def _pinned(run: str) -> ModelFiles:
+def pinned(run: str) -> ModelFiles:
+    """Return the checkpoint that a run has now, so that a later one does not take its place."""
     return ModelFiles(str(find_checkpoint(run).folder.resolve()))
 
 
 def _from_run(location: str) -> ModelSpec:
     """Return a run's spec. Frozen weights left out of its checkpoint keep their weight source."""
-    source = _pinned(location)
+    source = pinned(location)
     saved = find_checkpoint(source.name)
     spec = replace(saved.spec, lora=None)
     persistent = [origin for origin in spec.origins if origin.is_persistent]
@@ -155,7 +120,7 @@ def _for_chats(template: dict[str, Any]) -> dict[str, Any] | None:
     return template if template["layout"] == "chat" else None
 
 
-def _from_transformers(files: ModelFiles) -> ModelSpec:
+def _from_transformers(files: ModelFiles, model: ModelConfig) -> ModelSpec:
     values = files.model_config()
     if (name := str(values.get("model_type"))) not in FAMILIES:
         raise ConfigError(

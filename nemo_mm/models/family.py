@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -140,6 +141,14 @@ class ModelFamily:
     def build_encoder(self, spec: ModelSpec, recompute: bool) -> VisionEncoder:
         """Build on torch's default device, which may be `meta`. The weights are filled later."""
         raise NotImplementedError
+
+    def linear_layers(self, spec: ModelSpec) -> list[str]:
+        """List the linear layers of torch's own kind that may take adapters, by our names."""
+        if not spec.tower:
+            return []
+        with torch.device("meta"):
+            encoder = self.build_encoder(spec, recompute=False)
+        return [name for name, layer in encoder.named_modules() if type(layer) is nn.Linear]
 
     def encoder_cost(self, spec: ModelSpec, tower_trains: bool) -> EncoderCost:
         return EncoderCost()

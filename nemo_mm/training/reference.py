@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_mm.checkpoint.adapters import adapter_origin
 from nemo_mm.checkpoint.load import load_weights
 from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.checkpoint.weights import WeightLoader
-from nemo_mm.checkpoint.whole_models import adapter_origin
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, part_of
 from nemo_mm.engine.device_batch import DeviceBatch
