@@ -51,6 +51,11 @@ class DecoderSpec:
     max_positions: int = 4096
     num_moe_experts: int | None = None
     moe_router_topk: int = 2
+    deepstack_layers: int = 0
+    """After this many first layers, further features are added at the places of media. The
+    encoder gives [features, hidden size x (1 + deepstack_layers)], the main features first."""
+    two_way_images: bool = False
+    """Whether the tokens in one run of an image's features all attend to each other."""
 
     @property
     def gated(self) -> bool:
