@@ -17,9 +17,9 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
-from nemo_mm.engine.compiling import compiled_on_gpus
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.key_value_cache import KeyValueCache
+from nemo_mm.engine.rotation import Rotation
 
 
 @dataclass
@@ -95,7 +95,7 @@ class PackedAttention(torch.nn.Module):
         segments = packed_seq_params
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)  # [T, H or G, D]
         if segments.rotation is not None:
-            query, key = _Rotation.apply(query, key, segments.rotation)
+            query, key = Rotation.apply(query, key, segments.rotation)
         value = value.contiguous()  # as a view it would keep the unrotated queries and keys alive
         if segments.cache is not None:
             key, value = segments.cache.extend(self.layer_number, key, value)
@@ -122,31 +122,6 @@ class PackedAttention(torch.nn.Module):
             return plain_attention(
                 query, key, value, segments, self.settings, self._dropout if self.training else 0.0
             )
-
-
-@compiled_on_gpus
-def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: int) -> tuple[Tensor, ...]:
-    """Turn the heads [T, H or G, D] by the angles, or back if `sign` is -1."""
-    half, sin, rotated = cos.shape[-1], sign * sin, []
-    for heads in (query, key):
-        first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], -1)
-        halves = (first * cos - second * sin, second * cos + first * sin)
-        rotated.append(torch.cat([*(part.to(heads.dtype) for part in halves), rest], -1))
-    return tuple(rotated)
-
-
-class _Rotation(torch.autograd.Function):
-    """The gradient of a rotation is the rotation back, so only the angles are kept."""
-
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, rotation: Tensor) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(rotation)
-        return rotate(query, key, rotation[0], rotation[1], 1)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        ((cos, sin),), (for_query, for_key) = ctx.saved_tensors, gradients
-        return *rotate(for_query.contiguous(), for_key.contiguous(), cos, sin, -1), None
 
 
 def plain_attention(

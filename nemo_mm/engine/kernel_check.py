@@ -11,11 +11,12 @@ from torch import Tensor
 
 from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.sample import Sample
-from nemo_mm.engine.attention import AttentionSettings, PackedAttention, Segments, rotate
+from nemo_mm.engine.attention import AttentionSettings, PackedAttention, Segments
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.fused_gradients import add_weight_gradient
 from nemo_mm.engine.grouped_experts import grouped_linear
 from nemo_mm.engine.head import VocabularyShard, logit_gradients, summarise_logits
+from nemo_mm.engine.rotation import rotate
 from nemo_mm.errors import ConfigError, first_line
 
 _TOLERANCE = 0.03  # bf16 rounding gives about 0.005, and a misaligned mask about 1
