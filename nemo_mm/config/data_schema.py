@@ -177,7 +177,8 @@ class DataConfig(SourceOptions):
     video_max_pixels: PositiveInt | None = None
     """Shrink larger frames to this area first."""
     video_min_pixels: PositiveInt | None = None
-    """Enlarge smaller frames to this area first."""
+    """Enlarge smaller frames to this area first. In Qwen3-VL and Qwen3.5, it is the area of all
+    of a clip's frames together."""
     num_frames: PositiveInt | Literal[-1] | None = None
     """Frames per video; -1 takes all. Null samples at `video_fps`."""
     video_fps: PositiveFloat | Literal["auto"] = "auto"
@@ -187,8 +188,9 @@ class DataConfig(SourceOptions):
     """The maximum number of frames per video when sampling at `video_fps`."""
     splice_single_frame: Literal["first", "middle", "last"] | None = None
     """Take only this frame of each video."""
-    norm_bbox: Literal["norm1000", "norm1", "pixels"] = "norm1000"
-    """How grounding boxes are written: from 0 to 1000, from 0 to 1, or in the tower's pixels."""
+    norm_bbox: Literal["auto", "norm1000", "norm1", "pixels"] = "auto"
+    """How grounding boxes are written: from 0 to 1000, from 0 to 1, or in the tower's pixels.
+    `auto` is `pixels` for Qwen2.5-VL, and else `norm1000`."""
     num_time_tokens: PositiveInt = 100
     """The number of LITA's time tokens, which divide a clip evenly."""
     video_reader: Literal["pyav", "decord"] = "pyav"

@@ -68,7 +68,8 @@ class RecordReader:
         """`takes_pairs` decides for a record that is whole with or without its rejected answer."""
         dataset = file.dataset or dataset
         self.file, self.dataset, self.processor = file, dataset, processor
-        self._takes_pairs, self._norm_bbox = takes_pairs, data.norm_bbox
+        self._takes_pairs = takes_pairs
+        self._norm_bbox = processor.media.box_unit if data.norm_bbox == "auto" else data.norm_bbox
         self.library = processor.library(dataset, file.home)
         self.named_columns = {
             column_name(name): role for role in USUAL_NAMES if (name := getattr(dataset, role))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nemo_mm.data.conversation import Conversation, LeftOutError, Message
@@ -14,6 +14,7 @@ from nemo_mm.errors import DataError
 
 _NAME, _BOX = "<ref-object>", "<bbox>"
 _TAG = re.compile(f"{_NAME}|{_BOX}")
+_WRITTEN_BOX = re.compile(r"""(?:bbox|point)_2d["']:\s*\[\s*\d|<\|box_start\|>\W*\d|<points x""")
 _FULL_SIZES = {"real": None, "norm1": 1, "norm_1": 1, "norm1000": 1000, "norm_1000": 1000}
 
 
@@ -24,11 +25,14 @@ def fill_objects(
     norm: str,
 ) -> None:
     """Write each name and box in the place of its tag. Without tags, `objects` stays unread."""
-    if not reading.record.find("objects"):
+    if not (has_objects := reading.record.find("objects")) and norm != "pixels":
         return
     lists = [conversation.prompt, *conversation.branches, conversation.response]
     texts = [text for messages in lists for m in messages for text in (m.thought, m.content)]
-    if not (tags := [tag for text in texts for tag in _TAG.findall(text)]):
+    tags = [tag for text in texts for tag in _TAG.findall(text)] if has_objects else []
+    if norm == "pixels" and any(map(_WRITTEN_BOX.search, texts)):
+        _warn_if_resized(map(region_of, conversation.images), reading)
+    if not tags:
         return
     names, boxes = _read_objects(reading, conversation.images, region_of, norm)
     for tag, given in ((_NAME, names), (_BOX, boxes)):
@@ -39,6 +43,15 @@ def fill_objects(
     values = {_NAME: iter(names), _BOX: iter(boxes)}
     for messages in lists:
         messages[:] = [_filled(message, values) for message in messages]
+
+
+def _warn_if_resized(regions: Iterable[VisibleRegion], reading: Reading) -> None:
+    if any(region.input_size != (region.width, region.height) for region in regions):
+        reading.stats.warnings[
+            "A text holds a box as numbers, and its image is resized. This model reads boxes in "
+            "the pixels of the resized image. Unless they are, write <bbox> and list the boxes in "
+            "'objects', so that they are rescaled."
+        ] += 1
 
 
 def _filled(message: Message, values: dict[str, Iterator[str]]) -> Message:

@@ -51,6 +51,8 @@ class MediaProcessor:
     """Whether a video's item must say which frames it holds, in `times`."""
     spellings: Mapping[str, str] = {}
     """For each kind, what the model's own chat template writes, and `layout` replaces."""
+    box_unit = "norm1000"
+    """The value of `model.data.norm_bbox` that the model was trained with."""
     sampling_rate = 16000
 
     def use_tokenizer(self, tokenizer: Any) -> None:
