@@ -17,6 +17,7 @@ from nemo_mm.engine.fused_gradients import add_weight_gradient
 from nemo_mm.engine.grouped_experts import grouped_linear
 from nemo_mm.engine.head import VocabularyShard, logit_gradients, summarise_logits
 from nemo_mm.engine.rotation import rotate
+from nemo_mm.engine.tower_attention import Spans, TowerAttention, plain_attention
 from nemo_mm.errors import ConfigError, first_line
 
 _TOLERANCE = 0.03  # bf16 rounding gives about 0.005, and a misaligned mask about 1
@@ -103,6 +104,30 @@ def check_gradient_sums(device: torch.device, dtype: torch.dtype) -> None:
         raise ConfigError(
             f"Adding up gradients inside the matrix product fails here ({first_line(failure)}). "
             "Set model.gradient_accumulation_fusion=false."
+        ) from failure
+
+
+def check_tower(attention: TowerAttention, device: torch.device, dtype: torch.dtype) -> None:
+    """Raise `ConfigError` unless a packed tower's rotation and attention agree with plain torch."""
+    joined = _noise((_TOKENS, 3, attention.heads, attention.head_width), device, dtype)
+    heads = [tensor.contiguous().requires_grad_() for tensor in joined.unbind(1)]
+    angles = _noise((_TOKENS, 1, attention.head_width // 2), device, torch.float32)
+    cos, sin = torch.stack([angles.cos(), angles.sin()])
+    check_compiled(
+        [(rotate, *joined.unbind(1)[:2], cos, sin, 1), (rotate, *heads[:2], cos, sin, -1)]
+    )
+    spans = Spans.of([4, 64, 64, _TOKENS - 132], lambda array: torch.from_numpy(array).to(device))
+    expected = plain_attention(heads[0].float(), heads[1].float(), heads[2].float(), spans)
+    try:
+        actual, upstream = attention(*heads, spans).float(), expected.detach()
+        _assert_close(actual, expected)
+        gradients = (torch.autograd.grad(y, heads, upstream) for y in (actual, expected))
+        for found, right in zip(*gradients, strict=True):
+            assert (found - right).norm() < _TOLERANCE * right.norm(), "its gradients differ"
+    except (RuntimeError, ValueError, TypeError, AssertionError) as failure:
+        raise ConfigError(
+            f"The tower's attention kernel fails here ({first_line(failure)}). Set "
+            "model.use_flash_attention=false."
         ) from failure
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nemo_mm.engine import kernel_check
 from nemo_mm.engine.grouped_experts import GroupedExperts
 from nemo_mm.engine.machine import Machine
+from nemo_mm.engine.tower_attention import TowerAttention
 from nemo_mm.models.build import LocalModel
 
 
@@ -18,6 +19,9 @@ def check_kernels(model: LocalModel, machine: Machine) -> None:
         kernel_check.check_grouped_products(device, machine.dtype)
     if machine.attention != "sdpa":
         kernel_check.check_attention(stage.attention, config, device)
+    for module in stage.modules() if machine.on_gpu else ():
+        if isinstance(module, TowerAttention):
+            kernel_check.check_tower(module, device, machine.dtype)
 
 
 def compiled_calls(model: LocalModel, machine: Machine) -> Iterator[kernel_check.Call]:

@@ -20,6 +20,7 @@ from nemo_mm.engine.layers import block_spec
 from nemo_mm.engine.lora import add_adapters
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.moe_aux_loss import MoEAuxLoss
+from nemo_mm.engine.tower_attention import choose_tower_kernels
 from nemo_mm.models.embedding import Embedding
 from nemo_mm.models.lm_head import OutputLayer
 from nemo_mm.models.media_encoder import MediaEncoder
@@ -81,6 +82,7 @@ class VlmStage(MegatronModule):
             tied_to = self.embedding if self.share_embeddings_and_output_weights else None
             self.output_layer = OutputLayer(vocabulary, config, device, tied_to)
         self.to(device, machine.dtype)
+        choose_tower_kernels(self, machine)
 
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
         self.decoder.set_input_tensor(tensors[0])
