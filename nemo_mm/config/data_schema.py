@@ -156,9 +156,13 @@ class DataConfig(SourceOptions):
     image_aspect_ratio: Literal["square", "pad", "keep"] | None = None
     """How images fit the tower: its own resizing (`square`, the default), padding to a square first
     (`pad`), or no crop at all (`keep`)."""
-    do_image_splitting: bool | None = None
+    do_image_splitting: bool | Literal["auto"] | None = None
     """For SmolVLM and Idefics3: cut images into tiles, and write videos as SmolVLM2 does. Null is
-    false, unless the model was trained here with tiles."""
+    false, unless the model was trained here with tiles. `auto` takes a model as it was published
+    or last trained, and suits every family."""
+    image_longest_edge: PositiveInt | None = None
+    """With `do_image_splitting`: scale each image's long side to this many pixels before it is cut
+    up. Null is the model's; a tile's side gives one tile."""
     crop_to_patches: bool | None = None
     """Cut images into tiles as InternVL does, also for a model from parts. Null is the model's."""
     max_patches: PositiveInt | None = None

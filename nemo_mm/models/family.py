@@ -20,6 +20,7 @@ ASSEMBLED = "llava"
 """The family of a model whose encoders and language model come from different places."""
 _TILING_KEYS = {
     "do_image_splitting": "SmolVLM and Idefics3",
+    "image_longest_edge": "SmolVLM and Idefics3",
     "crop_to_patches": "InternVL, LLaVA and models from parts",
     "max_patches": "InternVL, LLaVA and models from parts",
     "image_do_pan_and_scan": "Gemma 3",
@@ -194,7 +195,7 @@ class LanguageFamily(ModelFamily):
 def refuse_tiling(data: DataConfig, spec: ModelSpec, *supported: str) -> None:
     """Raise if the settings ask for a way of cutting up images that this model lacks."""
     for name, owners in _TILING_KEYS.items():
-        if getattr(data, name) and name not in supported:
+        if getattr(data, name) not in (None, False, "auto") and name not in supported:
             raise ConfigError(
                 f"model.data.{name} is for {owners}, and this model is of the family "
                 f"{spec.family or spec.decoder.family}. Remove the key."

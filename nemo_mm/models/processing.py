@@ -1,12 +1,13 @@
 """Join a model's tokenizer, chat template and media processor into its `Processor`."""
 
+from dataclasses import replace
 from typing import Any
 
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.text.template_choice import choose_template
-from nemo_mm.data.text.templates import Template
+from nemo_mm.data.text.templates import JinjaTemplate, Template
 from nemo_mm.data.text.tokenizer_files import load_tokenizer
 from nemo_mm.models.family import family_of
 
@@ -19,4 +20,6 @@ def build_processor(
         tokenizer = load_tokenizer(model.tokenizer, spec.tokenizer)
     template = template or choose_template(model, spec, tokenizer)
     media = family_of(spec).media_processor(spec, model.data)
+    if isinstance(template, JinjaTemplate):
+        template = replace(template, source=media.complete_template(template.source))
     return Processor(model, spec, media, tokenizer, template)

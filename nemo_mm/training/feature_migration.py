@@ -33,6 +33,8 @@ def format_2_features(setup: TrainSetup, tower: str, dtype: torch.dtype) -> Form
     # Those keys did not cover a plugin's code or settings.
     if not spec.tower or spec.extra or code_identity(type(family_of(spec))) or cache.is_empty:
         return None
+    if spec.published:  # those runs had no published processors
+        return None
     shape = _spelt_tower(spec.tower)
 
     def find(item: MediaItem, library: MediaLibrary) -> NDArray[Any] | None:

@@ -3,6 +3,7 @@
 import torch
 import transformers as t
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
 TEXT = {
     "vocab_size": 384,
@@ -26,6 +27,7 @@ VIT = {
 }
 SQUARE = {"height": 32, "width": 32}
 PINS = [[32 * r, 32 * c] for r in (1, 2, 3) for c in (1, 2, 3)]
+SMOLVLM_VIDEO_BRANCH = "{% elif line['type'] == 'video' %}{{ '<video>' }}"
 
 
 def tokenizer(more=(), **named):
@@ -265,13 +267,12 @@ def idefics3(name):
     )
     sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
     if name == "smolvlm":  # needs the package num2words
-        return (
-            config,
-            t.SmolVLMProcessor(
-                t.SmolVLMImageProcessor(**sizes), tok, t.SmolVLMVideoProcessor(), image_seq_len=4
-            ),
-            "<image>",
-        )
+        # As published, its template drops videos, for which transformers has another.
+        tok.eos_token = "<end_of_utterance>"
+        template = DEFAULT_CHAT_TEMPLATE.replace(SMOLVLM_VIDEO_BRANCH, "")
+        images = t.SmolVLMImageProcessor(**sizes)
+        videos = t.SmolVLMVideoProcessor(**sizes, fps=1, num_frames=4)
+        return config, t.SmolVLMProcessor(images, tok, videos, 4, template), "<image>"
     return (
         config,
         t.Idefics3Processor(t.Idefics3ImageProcessor(**sizes), tok, image_seq_len=4),
@@ -297,7 +298,7 @@ def build(name, attention="sdpa"):
     video = getattr(processor, "video_token", "") if hasattr(processor, "video_processor") else ""
     if name.startswith("qwen"):
         video = image.replace("image_pad", "video_pad")
-    processor.chat_template = chat_template(image, video)
+    processor.chat_template = processor.chat_template or chat_template(image, video)
     torch.manual_seed(0)
     model = t.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
     with torch.no_grad():  # fresh norms, biases and some projectors are 0 or 1, and hide mistakes

@@ -186,6 +186,11 @@ class MediaLibrary:
             return self._decode_video(file, name, sampling, _times(item))
 
     def _require_encoder(self, kind: str) -> None:
+        if kind == "video" and kind not in self._media.kinds and "image" in self._media.kinds:
+            raise MissingEncoderError(
+                "the record has a video, but the model's processor takes none; give some of its "
+                "frames as images"
+            )
         if kind not in self._media.kinds:
             raise MissingEncoderError(
                 f"the record has {kind} input, but the model has no encoder for it; add one with "

@@ -58,6 +58,10 @@ class MediaProcessor:
     def use_tokenizer(self, tokenizer: Any) -> None:
         """Take the model's tokenizer. This is called once, before anything else is asked."""
 
+    def complete_template(self, source: str) -> str:
+        """Return a Jinja template with what the model's own processor adds to it for media."""
+        return source
+
     def choose_frames(self, total: int, seconds: float) -> list[int] | None:
         """Return the frames that the model's own processor takes of a clip, if it samples any."""
         return None

@@ -128,7 +128,13 @@ def image_side(processor: Processor) -> int:
         raise ConfigError(
             "Stored packs need NeVA's media tokens. Train this model from the records."
         )
-    return processor.spec.tower.image_size
+    side = processor.spec.tower.image_size
+    if processor.media.encoder_input(MediaItem("image", None, 1, side, 2 * side)).frames > 1:
+        raise ConfigError(
+            "Stored packs hold each image whole, which rules out model.data.crop_to_patches. "
+            "Train from the records."
+        )
+    return side
 
 
 def _open(prefix: str) -> Any:

@@ -65,14 +65,25 @@ class Resizer:
 
     def __call__(self, image: Image.Image, height: int, width: int) -> NDArray[np.uint8]:
         """Return the resized image's pixels [height, width, 3]."""
-        if (limited := self.limited_size(*image.size)) != image.size:
-            image = image.resize(limited)
+        image = self._limited(image)
         if self.tower.aspect == "pad":
             image = self._pad(image)
         image = self.before_resizing(image)
         if self.tower.aspect == "keep" or self.tower.short_side is None:
             return self._resize(image, width, height)
         return self._resize_and_crop(image, self.tower.short_side)
+
+    def tiles(self, image: Image.Image, columns: int, rows: int) -> NDArray[np.uint8]:
+        """Return the image's tiles [tiles, side, side, 3]. An overview follows several."""
+        image, side = self._limited(image), self.tower.image_size
+        canvas = self._resize(image, columns * side, rows * side)
+        tiles = canvas.reshape(rows, side, columns, side, 3).swapaxes(1, 2)
+        overview = [self._resize(image, side, side)[None]] if columns * rows > 1 else []
+        return np.concatenate([tiles.reshape(-1, side, side, 3), *overview])
+
+    def _limited(self, image: Image.Image) -> Image.Image:
+        limited = self.limited_size(*image.size)
+        return image if limited == image.size else image.resize(limited)
 
     def before_resizing(self, image: Image.Image) -> Image.Image:
         """Do what a family's own processor does between padding and the final resize."""

@@ -3,6 +3,7 @@
 Models that are assembled from parts belong here too, with LITA's pooling or with audio.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -23,6 +24,7 @@ from nemo_mm.models.encoders.clip import ClipTower, read_tower, tower_to_hf
 from nemo_mm.models.encoders.cost import tower_cost
 from nemo_mm.models.encoders.projectors import Projector, merge_patches
 from nemo_mm.models.encoders.resizing import Resizer
+from nemo_mm.models.encoders.tile_grid import most_tiles, tile_grid
 from nemo_mm.models.family import (
     ASSEMBLED,
     EncoderCost,
@@ -30,10 +32,14 @@ from nemo_mm.models.family import (
     ModelFamily,
     VisionEncoder,
     read_decoder,
+    refuse_tiling,
 )
+from nemo_mm.models.published.tiles import tower_of
 from nemo_mm.models.weight_map import WeightMap
 from nemo_mm.utils.files import changed_fields
 from nemo_mm.utils.hub import ModelFiles
+
+_MOST_TILES = "max_patches"  # in `ModelSpec.extra`, if images are cut into tiles
 
 
 class LlavaProcessor(MediaProcessor):
@@ -43,8 +49,9 @@ class LlavaProcessor(MediaProcessor):
     def __init__(self, spec: ModelSpec, data: DataConfig) -> None:
         self._spec, tokens = spec, spec.marks
         self._resizers: dict[str, Resizer] = {}
+        self._most_tiles: int | None = spec.extra.get(_MOST_TILES)
         if tower := spec.tower:
-            self.needs_size = tower.aspect == "keep"
+            self.needs_size = tower.aspect == "keep" or bool(self._most_tiles)
             for kind in ("image", "video"):
                 least, most = (getattr(data, f"{kind}_{end}_pixels") for end in ("min", "max"))
                 self._resizers[kind] = self.resizer_class(tower, least, most, data.resize_with)
@@ -58,6 +65,9 @@ class LlavaProcessor(MediaProcessor):
         if item.kind == "audio":
             return item._replace(frames=-(-item.audio_samples // self._window))
         height, width = self._resizers[item.kind].input_size(item.width, item.height)
+        if item.kind == "image" and self._most_tiles:  # the encoder takes each tile as a frame
+            tiles = math.prod(self._tile_grid(item.width, item.height))
+            item = item._replace(frames=tiles + (tiles > 1))
         return item._replace(height=height, width=width)
 
     def layout(self, item: MediaItem) -> MediaLayout:
@@ -79,12 +89,14 @@ class LlavaProcessor(MediaProcessor):
             windows.reshape(-1)[: len(decoded)] = decoded[: windows.size]
             return windows
         resize = self._resizers[item.kind]
+        if item.kind == "image" and self._most_tiles:
+            return resize.tiles(decoded[0], *self._tile_grid(*decoded[0].size))
         return np.stack([resize(frame, item.height, item.width) for frame in decoded])
 
     def visible_region(self, width: int, height: int) -> VisibleRegion:
         resizer = self._resizers["image"]
         input_height, input_width = resizer.input_size(width, height)
-        box = resizer.visible_box(width, height)
+        box = (0, 0, width, height) if self._most_tiles else resizer.visible_box(width, height)
         return VisibleRegion(width, height, box, (input_width, input_height))
 
     def layout_key(self) -> object:
@@ -92,13 +104,21 @@ class LlavaProcessor(MediaProcessor):
         grid = tower and [tower.image_size, tower.patch_dim, _class_tokens(tower)]
         areas = [[resizer.min_pixels, resizer.max_pixels] for resizer in self._resizers.values()]
         sizes = [grid, spec.projector.merged_side, self.needs_size and areas]
-        return [spec.marks, spec.lita, spec.audio, sizes]
+        return self._with_tiling([spec.marks, spec.lita, spec.audio, sizes])
 
     def region_key(self) -> object:
-        return self._resizers["image"].geometry() if self._resizers else None
+        return self._with_tiling(self._resizers["image"].geometry()) if self._resizers else None
 
     def pixel_key(self, kind: str) -> object:
-        return None if kind == "audio" else changed_fields(self._resizers[kind])
+        return None if kind == "audio" else self._with_tiling(changed_fields(self._resizers[kind]))
+
+    def _with_tiling(self, key: object) -> object:
+        """Add the limit on tiles to a key. Caches of whole images keep their keys."""
+        return [key, self._most_tiles] if self._most_tiles else key
+
+    def _tile_grid(self, width: int, height: int) -> tuple[int, int]:
+        limited = self._resizers["image"].limited_size(width, height)
+        return tile_grid(*limited, tower_of(self._spec).image_size, self._most_tiles or 1)
 
     @property
     def _window(self) -> int:
@@ -120,11 +140,6 @@ def features_per_frame(spec: ModelSpec, height: int, width: int) -> int:
     tower, side = tower_of(spec), spec.projector.merged_side
     rows, columns = (-(-(pixels // tower.patch_dim) // side) for pixels in (height, width))
     return rows * columns + _class_tokens(tower)
-
-
-def tower_of(spec: ModelSpec) -> VisionSpec:
-    assert spec.tower is not None
-    return spec.tower
 
 
 def _class_tokens(tower: VisionSpec) -> int:
@@ -221,6 +236,19 @@ class LlavaFamily(ModelFamily):
             marks=ImageTokens(patch="<image>", start=[], end=[], keeps_ends=False),
         )
 
+    def configure(self, spec: ModelSpec, data: DataConfig) -> ModelSpec:
+        if spec.family != ASSEMBLED or spec.tower is None:
+            return super().configure(spec, data)
+        refuse_tiling(data, spec, "crop_to_patches", "max_patches")
+        most = most_tiles(data, spec.extra.get(_MOST_TILES, 1))
+        if most > 1 and spec.tower.aspect != "square":
+            raise ConfigError(
+                "model.data.crop_to_patches stretches an image over its tiles, which rules out "
+                f"{spec.tower.aspect!r}. Set model.data.image_aspect_ratio=square."
+            )
+        others = {name: value for name, value in spec.extra.items() if name != _MOST_TILES}
+        return replace(spec, extra=others | {_MOST_TILES: most} if most > 1 else others)
+
     def to_hf(self, spec: ModelSpec, text_config: Any, export: ExportFacts) -> Any:
         from transformers import LlavaConfig
 
@@ -266,6 +294,8 @@ class LlavaFamily(ModelFamily):
             return "LITA"
         if tower_of(spec).aspect == "keep":
             return "images that keep their shape"
+        if _MOST_TILES in spec.extra:
+            return "LLaVA with tiles (model.data.crop_to_patches=false exports it without them)"
         # In other families the projector is the pretrained one, which no setting can change.
         is_mlp = (spec.projector.linear_layers, spec.projector.merged_side) == (2, 1)
         if spec.family == ASSEMBLED and not is_mlp:
@@ -287,6 +317,8 @@ class LlavaFamily(ModelFamily):
             },
             modules={
                 "model.": "model.language_model.",
+                "lm_head.": "lm_head.",
+                "tower.": "model.vision_tower.",
                 **{ours: f"model.{theirs}" for ours, theirs in projector.items()},
             },
             # The original LLaVA writes these into its mm_projector.bin.

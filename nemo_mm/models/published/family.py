@@ -70,6 +70,11 @@ class PublishedFamily(ModelFamily):
 
     def configure(self, spec: ModelSpec, data: DataConfig) -> ModelSpec:
         refuse_tiling(data, spec, *self.data_keys)
+        if spec.audio or spec.lita:
+            raise ConfigError(
+                f"{spec.family} keeps its own processor, which has no place for "
+                f"model.mm_cfg.{'audio_encoder' if spec.audio else 'use_lita'}. Remove the key."
+            )
         for name in (*_RESIZING_KEYS, *_PIXEL_LIMITS):
             if getattr(data, name) not in (None, False, "square") and name not in self.data_keys:
                 others = ", ".join(f"model.data.{key}" for key in self.data_keys)

@@ -60,7 +60,8 @@ class PublishedProcessor(MediaProcessor):
         added = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
         self._added = re.compile(f"({'|'.join(map(re.escape, added))})")
         named = [text for name, text in vars(self.hf).items() if name.endswith("_token")]
-        markup = " ".join(map(str, [*self.spellings.values(), *self.feature_tokens(), *named]))
+        texts = [*self.spellings.values(), *sorted(self.feature_tokens()), *named]
+        markup = " ".join(map(str, [*texts, self.wrapping_text()]))
         self.special_tokens = list(dict.fromkeys(self._added.findall(markup)))
 
     def placeholders(self) -> dict[str, str]:
@@ -73,6 +74,10 @@ class PublishedProcessor(MediaProcessor):
         """Return the tokens whose embeddings the features overwrite."""
         tokens = (getattr(self.hf, f"{kind}_token", None) for kind in ("image", "video"))
         return {str(token) for token in tokens if token}
+
+    def wrapping_text(self) -> str:
+        """Return a text with any further tokens of a layout, which the processor does not name."""
+        return ""
 
     def options(self, item: MediaItem) -> dict[str, Any]:
         """Return more keywords for the processor's call."""

@@ -1,7 +1,9 @@
 """Keep a processor of transformers as plain settings, so that a checkpoint can build it again."""
 
+import inspect
 import json
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -42,15 +44,13 @@ def _read_processor(files: ModelFiles) -> dict[str, Any]:
 def build_hf_processor(settings: Mapping[str, Any], tokenizer: Any) -> Any:
     import transformers
 
-    kind, rest = (
-        getattr(transformers, settings["processor_class"]),
-        json.loads(json.dumps(settings)),
-    )
-    parts = [
-        tokenizer if name == "tokenizer" else _build_part(rest.pop(name, None))
+    kind, values = getattr(transformers, settings["processor_class"]), deepcopy(dict(settings))
+    parts = {
+        name: tokenizer if name == "tokenizer" else _build_part(values.get(name))
         for name in kind.get_attributes()
-    ]
-    return kind.from_args_and_dict(parts, rest)
+    }
+    accepted = inspect.signature(kind.__init__).parameters
+    return kind(**{name: value for name, value in values.items() if name in accepted} | parts)
 
 
 def _build_part(values: dict[str, Any] | None) -> Any:
