@@ -18,6 +18,7 @@ from nemo_mm.errors import ConfigError
 from tests.data.test_templates import chat
 from tests.models.test_against_transformers import DECODERS
 from tests.support import models, text
+from tests.support.chats import answer, read, user
 from tests.support.commands import nemo_mm
 from tests.support.models import assert_same_bits, logits, their_logits
 from tests.support.ranks import FROZEN_TOWER, LORA, PP2, TIED, TP2, train
@@ -185,6 +186,33 @@ def test_the_exported_chat_template_writes_the_training_text(name):
                 tokenizer.apply_chat_template(chats, chat_template=source, tokenize=False)
                 == expected
             )
+
+
+@pytest.mark.slow_matrix(every=5)
+@pytest.mark.parametrize("has_tower", [True, False])
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5_vl", "gemma3", "llava_next", "smolvlm", "phi3"])
+def test_an_export_keeps_a_jinja_template_and_its_settings(name, has_tower):
+    from transformers import AutoTokenizer
+
+    models.save_llava("llava")
+    source = text.package_file("trl", f"chat_templates/{name}.jinja").read_text()
+    Path("own.jinja").write_text("{{ mood }}" + source)
+    settings = ["conv_template=own.jinja", "default_system=Brief", "chat_template_kwargs.mood=Calm"]
+    saved = SavedModel.open(
+        "llava" if has_tower else "llava_llm", [f"model.data.{setting}" for setting in settings]
+    )
+    export.export_model(saved, Path("out"))
+    Path("own.jinja").unlink()
+    asked = [{"type": "image"}] * has_tower + [{"type": "text", "text": "Why?"}]
+    messages = [user(asked), answer([{"type": "text", "text": "So."}]), user(asked[-1:])]
+    record = {"messages": [*messages, answer("No.")], "images": ["a.jpg"] * has_tower}
+    (expected,) = read(saved.processor, **record).prompts
+    assert "Calm" in expected and "Brief" in expected
+    assert read(SavedModel.open("out").processor, **record).prompts == [expected]
+    theirs = AutoTokenizer.from_pretrained("out")
+    written = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    ends = (EOS, theirs.eos_token) if has_tower else (EOS, "")
+    assert written == expected.removeprefix(BOS).replace(*ends)
 
 
 def test_smolvlm_follows_its_own_processor_and_exports_as_itself(question):

@@ -26,8 +26,12 @@ _REWRITE_MESSAGES = """
     {%- set rewritten.text = nemo_mm.image * rewritten.text.count(nemo_mm.image) ~ ' USER: '
         ~ rewritten.text.replace(nemo_mm.image, '') | trim -%}
   {%- endif -%}
+  {%- set end = nemo_mm.added_last_end if loop.last else nemo_mm.added_end -%}
   {%- if rewritten.text is string and message.role == 'assistant' -%}
-    {%- set rewritten.text = rewritten.text ~ nemo_mm.added_end -%}
+    {%- set rewritten.text = rewritten.text ~ end -%}
+  {%- elif parts and message.role == 'assistant' and parts[-1].type == 'text' -%}
+    {%- set ended = dict(parts[-1], text=parts[-1].text ~ end) -%}
+    {%- set rewritten.text = parts[:-1] + [ended] -%}
   {%- endif -%}
   {%- set changed = dict(message, content=rewritten.text) if message.content else message -%}
   {%- set rewritten.messages = rewritten.messages + [changed] -%}
@@ -54,14 +58,15 @@ def exported_source(renderer: JinjaRenderer, eos: str, image: str | None, lead: 
     )
     if image is None and not template.default_system:
         return defaults + source
-    is_unended = not any(renderer.dialect.endings.answer)
+    ending = renderer.dialect.endings.answer
     texts = {
         "system": template.default_system and form.message("system", template.default_system),
         "image": image or PLACEHOLDERS["image"],
         "joins_text": not form.takes_parts,
         "joins_media": form.image is None and not form.prefers_parts,
         "media_in_front": style.sep_image_conv_front,
-        "added_end": eos if image and is_unended else "",
+        "added_end": eos if image and not ending.earlier else "",
+        "added_last_end": eos if image and not any(ending) else "",
     }
     if image and form.image:
         body = source.removesuffix("\n")  # as Jinja drops the last line end of a whole template

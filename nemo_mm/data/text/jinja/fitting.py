@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from nemo_mm.data.conversation import PLACEHOLDERS, Conversation, Message
+from nemo_mm.data.conversation import ANSWERING_ROLES, PLACEHOLDERS, Conversation, Message
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.text import losses
 from nemo_mm.data.text.jinja.engine import TemplateError
 from nemo_mm.data.text.jinja.layout import Dialect, Layout
 from nemo_mm.data.text.jinja.messages import Chat, Field, MessageWriter
 from nemo_mm.data.text.jinja.renderer import JinjaRenderer, uses_tools
+from nemo_mm.data.text.jinja.traits import Thoughts
 from nemo_mm.data.text.render import all_messages, pair_sides
 from nemo_mm.data.text.thoughts import has_thought
 from nemo_mm.errors import DataError
@@ -123,8 +124,8 @@ class Fitter:
         traits, sides = style.traits, pair_sides(conversation)
         chat = self.renderer.chat(conversation, all_messages(conversation))
         losses.count_thoughts(chat.messages, bool(traits.thoughts), style.keeps_thoughts, stats)
-        if traits.thoughts and traits.thoughts.stripped and style.keeps_thoughts:
-            self._count_kept_thought(conversation, stats)
+        if traits.thoughts and style.keeps_thoughts:
+            _count_rescued_thoughts(traits.thoughts, conversation, stats)
         if not traits.systems.later:
             losses.count_joined_systems(chat.messages[1:], stats)
         if not traits.systems.first and chat.system:
@@ -139,10 +140,6 @@ class Fitter:
             self._count_tools(chat, stats)
         if sides:
             self._count_corrections(conversation, [*conversation.prompt, *sides[0]], stats)
-
-    def _count_kept_thought(self, conversation: Conversation, stats: ReadStats) -> None:
-        if any(map(has_thought, conversation.response)):
-            stats.repairs["kept the last answer's thought, which the template removes"] += 1
 
     def _count_tools(self, chat: Chat, stats: ReadStats) -> None:
         style = self.renderer.dialect.style
@@ -189,6 +186,17 @@ class Fitter:
         except TemplateError:  # such a record was refused, and is new to the data
             return True
         return text != self.renderer.layout(now).text
+
+
+def _count_rescued_thoughts(way: Thoughts, conversation: Conversation, stats: ReadStats) -> None:
+    """Count the thoughts that are trained only since the template did not get them as they were."""
+    if way.stripped and any(map(has_thought, conversation.response)):
+        stats.repairs["kept the last answer's thought, which the template removes"] += 1
+        stats.corrections["the last answer keeps the thought that the template removes"] += 1
+    answers = (m for m in all_messages(conversation) if m.role in ANSWERING_ROLES)
+    if not way.reads_inline and any(has_thought(m._replace(thought="")) for m in answers):
+        stats.repairs["moved a thought between <think> tags to the template's own field"] += 1
+        stats.corrections["thoughts between tags are written as the chat template writes them"] += 1
 
 
 def _section(
