@@ -37,7 +37,8 @@ def test_check_lists_every_problem_and_measures_the_rest(data):
         ("data.jsonl", 4, 5),
     ]
     assert report["repairs"] == {"dropped a trailing question": 1}
-    assert report["cut_share"] == pytest.approx(1 / 3) and report["lengths"]["max"] == 200
+    # A cut sample has one token more than the model reads, which is only predicted.
+    assert report["cut_share"] == pytest.approx(1 / 3) and report["lengths"]["max"] == 201
     assert sum(bar["count"] for bar in report["lengths"]["histogram"]) == 3
     text = nemo_mm("data", "check", *data, "model.data.skip_bad_records=2").out
     assert "record 1 (line 2): broken.png is not an image" in text and "Ready to train." in text

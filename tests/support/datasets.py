@@ -20,7 +20,7 @@ def prepared(path, *overrides):
 
 
 def takes_pairs(model):
-    """Under SFT, these helpers judge no objective, so that one file may hold all kinds of record."""
+    """Under SFT, these helpers judge no objective, so one file may hold all kinds of record."""
     return model.objective != "sft" or None
 
 

@@ -34,7 +34,9 @@ def markup_of(template: JinjaTemplate, pretrained: Any) -> tuple[str, str]:
     chat = form.chat(QUESTION, ANSWER)
     plain = engine.attempt(chat) + engine.attempt([form.message("system", SYSTEM), *chat])
     # The source alone is not enough, as a template may put a token together from a role's name.
-    return plain, plain + engine.attempt([*chat, form.message("tool", ANSWER)]) + template.source
+    whole = plain + engine.attempt([*chat, form.message("tool", ANSWER)]) + template.source
+    probes = re.compile("|".join((SYSTEM, QUESTION, ANSWER)))  # they are none of the template's
+    return probes.sub(" ", plain), probes.sub(" ", whole)
 
 
 class JinjaRenderer:
