@@ -1,46 +1,83 @@
-"""Describe the adapters that a run starts from."""
+"""Describe the adapters that a run starts from: a run's, a `.nemo` file's or PEFT's."""
+
+import logging
+import math
+from typing import NamedTuple
 
 from nemo_mm.checkpoint import nemo
 from nemo_mm.checkpoint.manifest import export_manifest, find_checkpoint, is_run, stored_spec
+from nemo_mm.checkpoint.peft import read_lora
 from nemo_mm.checkpoint.whole_models import pinned
-from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.config.model_schema import LoraConfig, ModelConfig
 from nemo_mm.config.model_spec import LoraSpec, ModelSpec, WeightSource
 from nemo_mm.errors import ConfigError
-from nemo_mm.utils.hub import locate
+from nemo_mm.models.lora_targets import resolve_lora
+from nemo_mm.utils.hub import ModelFiles, locate
 
-_KEY = "model.restore_from_path"
+log = logging.getLogger(__name__)
+_KEY = "model.peft.restore_from_path"
+
+
+class _Stored(NamedTuple):
+    kind: str
+    source: ModelFiles
+    lora: LoraSpec | None
+    is_ours: bool = True
+
+
+def resolve_adapters(model: ModelConfig, spec: ModelSpec) -> LoraSpec | None:
+    """Return the adapters that the settings ask for.
+
+    Stored adapters bring their own shape, unless they are ours and `peft_scheme` is set.
+    """
+    peft = model.peft
+    if location := peft.restore_from_path:
+        stored = _open(location, _KEY, model, spec)
+        if stored.lora and not (stored.is_ours and peft.peft_scheme):
+            _check_rank_and_scale(peft.lora_tuning, stored.lora, location)
+            log.info("The adapters' rank, scale and target modules are those of %s.", location)
+            return stored.lora
+    return resolve_lora(peft.lora_tuning, spec) if peft.peft_scheme else None
+
+
+def _check_rank_and_scale(settings: LoraConfig, lora: LoraSpec, location: str) -> None:
+    alpha = lora.scale * lora.rank
+    if settings.adapter_dim not in (LoraConfig().adapter_dim, lora.rank) or not math.isclose(
+        settings.alpha or alpha, alpha
+    ):
+        raise ConfigError(
+            f"{_KEY}={location} has the rank {lora.rank} and the alpha {alpha:g}. Remove "
+            "adapter_dim and alpha from model.peft.lora_tuning, or set them to match."
+        )
 
 
 def adapter_origins(model: ModelConfig, spec: ModelSpec) -> list[WeightSource]:
     """Return the weight source that `peft.restore_from_path` names, if any."""
-    key, location = "model.peft.restore_from_path", model.peft.restore_from_path
-    return [adapter_origin(location, key, model, spec)] if location else []
+    location = model.peft.restore_from_path
+    return [adapter_origin(location, _KEY, model, spec)] if location else []
 
 
 def adapter_origin(location: str, key: str, model: ModelConfig, spec: ModelSpec) -> WeightSource:
     """Return the weight source of adapters, and of the small parts that trained beside them."""
-    stored_lora: LoraSpec | None
-    if is_run(location):
-        kind, source = "run_adapter", pinned(location)
-        stored_lora = find_checkpoint(source.name).spec.lora
-    elif nemo.is_archive(location):
-        archive = nemo.Archive(location, key, model)
-        kind = "nemo"
-        source = archive.source
-        stored_lora = archive.lora(spec.decoder)
-    else:
-        kind, source = "peft", locate(location, key)
-        if not (manifest := export_manifest(source)):
-            raise ConfigError(
-                f"{key}={location} was not written by `nemo-mm export --adapter`. Our adapters "
-                "share one down matrix for q, k and v, and others do not: merge those with PEFT, "
-                f"and give the result as {_KEY}."
-            )
-        stored_lora = stored_spec(manifest).lora
-    if stored_lora is None or stored_lora != spec.lora:
+    stored = _open(location, key, model, spec)
+    if stored.lora is None or stored.lora != spec.lora:
         raise ConfigError(
-            f"{key}={location} has {stored_lora or 'no adapters'}, but model.peft asks for "
+            f"{key}={location} has {stored.lora or 'no adapters'}, but model.peft asks for "
             f"{spec.lora or 'none'}. Set peft_scheme=lora, and lora_tuning to match."
         )
     small = [part for part in spec.parts() if part.endswith(("projector", "head"))]
-    return WeightSource(kind=kind, source=source, parts=["adapter", "new_rows", *small])
+    parts = ["adapter", "new_rows", *small]
+    return WeightSource(kind=stored.kind, source=stored.source, parts=parts)
+
+
+def _open(location: str, key: str, model: ModelConfig, spec: ModelSpec) -> _Stored:
+    if is_run(location):
+        source = pinned(location)
+        return _Stored("run_adapter", source, find_checkpoint(source.name).spec.lora)
+    if nemo.is_archive(location):
+        archive = nemo.Archive(location, key, model)
+        return _Stored("nemo", archive.source, archive.lora(spec.decoder))
+    source = locate(location, key)
+    if manifest := export_manifest(source):
+        return _Stored("peft", source, stored_spec(manifest).lora)
+    return _Stored("peft", source, read_lora(source, spec), is_ours=False)

@@ -18,10 +18,12 @@ from nemo_mm.checkpoint.export_description import (
     unexportable,
     write_description,
 )
+from nemo_mm.checkpoint.fused_experts import in_form
 from nemo_mm.checkpoint.hf import TransformersReader, hf_tensors
 from nemo_mm.checkpoint.manifest import EXPORT_FORMAT, EXPORT_MANIFEST
 from nemo_mm.checkpoint.model_card import model_card
 from nemo_mm.checkpoint.peft import peft_tensors
+from nemo_mm.checkpoint.plain_weights import PlainReader
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, part_of
@@ -83,6 +85,8 @@ class _Exporter:
         if (token := self._family.image_token) and not original.published:
             self._spec = replace(self._spec, marks=replace(original.marks, patch=token))
         norm = "decoder.final_layernorm.weight"
+        if norm not in self._shapes:  # transformers' own module has its own names
+            norm = next(key for key in self._shapes if key.endswith("weight"))
         stored = (
             saved.checkpoint.manifest["precision"]
             if saved.checkpoint
@@ -95,14 +99,17 @@ class _Exporter:
         spec, unused = self._with_unused_layers(replace(self._spec, lora=None))
         keys = [key for key in self._shapes if part_of(key) != "adapter"]
         tensors = hf_tensors(self._spec, ((key, self._tensor(key, merges)) for key in keys))
+        tensors = in_form(tensors, spec.decoder, self._weights.expert_form())
         named = ((self._names.file_name(name), tensor) for name, tensor in chain(tensors, unused))
-        _write_files(folder, chain(named, self._carried_over()))
+        _write_files(folder, chain(self._family.as_stored(spec, named), self._carried_over()))
         usage = f"It loads with nemo_mm only: transformers has no class for {self._lacking}."
         if not self._lacking:
             stop_ids, all_keys = self._saved.processor.stop_ids(), [*keys, *self._unused_names()]
             write_description(folder, spec, self._tokenizer, stop_ids, self._dtype, all_keys)
             reader = "AutoProcessor" if spec.tower else "AutoTokenizer"
-            usage = f"It loads with transformers' `{self._family.auto_class}` and `{reader}`."
+            usage = f"It loads with transformers' `{self._family.loader_class(spec)}` and `{reader}`."
+            if spec.scores:
+                usage = "It scores with nemo_mm only: transformers would leave out the reward head."
         self._describe(folder, spec, usage)
         return usage
 
@@ -111,9 +118,9 @@ class _Exporter:
 
         Where no model of transformers has all other weights, one is written beside it.
         """
-        if self._lacking:
+        if lacking := self._lacking or (self._spec.scores and "a reward head"):
             raise ConfigError(
-                f"transformers has no class for {self._lacking}, so PEFT could not load the "
+                f"transformers has no class for {lacking}, so PEFT could not load the "
                 "adapter. Export it merged."
             )
         keys = [key for key in self._shapes if part_of(key) == "adapter"]
@@ -121,7 +128,7 @@ class _Exporter:
             keys += [
                 key
                 for key in self._shapes
-                if part_of(key) == "projector" and self._weights.is_stored(key)
+                if part_of(key) == "projector" and not self._is_from(base, key)
             ]
         else:
             self.whole(folder / "base", merges=False)
@@ -146,10 +153,14 @@ class _Exporter:
         if (
             is_same
             and len(readers) == 1
-            and isinstance(reader := readers.pop(), TransformersReader)
+            and isinstance(reader := readers.pop(), TransformersReader | PlainReader)
         ):
             return reader.origin.source.name
         return None
+
+    def _is_from(self, base: str, key: str) -> bool:
+        reader = self._weights.reader(key)
+        return reader is not None and reader.origin.source.name == base
 
     def _peft_config(self, names: Iterable[str], base: str) -> dict[str, Any]:
         lora = self._spec.lora
@@ -168,7 +179,7 @@ class _Exporter:
 
     def _tensor(self, key: str, merges: bool) -> Tensor:
         tensor = self._weights.merged(key, self._shapes[key], adapters=merges)
-        if self._asked_dtype or self._weights.is_changed(key):
+        if tensor.is_floating_point() and (self._asked_dtype or self._weights.is_changed(key)):
             return tensor.to(getattr(torch, self._dtype))
         return tensor
 

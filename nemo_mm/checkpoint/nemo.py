@@ -8,7 +8,7 @@ import yaml
 from nemo_mm.checkpoint import nemo_unpacking
 from nemo_mm.config import foreign_keys
 from nemo_mm.config.model_schema import ModelConfig
-from nemo_mm.config.model_spec import DecoderSpec, LoraSpec, WeightSource
+from nemo_mm.config.model_spec import DecoderSpec, LoraSpec, ModelSpec, WeightSource
 from nemo_mm.config.typed import all_keys, build, flatten, nest
 from nemo_mm.errors import ConfigError, WeightsError, first_line
 from nemo_mm.models.decoder_settings import resolve_decoder
@@ -59,7 +59,9 @@ class Archive:
 
     def lora(self, decoder: DecoderSpec) -> LoraSpec | None:
         peft = self.settings.peft
-        return resolve_lora(peft.lora_tuning, decoder) if peft.peft_scheme else None
+        return (
+            resolve_lora(peft.lora_tuning, ModelSpec(decoder=decoder)) if peft.peft_scheme else None
+        )
 
     def tokenizer(self) -> ModelFiles:
         """Locate the tokenizer: the user's if one is named, else the archive's.

@@ -14,7 +14,6 @@ from nemo_mm.models.encoders.lita import check_lita, resolve_lita
 from nemo_mm.models.encoders.projectors import check_projector, projector_spec
 from nemo_mm.models.encoders.whisper import resolve_audio
 from nemo_mm.models.family import ASSEMBLED, family_of
-from nemo_mm.models.lora_targets import resolve_lora
 from nemo_mm.objectives.base import make_objective
 from nemo_mm.utils.hub import ModelFiles
 from nemo_mm.utils.plugins import load_plugins
@@ -28,7 +27,10 @@ def resolve_model(model: ModelConfig, resumed: Checkpoint | None = None) -> Mode
     if resumed and any(starts := _starts(model)) and starts == _starts(resumed.config.model):
         tokenizer = ModelFiles(str(resumed.folder / "tokenizer"))
         base = replace(resumed.spec, tokenizer=tokenizer)
-        return _apply_settings(model, base, str(resumed.folder))
+        spec = _apply_settings(model, base, str(resumed.folder))
+        # Stored adapters may have given the run their shape, and they may be gone by now.
+        is_same = _adapter_shape(model) == _adapter_shape(resumed.config.model)
+        return spec if is_same else _with_adapters(model, spec, str(resumed.folder))
     if not (location := model.restore_from_path):
         base = _from_parts(model)
     elif nemo.is_archive(location):
@@ -36,7 +38,8 @@ def resolve_model(model: ModelConfig, resumed: Checkpoint | None = None) -> Mode
     else:
         base = whole_models.resolve_whole_model(location, model)
         _note_replaced_parts(model, base)
-    spec = _apply_settings(model, base, location or "the settings")
+    origin = location or "the settings"
+    spec = _with_adapters(model, _apply_settings(model, base, origin), origin)
     extra = whole_models.projector_origins(model) + adapters.adapter_origins(model, spec)
     return replace(spec, origins=extra + spec.origins)
 
@@ -44,6 +47,21 @@ def resolve_model(model: ModelConfig, resumed: Checkpoint | None = None) -> Mode
 def _starts(model: ModelConfig) -> list[str | None]:
     projector = model.mm_cfg.pretrain_mm_mlp_adapter
     return [model.restore_from_path, model.peft.restore_from_path, projector]
+
+
+def _adapter_shape(model: ModelConfig) -> list[object]:
+    lora = model.peft.lora_tuning
+    names = ("adapter_dim", "alpha", "target_modules", "layer_selection")
+    return [model.peft.peft_scheme, *(getattr(lora, name) for name in names)]
+
+
+def _with_adapters(model: ModelConfig, spec: ModelSpec, origin: str) -> ModelSpec:
+    lora = adapters.resolve_adapters(model, spec) or spec.lora
+    if spec.lora and spec.lora != lora:
+        raise ConfigError(
+            f"{origin} has other adapters than model.peft.lora_tuning asks for: {spec.lora}."
+        )
+    return replace(spec, lora=lora)
 
 
 def _from_parts(model: ModelConfig) -> ModelSpec:
@@ -70,21 +88,15 @@ def _note_replaced_parts(model: ModelConfig, base: ModelSpec) -> None:
 def _apply_settings(model: ModelConfig, base: ModelSpec, origin: str) -> ModelSpec:
     """Check the base model against the settings, and add the parts that only they describe."""
     decoder = resolve_decoder(model, base.decoder, origin)
-    is_lora = model.peft.peft_scheme
     spec = replace(
         _with_audio(model, _with_tower(model, base, origin), origin),
         decoder=decoder,
         lita=base.lita if model.mm_cfg.use_lita is None else resolve_lita(model),
-        lora=resolve_lora(model.peft.lora_tuning, decoder) if is_lora else base.lora,
         scores=make_objective(model).num_scores,
     )
     if spec.tower or spec.audio:
         spec = replace(spec, family=spec.family or ASSEMBLED)
     spec = family_of(spec).configure(spec, model.data)
-    if base.lora and base.lora != spec.lora:
-        raise ConfigError(
-            f"{origin} has other adapters than model.peft.lora_tuning asks for: {base.lora}."
-        )
     if model.mm_cfg.use_im_start_end not in (None, base.marks.keeps_ends):
         raise _conflict("use_im_start_end", origin)
     if base.published and (spec.decoder != base.decoder or spec.lita):

@@ -9,6 +9,7 @@ from typing import Any
 from nemo_mm import __version__
 from nemo_mm.checkpoint import nemo
 from nemo_mm.checkpoint.manifest import FORMAT, Checkpoint, export_manifest, find_checkpoint, is_run
+from nemo_mm.checkpoint.peft import base_model_of
 from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.checkpoint.weights import WeightLoader
 from nemo_mm.config import Config, load_config
@@ -105,14 +106,17 @@ def _starting_from(location: str) -> Config:
     settings = {}
     if not nemo.is_archive(location):
         try:
-            manifest = export_manifest(locate(location, "RUN"))
+            files = locate(location, "RUN")
+            manifest = export_manifest(files)
         except WeightsError as error:
             raise WeightsError(f"{location} is no run's folder. {error}") from error
         if manifest:
             settings = manifest["settings"]
             if manifest["template"]["layout"] != "chat":  # which a run would not inherit
                 settings["data"]["conv_template"] = manifest["template"]["name"]
-    return build(Config, {"model": settings | {"restore_from_path": location}})
+        elif base := base_model_of(files):
+            settings = {"restore_from_path": base, "peft": {"restore_from_path": location}}
+    return build(Config, {"model": {"restore_from_path": location} | settings})
 
 
 def _for_one_process(config: Config) -> Config:

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
@@ -11,18 +12,23 @@ import torch
 from torch import Tensor
 
 from nemo_mm.checkpoint import initial
+from nemo_mm.checkpoint.fused_experts import ExpertForm
 from nemo_mm.checkpoint.hf import TransformersReader
 from nemo_mm.checkpoint.manifest import Checkpoint
 from nemo_mm.checkpoint.nemo_weights import NemoReader
 from nemo_mm.checkpoint.open_clip import OpenClipReader
 from nemo_mm.checkpoint.peft import PeftReader
+from nemo_mm.checkpoint.plain_weights import PlainReader
 from nemo_mm.checkpoint.reader import Reader
 from nemo_mm.checkpoint.weight_files import Slices, check_shape
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, WeightSource, part_of
 from nemo_mm.engine.shards import Shape, Shard
+from nemo_mm.engine.split_adapters import spread_up
 from nemo_mm.engine.tensor_files import StoredTensors
 from nemo_mm.errors import WeightsError
+from nemo_mm.models.family import family_of
+from nemo_mm.models.lora_targets import adapter_rows
 from nemo_mm.models.weight_list import EMBEDDING, OUTPUT
 from nemo_mm.utils.files import fingerprint
 from nemo_mm.utils.workers import usable_cpus
@@ -111,20 +117,29 @@ class WeightLoader:
                     return
                 yield from ((name, reader.files.read(name)) for name in reader.carried_over())
 
+    def expert_form(self) -> ExpertForm:
+        """Return how the pretrained files hold their experts, or else how transformers does."""
+        for at, origin in enumerate(self._origins if self.spec.decoder.num_moe_experts else ()):
+            if origin.kind == "transformers" and "llm" in origin.parts:
+                with suppress(WeightsError):  # a run that trained all weights can do without them
+                    return cast(TransformersReader, self._reader(at)).expert_form
+        return "fused" if self.spec.decoder.num_moe_experts else "separate"
+
     def is_changed(self, key: str) -> bool:
         """Return whether the checkpoint has this weight, or something to merge into it."""
-        return any(map(self.is_stored, (key, *_addends(key))))
+        is_adapted = self.spec.lora and self.spec.lora.rank_of(key.removesuffix(".weight"))
+        return bool(is_adapted) or any(map(self.is_stored, (key, *_addends(key))))
 
     def merged(self, key: str, shape: Shape, slices: Slices = (), adapters: bool = True) -> Tensor:
         """Read a weight with its LoRA adapter and its new tokens' embedding deltas added."""
         slices = slices or tuple(slice(0, size) for size in shape)
         values, lora = self.read(key, shape, slices), self.spec.lora
-        up, changes = _addends(key)
-        if adapters and lora and (rank := lora.rank_of(key.removesuffix(".weight"))):
-            ranks = slice(0, rank)
-            ups = self.read(up, (shape[0], rank), (slices[0], ranks))
-            downs = self.read(up.removesuffix("up") + "down", (rank, shape[1]), (ranks, slices[1]))
-            values = values.float() + lora.scale * ups.float() @ downs.float()
+        _, changes = _addends(key)
+        if adapters and lora and lora.rank_of(layer := key.removesuffix(".weight")):
+            if family_of(self.spec).is_transposed(self.spec, layer):
+                values = values.float() + self._adapter_product(layer, shape[::-1], slices[::-1]).T
+            else:
+                values = values.float() + self._adapter_product(layer, shape, slices)
         if self.stored and self._checkpoint and self.is_stored(changes):
             values = values.to(torch.float32, copy=True)
             ids = self._checkpoint.vocabulary.trained_ids
@@ -132,6 +147,16 @@ class WeightLoader:
                 if slices[0].start <= token < slices[0].stop:
                     values[token - slices[0].start] += change[slices[1]]
         return values
+
+    def _adapter_product(self, layer: str, shape: Shape, slices: Slices) -> Tensor:
+        """Return a slice of what an adapter adds to a weight [outputs, inputs]."""
+        lora = self.spec.lora
+        assert lora is not None
+        rank, takes = lora.rank_of(layer), adapter_rows(self.spec, layer, shape[0])
+        ups = self.read(f"{layer}.lora.up", (shape[0], lora.rank), (slices[0], slice(0, lora.rank)))
+        ups = spread_up(ups, None if takes is None else takes[slices[0]])
+        downs = self.read(f"{layer}.lora.down", (rank, shape[1]), (slice(0, rank), slices[1]))
+        return lora.scale * ups.float() @ downs.float()
 
     def identity(self, parts: set[str] | None = None) -> str:
         """Return a fingerprint that changes whenever a weight of these parts would."""
@@ -243,6 +268,7 @@ class RunAdapterReader(RunReader):
 
 READERS: dict[str, type[Reader]] = {
     "transformers": TransformersReader,
+    "module": PlainReader,
     "open_clip": OpenClipReader,
     "peft": PeftReader,
     "nemo": NemoReader,

@@ -1,11 +1,13 @@
 """Describe a whole model to start from: a run, an export, a `.nemo` file or a family's own."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nemo_mm.checkpoint import nemo, pretrained_parts
 from nemo_mm.checkpoint.manifest import export_manifest, find_checkpoint, is_run, stored_spec
+from nemo_mm.checkpoint.peft import is_adapter
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import (
     ImageTokens,
@@ -16,10 +18,13 @@ from nemo_mm.errors import ConfigError
 from nemo_mm.models.encoders.clip import resolve_tower
 from nemo_mm.models.encoders.lita import resolve_lita
 from nemo_mm.models.encoders.projectors import projector_spec
-from nemo_mm.models.family import FAMILIES, hf_config
+from nemo_mm.models.family import FAMILIES, PLAIN, hf_config
+from nemo_mm.models.plain.family import PlainFamily
 from nemo_mm.utils.hub import ModelFiles, locate, locate_file
 
+log = logging.getLogger(__name__)
 _KEY = "model.restore_from_path"
+_OTHER_ROUTE = "With model.route=transformers, transformers' own module computes it."
 
 
 def resolve_whole_model(location: str, model: ModelConfig) -> ModelSpec:
@@ -30,17 +35,21 @@ def resolve_whole_model(location: str, model: ModelConfig) -> ModelSpec:
     if is_run(location):
         return _from_run(location)
     source = locate(location, _KEY)
+    spec: ModelSpec | None
     if manifest := export_manifest(source):
         spec = stored_spec(manifest)
+        if not spec.lora and model.route not in ("auto", _route_of(spec)):
+            spec = _from_transformers(source, model)
         spec = replace(spec, template=_for_chats(manifest["template"]))
     else:
-        spec = _from_transformers(source, model)
-    if spec.lora:
+        spec = None if is_adapter(source) else _from_transformers(source, model)
+    if spec is None or spec.lora:
         raise ConfigError(
             f"{location} holds only adapters. Give it as model.peft.restore_from_path, and the "
             f"model that they belong to as {_KEY}."
         )
-    origin = WeightSource(kind="transformers", source=source, parts=spec.parts())
+    kind = "module" if spec.family == PLAIN else "transformers"
+    origin = WeightSource(kind=kind, source=source, parts=spec.parts())
     return replace(spec, origins=[origin], tokenizer=source)
 
 
@@ -120,12 +129,32 @@ def _for_chats(template: dict[str, Any]) -> dict[str, Any] | None:
     return template if template["layout"] == "chat" else None
 
 
+def _route_of(spec: ModelSpec) -> str:
+    return "transformers" if spec.family == PLAIN else "megatron"
+
+
 def _from_transformers(files: ModelFiles, model: ModelConfig) -> ModelSpec:
     values = files.model_config()
-    if (name := str(values.get("model_type"))) not in FAMILIES:
+    name = str(values.get("model_type"))
+    if model.route == "transformers" or (model.route == "auto" and name not in FAMILIES):
+        spec = PlainFamily().from_files(files)
+        if model.route == "auto":
+            log.info(
+                "No family describes the architecture %r, so transformers' own module computes it, "
+                "under data parallelism alone (model.route=transformers).",
+                name,
+            )
+        return spec
+    if name not in FAMILIES:
         raise ConfigError(
-            f"{files.name} has the architecture {name!r}, which is not supported. Supported: "
-            f"{', '.join(FAMILIES)}. A plugin can add a family."
+            f"{files.name} has the architecture {name!r}, which is not supported on Megatron's "
+            f"layers. Supported: {', '.join(FAMILIES)}. A plugin can add a family. {_OTHER_ROUTE}"
         )
-    spec = FAMILIES[name]().from_hf(hf_config(values, files.name), files)
+    config = hf_config(values, files.name)
+    try:
+        spec = FAMILIES[name]().from_hf(config, files)
+    except ConfigError as error:
+        if "model.route" in str(error):
+            raise
+        raise ConfigError(f"{error} {_OTHER_ROUTE}") from error
     return replace(spec, family=spec.family or name) if spec.tower else spec

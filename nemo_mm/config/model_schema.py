@@ -112,11 +112,6 @@ class MultimodalConfig:
     lita: LitaConfig = field(default_factory=LitaConfig)
 
 
-LoraTarget = Literal[
-    "attention_qkv", "attention_dense", "mlp_fc1", "mlp_fc2", "attention", "mlp", "all"
-]
-
-
 @dataclass(kw_only=True, slots=True)
 class LoraConfig:
     adapter_dim: PositiveInt = 32
@@ -125,8 +120,10 @@ class LoraConfig:
     """An adapter's output is scaled by `alpha / adapter_dim`. Null is the rank."""
     adapter_dropout: ProbabilityBelowOne = 0.0
     """Dropout on an adapter's input."""
-    target_modules: list[LoraTarget] = field(default_factory=lambda: ["attention_qkv"])
-    """The linear layers of the language model that get an adapter."""
+    target_modules: list[str] = field(default_factory=lambda: ["attention_qkv"])
+    """The linear layers that get an adapter: `all`, `attention`, `mlp`, `attention_qkv`,
+    `attention_dense`, `mlp_fc1` or `mlp_fc2`; PEFT's names, such as `q_proj` or `all-linear`; and
+    `tower`, `tower.NAME` or `projector`."""
     layer_selection: list[PositiveInt] | None = None
     """The decoder layers that get adapters, counted from 1. Null is all."""
     column_init_method: Literal["xavier", "normal", "zero"] = "xavier"
@@ -140,7 +137,7 @@ class PeftConfig:
     peft_scheme: Literal["lora"] | None = None
     """`lora` trains adapters in the place of the language model."""
     restore_from_path: str | None = None
-    """Adapters and a projector to start from: a run, an exported adapter or a `.nemo` file."""
+    """Adapters and a projector to start from: a run, any PEFT adapter or a `.nemo` file."""
     lora_tuning: LoraConfig = field(default_factory=LoraConfig)
 
 

@@ -24,6 +24,36 @@ PARTS = {
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    """The sizes of a gated delta net, which some layers have in the place of attention."""
+
+    key_heads: int
+    value_heads: int
+    key_width: int
+    value_width: int
+    taps: int
+    """How many tokens its convolution sees."""
+
+    @property
+    def heads_per_key(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def convolved_parts(self) -> list[int]:
+        """Return the widths of the query, the key and the values that belong to one key head."""
+        return [self.key_width, self.key_width, self.heads_per_key * self.value_width]
+
+    @property
+    def other_parts(self) -> list[int]:
+        """Return the same for the output's gate, the strength of writing, and the decay."""
+        return [self.heads_per_key * self.value_width, self.heads_per_key, self.heads_per_key]
+
+    @property
+    def projected_width(self) -> int:
+        return self.key_heads * sum(self.convolved_parts + self.other_parts)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
     """The language model's architecture. Fields that are also settings have the settings' names."""
 
@@ -56,10 +86,51 @@ class DecoderSpec:
     encoder gives [features, hidden size x (1 + deepstack_layers)], the main features first."""
     two_way_images: bool = False
     """Whether the tokens in one run of an image's features all attend to each other."""
+    mrope_section: list[int] = field(default_factory=list)
+    """For M-RoPE: how many of the rotary frequencies go by time, by row and by column."""
+    mrope_interleaved: bool = False
+    """Whether the three axes take turns among the frequencies, rather than a block each."""
+    layer_types: list[str] = field(default_factory=list)
+    """Each layer's kind, in transformers' terms. It is empty if all layers are alike."""
+    sliding_rotary_base: float | None = None
+    """If set, sliding layers rotate with this base, and without `rope_scaling`."""
+    query_pre_attn_scalar: int | None = None
+    """Attention scores are divided by its root. None stands for `kv_channels`."""
+    attention_gate: bool = False
+    """Whether each head's output is multiplied by the sigmoid of a further projection."""
+    post_norms: bool = False
+    """Whether the outputs of attention and of the MLP are normalised too."""
+    scales_embedding: bool = False
+    """Whether tokens' embeddings are multiplied by the root of `hidden_size`. Features are not."""
+    shared_expert_size: int = 0
+    """The width of a gated expert that every token passes beside those chosen for it."""
+    delta_net: DeltaNetSpec | None = None
 
     @property
     def gated(self) -> bool:
-        return self.activation == "swiglu"
+        return self.activation in ("swiglu", "geglu")
+
+    @property
+    def has_norm_bias(self) -> bool:
+        return self.normalization.startswith("layernorm")
+
+    @property
+    def has_centred_norms(self) -> bool:
+        """Return whether a norm multiplies by 1 + its weight."""
+        return self.normalization.endswith("1p")
+
+    def window_of(self, layer: int) -> int | None:
+        """Return the sliding window of a layer, which is counted from 0 over all stages."""
+        slides = not self.layer_types or self.layer_types[layer] == "sliding_attention"
+        return self.sliding_window if slides else None
+
+    def delta_net_of(self, layer: int) -> DeltaNetSpec | None:
+        is_linear = self.layer_types and self.layer_types[layer] == "linear_attention"
+        return self.delta_net if is_linear else None
+
+    def share_of(self, layer_type: str) -> float:
+        """Return the fraction of the layers that `layer_types` gives this kind."""
+        return self.layer_types.count(layer_type) / self.num_layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,14 +233,22 @@ class LoraSpec:
     others: list[str] = field(default_factory=list)
     """The linear layers with an adapter that are not Megatron's, by their whole names."""
 
+    def members(self, module: str) -> list[str]:
+        """List the layers within this module that have an adapter of their own, if it is split."""
+        is_parallel = module not in self.others
+        return self.split.get(module.split(".", 3)[-1], []) if is_parallel else []
+
     def rank_of(self, module: str) -> int:
-        """Return the width of the adapter on the module with this whole name, or 0 for none."""
+        """Return the rows of the down matrix on the module with this whole name, or 0 for none.
+
+        A split module stacks its members' down matrices. Its up matrix is [outputs, rank] still.
+        """
         if module in self.others:
             return self.rank
         *start, name = module.split(".", 3)
         if start[:2] != ["decoder", "layers"] or name not in self.targets:
             return 0
-        return self.rank * len(self.split.get(name, [name])) * (int(start[2]) in self.layers)
+        return self.rank * (len(self.members(module)) or 1) * (int(start[2]) in self.layers)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -246,7 +325,16 @@ class ModelSpec:
             "audio_projector": settings.freeze_mm_mlp_adapter,
             "llm": settings.llm.freeze or self.lora,
         }
-        return {part for part in self.parts() if not frozen.get(part)}
+        adapted = self.adapted_parts()
+        return {part for part in self.parts() if not frozen.get(part) and part not in adapted}
+
+    def adapted_parts(self) -> set[str]:
+        """Return the parts, other than Megatron's layers, whose adapters train in their place."""
+        return set(map(part_of, self.lora.others)) if self.lora else set()
+
+    def tower_changes(self, model: ModelConfig) -> bool:
+        """Return whether the tower trains, or adapters on it do."""
+        return "tower" in self.trained_parts(model) | self.adapted_parts()
 
     def without_sources(self) -> "ModelSpec":
         """Return a copy without weight sources, tokenizer and template: the computation alone."""

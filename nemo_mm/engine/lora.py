@@ -14,19 +14,23 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from nemo_mm.config.model_spec import LoraSpec, ModelSpec
+from nemo_mm.engine.split_adapters import spread_up
 
 
 class LoraAdapter(nn.Module):
     """An adapter is split as its layer is: `up` beside a column-parallel layer, else `down`.
 
-    `up` is split by rows, and `down` by columns.
+    `up` is split by rows, and `down` by columns. Where the layers that Megatron joins, such as q
+    and v, each have an adapter of their own, `down` stacks theirs and `takes` keeps them apart.
     """
 
-    def __init__(self, linear: Any, lora: LoraSpec, dropout: float) -> None:
+    def __init__(self, linear: Any, lora: LoraSpec, rank: int, dropout: float) -> None:
         super().__init__()
         outputs, inputs = linear.weight.shape
-        self.down = nn.Parameter(torch.empty(lora.rank, inputs))
+        self.down = nn.Parameter(torch.empty(rank, inputs))
         self.up = nn.Parameter(torch.empty(outputs, lora.rank))
+        self.takes: Tensor | None
+        self.register_buffer("takes", None, persistent=False)
         self._scale, self._dropout = lora.scale, dropout
         is_column = isinstance(linear, tensor_parallel.ColumnParallelLinear)
         is_scattered = linear.config.sequence_parallel
@@ -48,17 +52,18 @@ class LoraAdapter(nn.Module):
         else:
             middle = F.linear(F.dropout(hidden, self._dropout, self.training), self.down)
         output, bias = layer(hidden)
-        return _AddUp.apply(output, self._exchange(middle * self._scale), self.up), bias
+        up = spread_up(self.up, self.takes)
+        return _AddUp.apply(output, self._exchange(middle * self._scale), up), bias
 
 
 def add_adapters(block: Any, spec: ModelSpec, dropout: float) -> None:
     """Attach adapters to the target layers, which keep their classes and their weights' names."""
     lora = spec.lora
     assert lora is not None
-    for layer in (layer for layer in block.layers if layer.layer_number - 1 in lora.layers):
+    for layer in block.layers:
         for name, linear in list(layer.named_modules()):
-            if name in lora.targets:
-                linear.lora = LoraAdapter(linear, lora, dropout)
+            if rank := lora.rank_of(f"decoder.layers.{layer.layer_number - 1}.{name}"):
+                linear.lora = LoraAdapter(linear, lora, rank, dropout)
                 linear.forward = partial(linear.lora, linear.forward)
 
 

@@ -167,7 +167,7 @@ def _check_requests(
             f"model.transformer_engine=true needs a GPU and Transformer Engine. {_GET_TE}, or set "
             "model.transformer_engine=auto."
         )
-    if model.fp8 and model.peft.peft_scheme:
+    if model.fp8 and (model.peft.peft_scheme or model.peft.restore_from_path):
         raise ConfigError(
             "LoRA runs on torch's linear layers, which have no FP8. Set model.fp8=false."
         )

@@ -1,18 +1,25 @@
 """Build this rank's chunks of the model, and decide what trains."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary, part_of
+from nemo_mm.data.media.processor import MediaProcessor
 from nemo_mm.engine.layers import megatron_config
+from nemo_mm.engine.lora import LoraAdapter
 from nemo_mm.engine.mesh import MeshPosition
 from nemo_mm.engine.shards import Placement, Shape, Shard
 from nemo_mm.errors import ConfigError
+from nemo_mm.models.family import PLAIN
+from nemo_mm.models.lora_targets import adapter_rows
 from nemo_mm.models.parameter_names import place_parameters
+from nemo_mm.models.plain.stage import PlainStage
 from nemo_mm.models.vlm import VlmStage
 from nemo_mm.models.weight_list import list_weights
 
@@ -23,7 +30,8 @@ class LocalModel:
 
     spec: ModelSpec
     vocabulary: Vocabulary
-    chunks: list[VlmStage]
+    chunks: list[Any]
+    """A `VlmStage` for each pipeline chunk, or one `PlainStage`."""
     placements: dict[Tensor, Placement]
     owned: set[Tensor]
     """The parameters that this rank counts and saves, on behalf of all ranks that hold them."""
@@ -38,11 +46,22 @@ class LocalModel:
     def count_parameters(self) -> Counter[tuple[str, bool]]:
         """Count the parameters by part and by whether they train, without padding and copies."""
         counts: Counter[tuple[str, bool]] = Counter()
-        for parameter in self.owned:
+        for parameter in (tensor for tensor in self.owned if isinstance(tensor, nn.Parameter)):
             placement = self.placements[parameter]
             size = sum(shard.data.numel() for shard in placement.shards(parameter))
             counts[part_of(placement.key), parameter.requires_grad] += size
         return counts
+
+    def check_loaded(self) -> None:
+        """Refuse a model whose fault shows only once it has its weights."""
+        if isinstance(self.chunks[0], PlainStage):
+            self.chunks[0].check_is_causal()
+
+
+def own_generation(chunks: Sequence[Any]) -> Callable[..., None] | None:
+    """Return the model's `continue_prompt`, if it generates without our key-value cache."""
+    stage = getattr(chunks[0], "module", chunks[0])  # training wraps it
+    return stage.continue_prompt if isinstance(stage, PlainStage) else None
 
 
 def build_model(
@@ -51,8 +70,16 @@ def build_model(
     settings: ModelConfig,
     layers: Sequence[int],
     runtime: MeshPosition,
+    media: MediaProcessor | None = None,
 ) -> LocalModel:
+    """Build the chunks. The plain route needs `media`, to join a sample's pixels."""
     dims, machine = runtime.dims, runtime.machine
+    if spec.family == PLAIN:
+        stage = PlainStage(spec, settings, machine, media)
+        whole = stage.place_weights(spec.trained_parts(settings))
+        return LocalModel(
+            spec, vocabulary, [stage], whole, {t for t in whole if runtime.owns(whole[t])}
+        )
     config = megatron_config(spec.decoder, settings, dims, layers, machine)
     numbers = range(dims.vpp) if dims.vpp > 1 else [None]
     chunks = [VlmStage(spec, vocabulary, settings, config, machine, number) for number in numbers]
@@ -69,6 +96,7 @@ def build_model(
             owned.add(parameter)
     for chunk in chunks:
         _mark_copies(chunk)
+        _separate_adapters(chunk, spec, placements)
     return LocalModel(spec, vocabulary, chunks, placements, owned)
 
 
@@ -96,3 +124,16 @@ def _mark_copies(chunk: VlmStage) -> None:
     if chunk.share_embeddings_and_output_weights and shared is not None and is_split:
         # It gets its own bucket, so that both stages split it alike.
         vars(shared)["shared_embedding"] = True
+
+
+def _separate_adapters(
+    chunk: VlmStage, spec: ModelSpec, placements: dict[Tensor, Placement]
+) -> None:
+    """Tell each split adapter which of its members this rank's outputs belong to."""
+    for adapter in (module for module in chunk.modules() if isinstance(module, LoraAdapter)):
+        placement = placements[adapter.up]
+        module, outputs = placement.key.removesuffix(".lora.up"), placement.whole_shape[0]
+        if (takes := adapter_rows(spec, module, outputs)) is not None:
+            ranges = sorted(placement.row_ranges, key=lambda rows: rows.first_row)
+            own = torch.cat([takes.narrow(0, rows.offsets[0], rows.rows) for rows in ranges])
+            adapter.takes = own.to(adapter.up.device)

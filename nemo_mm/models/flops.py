@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nemo_mm.config.model_schema import ModelConfig
-from nemo_mm.config.model_spec import ModelSpec
+from nemo_mm.config.model_spec import DecoderSpec, ModelSpec
 from nemo_mm.data.batches.plan import BatchLimits
 from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.engine.parallel_dims import ParallelDims
@@ -21,6 +21,11 @@ class FlopsModel:
     per_frame: float
     per_window: float
     per_target: float
+    first_layers: int = 1
+    """The least number of layers that the first pipeline chunk can have."""
+    sliding_share: float = 0.0
+    """The share of attention layers that see only `sliding_window` keys."""
+    sliding_window: int = 0
 
     @classmethod
     def of(cls, spec: ModelSpec, model: ModelConfig, vocabulary: int) -> "FlopsModel":
@@ -29,14 +34,16 @@ class FlopsModel:
         # A product costs 2 per weight; as much again for its input's gradient, and for its own.
         passes = 3 if "llm" in trained else 2
         queries = decoder.num_attention_heads * decoder.kv_channels
-        keys = decoder.num_query_groups * decoder.kv_channels
-        mlps = decoder.moe_router_topk if decoder.num_moe_experts else 1
-        inner = 2 * (queries + keys) + mlps * (2 + decoder.gated) * decoder.ffn_hidden_size
+        attending = 1 - decoder.share_of("linear_attention")
         return cls(
             layers=decoder.num_layers,
-            per_token_and_layer=2.0 * passes * decoder.hidden_size * inner,
-            per_squared_length_and_layer=6.0 * queries,  # causal: half of 3 passes x 2 products
-            per_frame=family_of(spec).encoder_cost(spec, "tower" in trained).flops,
+            per_token_and_layer=_per_token_and_layer(decoder, passes),
+            # Causal attention costs half of 3 passes x 2 products.
+            per_squared_length_and_layer=6.0 * queries * attending,
+            first_layers=decoder.deepstack_layers,
+            sliding_share=decoder.share_of("sliding_attention"),
+            sliding_window=decoder.sliding_window or 0,
+            per_frame=family_of(spec).encoder_cost(spec, spec.tower_changes(model)).flops,
             per_window=flops_per_window(spec.audio, "audio_tower" in trained)
             if spec.audio
             else 0.0,
@@ -44,7 +51,13 @@ class FlopsModel:
         )
 
     def of_one_layer(self, stats: BatchStats) -> float:
-        attention = self.per_squared_length_and_layer * stats.squared_lengths
+        """Count the FLOPs of an average layer."""
+        squares = stats.squared_lengths
+        if self.sliding_share and squares > self.sliding_window * stats.tokens:
+            # The lengths themselves are not known, so all are taken to be the typical one.
+            unseen = 1 - self.sliding_window * stats.tokens / squares
+            squares *= 1 - self.sliding_share * unseen**2
+        attention = self.per_squared_length_and_layer * squares
         return self.per_token_and_layer * stats.tokens + attention
 
     def total(self, stats: BatchStats) -> float:
@@ -63,8 +76,23 @@ class FlopsModel:
         layer = self.of_one_layer(stats)
         tower = self.of_encoders(stats, dims.tp)
         return dims.split_layers(
-            self.layers, tower / layer, self.per_target * stats.targets / layer
+            self.layers, tower / layer, self.per_target * stats.targets / layer, self.first_layers
         )
+
+
+def _per_token_and_layer(decoder: DecoderSpec, passes: int) -> float:
+    """Count the FLOPs of an average layer that do not grow with the sequence's length."""
+    queries = decoder.num_attention_heads * decoder.kv_channels
+    keys = decoder.num_query_groups * decoder.kv_channels
+    mixing, scan = float((2 + decoder.attention_gate) * queries + 2 * keys), 0.0
+    if sizes := decoder.delta_net:
+        share, values = decoder.share_of("linear_attention"), sizes.value_heads * sizes.value_width
+        mixing += share * (sizes.projected_width + values - mixing)
+        # A token reads the state twice and writes it once, in each of 3 passes.
+        scan = share * 2 * 3 * 3 * sizes.key_width * values
+    mlps = decoder.moe_router_topk if decoder.num_moe_experts else 1
+    inner = (2 + decoder.gated) * (mlps * decoder.ffn_hidden_size + decoder.shared_expert_size)
+    return 2.0 * passes * decoder.hidden_size * (mixing + inner) + scan
 
 
 def batch_limits(model: ModelConfig, dims: ParallelDims, flops: FlopsModel) -> BatchLimits:

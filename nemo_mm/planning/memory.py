@@ -14,7 +14,7 @@ from nemo_mm.config.model_spec import ModelSpec, Vocabulary, part_of
 from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.engine.shards import Shape
-from nemo_mm.models.family import family_of
+from nemo_mm.models.family import PLAIN, family_of
 from nemo_mm.models.weight_list import EMBEDDING, OUTPUT, ListedWeights, list_weights, split_axis
 from nemo_mm.objectives.base import make_objective
 
@@ -122,7 +122,7 @@ class MemoryEstimator:
         sizes: Counter[str] = Counter()
         for key, shape in (item for group in groups for item in group.items()):
             parts = key.split(".")  # decoder.layers.N.mlp.experts.E.linear_fc1.weight
-            if ".experts." in key and int(parts[5]) >= experts:
+            if experts and ".experts." in key and int(parts[5]) >= experts:
                 continue
             if ".experts." in key and is_stacked:
                 parts[5] = "0"
@@ -200,6 +200,8 @@ class MemoryEstimator:
                 2 * size if self.on_gpu else 11
             )
             transient.append(logits)
+            if self.spec.family == PLAIN:  # its module makes all logits at once, and may cap them
+                kept += 3 * batch.targets * vocab_rows * size
         return kept + max(transient)
 
     def _layer_values(self, dims: ParallelDims) -> float:
@@ -226,7 +228,7 @@ class MemoryEstimator:
         self, frames: float, is_recomputed: bool, dims: ParallelDims
     ) -> tuple[float, float]:
         """Count the tower's kept and transient values for one micro-batch's frames."""
-        trains = "tower" in self._trained
+        trains = self.spec.tower_changes(self.model)
         cost = family_of(self.spec).encoder_cost(self.spec, trains)
         local_frames = math.ceil(frames / dims.tp)
         kept = frames * cost.projector_activations

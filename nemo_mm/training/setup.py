@@ -21,6 +21,7 @@ from nemo_mm.data.sample import Ids
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import ConfigError, DataError, WeightsError
+from nemo_mm.models.family import family_of
 from nemo_mm.models.flops import FlopsModel
 from nemo_mm.models.processing import build_processor
 from nemo_mm.objectives.base import Objective, make_objective
@@ -73,6 +74,7 @@ def check_layout(config: Config, ranks: Ranks) -> tuple[ParallelDims, ModelSpec]
         ranks.check_counts(config.trainer)
     dims = ParallelDims.of(config.model, ranks.size)
     spec = resolve_model(config.model, _resumable(config))
+    family_of(spec).fit_settings(config.model, spec)  # its refusals say more than those below
     return dims.fitted_to(spec.decoder, config.model.pipeline_layers), spec
 
 
@@ -89,8 +91,8 @@ def _resumable(config: Config) -> Checkpoint | None:
 
 def prepare_setup(config: Config, ranks: Ranks, dims: ParallelDims, spec: ModelSpec) -> TrainSetup:
     objective = make_objective(config.model)
-    config = replace(config, model=objective.check(config.model, spec))
-    model = config.model
+    model = family_of(spec).fit_settings(objective.check(config.model, spec), spec)
+    config = replace(config, model=model)
     processor = build_processor(model, spec)
     vocabulary = processor.vocabulary(model)
     _check_something_trains(model, spec, vocabulary)
@@ -142,9 +144,10 @@ def typical_sample(corpus: Corpus) -> BatchStats:
 def _check_something_trains(model: ModelConfig, spec: ModelSpec, vocabulary: Vocabulary) -> None:
     if not spec.trained_parts(model) and not vocabulary.trained_ids:
         raise ConfigError("Every part of the model is frozen. Set model.mm_cfg.llm.freeze=false.")
-    if model.data.feature_cache_gib and "tower" in spec.trained_parts(model):
+    if model.data.feature_cache_gib and spec.tower_changes(model):
         raise ConfigError(
-            "model.data.feature_cache_gib needs model.mm_cfg.vision_encoder.freeze=true."
+            "model.data.feature_cache_gib needs model.mm_cfg.vision_encoder.freeze=true, and no "
+            "adapters on the tower."
         )
 
 

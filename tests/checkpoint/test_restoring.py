@@ -106,7 +106,7 @@ def test_a_projector_comes_from_llavas_file_or_from_a_run(parts, question, mixed
         ("model.mm_cfg.vision_encoder.vision_select_layer=-1", "vision_select_layer.* conflicts"),
         ("model.mm_cfg.use_im_start_end=true", "use_im_start_end conflicts"),
         ("model.restore_from_path=llava_tower", "'clip_vision_model', which is not supported"),
-        ("model.peft.restore_from_path=llava", "not written by `nemo-mm export --adapter`"),
+        ("model.peft.restore_from_path=llava", "has no adapter_config.json of a LoRA adapter"),
         ("model.dpo.model_init_kwargs.load_in_4bit=true", "4- and 8-bit bases"),
     ],
 )

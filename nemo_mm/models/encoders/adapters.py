@@ -26,7 +26,9 @@ class WholeAdapter(nn.Module):
 def attach_adapters(layers: Iterable[Any], lora: LoraSpec, dropout: float) -> None:
     """Give each linear layer an adapter named `lora`. It keeps its class and its weights' names."""
     for layer in layers:
-        layer.lora = WholeAdapter(layer.in_features, layer.out_features, lora, dropout)
+        # The Conv1D of GPT-2 and its like is a linear layer whose weight is [inputs, outputs].
+        outputs, inputs = layer.weight.shape[:: 1 if isinstance(layer, nn.Linear) else -1]
+        layer.lora = WholeAdapter(inputs, outputs, lora, dropout)
         layer.register_forward_hook(_add_adapter)
 
 
