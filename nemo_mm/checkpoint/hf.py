@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nemo_mm.checkpoint.fused_experts import separate_experts
 from nemo_mm.checkpoint.reader import Reader, surplus_error
 from nemo_mm.checkpoint.weight_files import Slices
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary, WeightSource, part_of
@@ -50,6 +51,7 @@ class TransformersReader(Reader):
     def __init__(self, origin: WeightSource, spec: ModelSpec, cache: Path) -> None:
         super().__init__(origin, spec, cache)
         self.files = self._files()
+        self.expert_form = separate_experts(self.files, spec.decoder)
         self.prefixes = {
             part: (self.files.find(name) or name).removesuffix(name)
             for part, name in _ANCHORS.items()

@@ -22,9 +22,8 @@ def initial_value(key: str, shape: Shape, spec: ModelSpec, settings: ModelConfig
     if key.endswith("bias") or part == "new_rows":
         return torch.zeros(shape)
     if len(shape) == 1 and key.endswith("weight"):  # a norm
-        return torch.full(
-            shape, float(not (part == "llm" and decoder.normalization == "layernorm1p"))
-        )
+        is_centred = part == "llm" and decoder.has_centred_norms and ".out_norm." not in key
+        return torch.full(shape, float(not is_centred))
     return normal(key, shape, settings.seed).mul_(_std(key, shape, decoder.num_layers, settings))
 
 

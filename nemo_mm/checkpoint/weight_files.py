@@ -37,10 +37,11 @@ class _InFile:
 class WeightFiles:
     def __init__(self, paths: list[Path], origin: str) -> None:
         self.origin = origin
-        self._tensors: dict[str, Any] = {}
+        self.tensors: dict[str, Any] = {}
+        """By name, what has a tensor's `shape`, and reads a slice of it when it is indexed."""
         for path in paths:
             try:
-                self._tensors |= _open(path)
+                self.tensors |= _open(path)
             except (
                 SafetensorError,
                 OSError,
@@ -60,7 +61,7 @@ class WeightFiles:
         Names are matched by their endings because prefixes vary with the model's class.
         """
         for ending in endings:
-            matches = (name for name in self._tensors if f".{name}".endswith(f".{ending}"))
+            matches = (name for name in self.tensors if f".{name}".endswith(f".{ending}"))
             if name := min(
                 (name for name in matches if without not in name), key=len, default=None
             ):
@@ -68,19 +69,19 @@ class WeightFiles:
         return None
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self.tensors
 
     def names(self) -> list[str]:
-        return list(self._tensors)
+        return list(self.tensors)
 
     def shape(self, name: str) -> Shape:
-        if name not in self._tensors:
+        if name not in self.tensors:
             raise WeightsError(f"The weight {name} is missing from {self.origin}.")
-        return tuple(self._tensors[name].shape)
+        return tuple(self.tensors[name].shape)
 
     def read(self, name: str, slices: Slices = ()) -> Tensor:
         self.shape(name)
-        return self._tensors[name][slices or ...]
+        return self.tensors[name][slices or ...]
 
     def gather(self, mappings: list[RowMapping], shape: Shape, slices: Slices) -> Tensor:
         """Assemble a slice of one of our tensors, reading only that slice's rows and columns."""

@@ -6,8 +6,8 @@ In shapes, T counts the queries, K the keys, H the heads and G the key heads. D 
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
+from nemo_mm.data.sample import Ids
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.key_value_cache import KeyValueCache
 from nemo_mm.engine.rotation import Rotation
@@ -34,9 +35,14 @@ class Segments(PackedSeqParams):
     kv_indices: Tensor | None = None
     rotation: Tensor | None = None
     """Cosines and sines [2, T, 1, half the rotating width]. Megatron makes them in each layer."""
+    sliding_rotation: Tensor | None = None
+    """The same for layers with a window, if they have frequencies of their own."""
+    deepstack: list[Tensor] = field(default_factory=list)
+    """What each of the first layers adds to its output."""
     cache: KeyValueCache | None = None
     batch: DeviceBatch | None = None
     """The micro-batch. It is passed on here so that it also reaches a recomputed layer."""
+    _runs: dict[int | None, tuple["Segments", Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, batch: DeviceBatch, rotation: Tensor | None = None) -> "Segments":
@@ -58,6 +64,58 @@ class Segments(PackedSeqParams):
             batch=batch,
         )
 
+    @property
+    def _batch(self) -> DeviceBatch:
+        assert self.batch is not None
+        return self.batch
+
+    @cached_property
+    def key_places(self) -> Tensor:
+        """Return each key's place in its segment [K]."""
+        return self._batch.put(np.concatenate([np.arange(n) for n in self.key_lengths]))
+
+    @cached_property
+    def own_keys(self) -> Tensor:
+        """Return each query's index among the keys [T]: a segment's own tokens are its last."""
+        ends = self._batch.host.cu_seqlens_kv[1:]
+        return self._batch.put(_ranges(ends - self.query_lengths, ends))
+
+    def first_keys(self) -> list[int]:
+        """Return the index of each segment's first token, which names a sequence in generation."""
+        host = self._batch.host
+        starts = host.cu_seqlens_kv[:-1]
+        return list((starts if host.kv_indices is None else host.kv_indices[starts]).tolist())
+
+    def of_runs(self, window: int | None) -> tuple["Segments", Tensor] | None:
+        """Return a segment for each run of an image's features, and the indices of their queries.
+
+        A run's keys end with the run. Its `kv_indices` count among the keys of these segments.
+        """
+        host, put = self._batch.host, self._batch.put
+        if len(host.image_runs) and window not in self._runs:
+            starts, lengths = host.image_runs.T
+            segment = host.cu_seqlens_q.searchsorted(starts, "right") - 1
+            shift = host.cu_seqlens_kv[segment + 1] - host.cu_seqlens_q[segment + 1]
+            firsts, ends = host.cu_seqlens_kv[segment], starts + shift + lengths
+            if window:
+                firsts = np.maximum(firsts, starts + shift - window + 1)
+            runs = Segments(
+                cu_seqlens_q=put(np.cumsum([0, *lengths], dtype=np.int32)),
+                cu_seqlens_kv=put(np.cumsum([0, *(ends - firsts)], dtype=np.int32)),
+                max_seqlen_q=int(lengths.max()),
+                max_seqlen_kv=int((ends - firsts).max()),
+                query_lengths=lengths.tolist(),
+                key_lengths=(ends - firsts).tolist(),
+                kv_indices=put(_ranges(firsts, ends)),
+            )
+            self._runs[window] = runs, put(_ranges(starts, starts + lengths))
+        return self._runs.get(window)
+
+
+def _ranges(starts: Ids, ends: Ids) -> Ids:
+    pairs = zip(starts, ends, strict=True)
+    return np.concatenate([np.arange(start, end, dtype=np.int64) for start, end in pairs])
+
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSettings:
@@ -65,10 +123,15 @@ class AttentionSettings:
     scale: float
     window: int | None = None
     """A query sees this many keys at most, its own included."""
+    two_way_images: bool = False
+    ahead: int = 0
+    """A query also sees this many keys after its own. Only the call for images' runs sets it."""
 
     @property
     def window_size(self) -> tuple[int, int]:
-        return (self.window - 1 if self.window else -1), 0
+        if self.window:
+            return self.window - 1, self.ahead
+        return -1, (-1 if self.ahead else 0)
 
 
 class PackedAttention(torch.nn.Module):
@@ -94,17 +157,41 @@ class PackedAttention(torch.nn.Module):
     ) -> Tensor:
         segments = packed_seq_params
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)  # [T, H or G, D]
-        if segments.rotation is not None:
-            query, key = Rotation.apply(query, key, segments.rotation)
+        has_own = self.settings.window and segments.sliding_rotation is not None
+        if (rotation := segments.sliding_rotation if has_own else segments.rotation) is not None:
+            query, key = Rotation.apply(query, key, rotation)
         value = value.contiguous()  # as a view it would keep the unrotated queries and keys alive
         if segments.cache is not None:
             key, value = segments.cache.extend(self.layer_number, key, value)
         if segments.kv_indices is not None:
             key, value = (x.index_select(0, segments.kv_indices) for x in (key, value))  # [K, G, D]
-        return self._attend(query, key, value, segments).reshape(len(query), 1, -1)
+        output = self._attend(query, key, value, segments, self.settings).reshape(query.shape)
+        if self.settings.two_way_images and (runs := segments.of_runs(self.settings.window)):
+            output = output.index_copy(0, runs[1], self._attend_in_runs(query, key, value, *runs))
+        return output.reshape(len(query), 1, -1)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-        if self.te is not None:
+    def _attend_in_runs(
+        self, query: Tensor, key: Tensor, value: Tensor, runs: Segments, query_indices: Tensor
+    ) -> Tensor:
+        """Attend again for the images' tokens, each of which now sees up to the end of its run."""
+        assert runs.kv_indices is not None
+        kernel, width = self.settings.kernel, query.shape[2]
+        if kernel == "te":  # its masks cannot look ahead and keep a window aligned bottom right
+            fits = query.is_cuda and width <= 256 and width % 8 == 0 and not self._dropout
+            kernel = "flash" if fits else "sdpa"
+        settings = replace(self.settings, kernel=kernel, ahead=runs.max_seqlen_q - 1)
+        key, value = (x.index_select(0, runs.kv_indices) for x in (key, value))
+        return self._attend(query.index_select(0, query_indices), key, value, runs, settings)
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        segments: Segments,
+        settings: AttentionSettings,
+    ) -> Tensor:
+        if self.te is not None and settings.kernel == "te":
             return self.te(
                 *(tensor.contiguous() for tensor in (query, key, value)),
                 cu_seqlens_q=segments.cu_seqlens_q,
@@ -112,15 +199,15 @@ class PackedAttention(torch.nn.Module):
                 max_seqlen_q=segments.max_seqlen_q,
                 max_seqlen_kv=segments.max_seqlen_kv,
             )
-        if self.settings.kernel == "flash":
-            return flash_attention(query, key, value, segments, self.settings)
+        if settings.kernel == "flash":
+            return flash_attention(query, key, value, segments, settings)
         with (
             tensor_parallel.get_cuda_rng_tracker().fork()
             if self._forks_generator and self.training
             else nullcontext()
         ):
             return plain_attention(
-                query, key, value, segments, self.settings, self._dropout if self.training else 0.0
+                query, key, value, segments, settings, self._dropout if self.training else 0.0
             )
 
 
@@ -140,7 +227,7 @@ def plain_attention(
     )
     outputs = []
     for q, k, v in zip(*parts, strict=True):  # [1, H or G, length, D]
-        mask = _visible(q.shape[2], k.shape[2], settings.window, q.device)
+        mask = _visible(q.shape[2], k.shape[2], settings, q.device)
         output = F.scaled_dot_product_attention(
             q, k, v, mask, dropout, is_causal=mask is None, scale=settings.scale, enable_gqa=True
         )
@@ -148,11 +235,14 @@ def plain_attention(
     return torch.cat(outputs)
 
 
-def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor | None:
+def _visible(
+    queries: int, keys: int, settings: AttentionSettings, device: torch.device
+) -> Tensor | None:
     """Return the mask [queries, keys], or None where SDPA's top-left causal mask will do."""
-    if queries == keys <= (window or keys):
+    window, ahead = settings.window, settings.ahead
+    if queries == keys <= (window or keys) and not ahead:
         return None
-    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries + ahead)
     return mask.triu(keys - queries - window + 1) if window else mask
 
 

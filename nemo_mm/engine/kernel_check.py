@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_mm.config.model_spec import DeltaNetSpec
 from nemo_mm.data.batches.micro_batch import collate
-from nemo_mm.data.sample import Sample
+from nemo_mm.data.sample import MediaItem, PlaceholderSpan, Sample
 from nemo_mm.engine.attention import AttentionSettings, PackedAttention, Segments
+from nemo_mm.engine.delta_rule import DeltaInputs, fused_delta_rule, plain_delta_rule
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.fused_gradients import add_weight_gradient
 from nemo_mm.engine.grouped_experts import grouped_linear
@@ -131,6 +133,32 @@ def check_tower(attention: TowerAttention, device: torch.device, dtype: torch.dt
         ) from failure
 
 
+def check_delta_rule(
+    sizes: DeltaNetSpec, heads: int, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Raise `ConfigError` unless flash-linear-attention's kernel agrees with plain torch."""
+    lengths, widths = [70, 1, _TOKENS - 71], [sizes.key_width] * 2 + [sizes.value_width] * 2
+    noise = _noise((_TOKENS, heads, sum(widths) + 2), device, dtype)
+    query, key, value, upstream, decay, beta = noise.split([*widths, 1, 1], 2)
+    # A slow decay lets a state that leaks into the next segment show.
+    given = (query, key, value, -0.01 * decay[..., 0].float().abs(), beta[..., 0].sigmoid())
+    inputs = DeltaInputs(*(tensor.contiguous().requires_grad_() for tensor in given))
+    bounds = torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device)
+    try:
+        found, expected = (
+            [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
+            for output in (fused_delta_rule(inputs, bounds), plain_delta_rule(inputs, lengths)[0])
+        )
+        for ours, right in zip(found, expected, strict=True):
+            error = (ours.float() - right).norm() / right.float().norm()
+            assert error < _TOLERANCE, f"it differs from plain torch by {error:.1%}"
+    except Exception as failure:  # Triton's compiler raises kinds of its own
+        raise ConfigError(
+            f"The delta rule of flash-linear-attention fails here ({first_line(failure)}). "
+            "Upgrade or remove that package, or set model.use_flash_attention=false."
+        ) from failure
+
+
 def check_attention(settings: AttentionSettings, config: Any, device: torch.device) -> None:
     """Raise `ConfigError` unless the chosen attention kernel agrees with plain SDPA."""
     way_out = (
@@ -155,14 +183,17 @@ def check_attention(settings: AttentionSettings, config: Any, device: torch.devi
 def attention_error(settings: AttentionSettings, config: Any, device: torch.device) -> float:
     """Return the largest relative error of the output and the gradients against SDPA.
 
-    The test input is a packed sequence with a shared prefix.
+    The test input is a packed sequence with a shared prefix, and images longer than the window.
     """
     settings = replace(settings, window=settings.window and 16)
     config = copy(config)
     # With dropout Transformer Engine takes another kernel. This rate selects it, and drops nothing.
     config.attention_dropout = min(config.attention_dropout, 1e-12)
     ids = np.arange(70)
-    pack = collate([(0, Sample(ids[:38], ids[:38])), (1, Sample(ids, ids, answer_starts=(30, 49)))])
+    images = [MediaItem("image", name, 1) for name in "ab"]
+    spans = [PlaceholderSpan(0, 2, 18), PlaceholderSpan(1, 22, 5)]
+    pair = Sample(ids, ids, images, spans, answer_starts=(30, 49))
+    pack = collate([(0, Sample(ids[:38], ids[:38])), (1, pair)])
     heads = (config.num_attention_heads, config.num_query_groups, config.num_query_groups)
     generator = torch.Generator().manual_seed(0)
     inputs = [

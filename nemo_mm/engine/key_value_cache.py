@@ -9,6 +9,9 @@ class KeyValueCache:
 
     def __init__(self) -> None:
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self.states: dict[int, dict[int, tuple[Tensor, Tensor]]] = {}
+        """For each delta net, and each sequence by its first token's index: the convolution's last
+        inputs, and the state."""
 
     def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Append the new tokens' keys and values, and return those of all tokens so far."""

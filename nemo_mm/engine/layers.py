@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from megatron.core.activations import squared_relu
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
@@ -18,13 +20,19 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import DecoderSpec, ModelSpec
 from nemo_mm.engine import workarounds
 from nemo_mm.engine.attention import AttentionSettings, PackedAttention
+from nemo_mm.engine.delta_net import GatedDeltaNet
 from nemo_mm.engine.grouped_experts import GroupedExperts
-from nemo_mm.engine.machine import Machine
+from nemo_mm.engine.machine import Machine, is_installed
 from nemo_mm.engine.parallel_dims import ParallelDims
 
 log = logging.getLogger(__name__)
 
-_ACTIVATIONS = {"swiglu": F.silu, "squared-relu": squared_relu, "gelu": F.gelu}
+_ACTIVATIONS = {
+    "swiglu": F.silu,
+    "squared-relu": squared_relu,
+    "gelu": F.gelu,
+    "geglu": partial(F.gelu, approximate="tanh"),
+}
 
 
 class Norm(torch.nn.Module):
@@ -43,6 +51,9 @@ class Norm(torch.nn.Module):
             vars(parameter)["sequence_parallel"] = config.sequence_parallel
 
     def forward(self, hidden: Tensor) -> Tensor:
+        if self._zero_centred and self.bias is None:  # in 16 bits, 1 + w would lose most of w
+            normed = F.rms_norm(hidden, self.weight.shape, None, self._epsilon)
+            return torch.addcmul(normed, normed, self.weight)
         weight = self.weight + 1 if self._zero_centred else self.weight
         if self.bias is None:
             return F.rms_norm(hidden, weight.shape, weight, self._epsilon)
@@ -51,17 +62,32 @@ class Norm(torch.nn.Module):
 
 def block_spec(
     spec: ModelSpec,
-    layers: int,
+    layers: range,
     attention: AttentionSettings,
     config: TransformerConfig,
     machine: Machine,
 ) -> TransformerBlockSubmodules:
-    """Return Megatron's spec for a block of `layers` layers that use `PackedAttention`."""
-    decoder, norm = spec.decoder, Norm
-    if machine.transformer_engine:
-        from megatron.core.extensions.transformer_engine import TENorm
+    """Return Megatron's spec for a block. `layers` has its layers' numbers in the whole model."""
+    specs = [_layer_spec(spec, number, attention, config, machine) for number in layers]
+    return TransformerBlockSubmodules(specs, _norm_class(machine))
 
-        norm = TENorm
+
+def _norm_class(machine: Machine) -> Any:
+    if not machine.transformer_engine:
+        return Norm
+    from megatron.core.extensions.transformer_engine import TENorm
+
+    return TENorm
+
+
+def _layer_spec(
+    spec: ModelSpec,
+    number: int,
+    attention: AttentionSettings,
+    config: TransformerConfig,
+    machine: Machine,
+) -> Any:
+    decoder, norm = spec.decoder, _norm_class(machine)
     # An adapter needs the output of the norm, which TE's spec fuses into the next linear layer.
     if machine.transformer_engine and not spec.lora:
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
@@ -79,8 +105,28 @@ def block_spec(
             inside.q_layernorm = inside.k_layernorm = norm
         if config.moe_grouped_gemm and machine.grouped_mm:
             workarounds.submodules_of(layer.submodules.mlp).experts = GroupedExperts
+    attention = replace(attention, window=decoder.window_of(number))
     layer.submodules.self_attention.submodules.core_attention = partial(PackedAttention, attention)
-    return TransformerBlockSubmodules([layer] * layers, norm)
+    if sizes := decoder.delta_net_of(number):
+        is_fused = machine.on_gpu and machine.attention != "sdpa" and is_installed("fla")
+        layer.submodules.input_layernorm = norm
+        layer.submodules.self_attention = ModuleSpec(
+            GatedDeltaNet, {"sizes": sizes, "is_fused": is_fused}
+        )
+    return layer
+
+
+def add_post_norms(block: Any, machine: Machine) -> None:
+    """Normalise the output of each attention and each MLP, once the tensor ranks have summed it."""
+    config, norm = block.config, _norm_class(machine)
+    for part in (part for layer in block.layers for part in (layer.self_attention, layer.mlp)):
+        part.post_layernorm = norm(config, config.hidden_size, config.layernorm_epsilon)
+        part.register_forward_hook(_normalise_output)
+
+
+def _normalise_output(part: Any, arguments: Any, result: tuple[Tensor, Any]) -> tuple[Tensor, None]:
+    output, bias = result
+    return part.post_layernorm(output if bias is None else output + bias), None
 
 
 def megatron_config(
@@ -128,14 +174,16 @@ def _decoder_options(decoder: DecoderSpec) -> dict[str, Any]:
     return {
         name: getattr(decoder, name) for name in (*same, "kv_channels", "layernorm_epsilon")
     } | {
-        "normalization": "RMSNorm" if decoder.normalization == "rmsnorm" else "LayerNorm",
-        "layernorm_zero_centered_gamma": decoder.normalization == "layernorm1p",
-        "activation_func": _ACTIVATIONS[decoder.activation],
+        "normalization": "LayerNorm" if decoder.has_norm_bias else "RMSNorm",
+        "layernorm_zero_centered_gamma": decoder.has_centred_norms,
         "gated_linear_unit": decoder.gated,
         "add_bias_linear": decoder.bias,
         "add_qkv_bias": decoder.qkv_bias,
         "qk_layernorm": decoder.qk_norm,
+        "attention_output_gate": decoder.attention_gate,
         "num_moe_experts": decoder.num_moe_experts,
+        "moe_shared_expert_intermediate_size": decoder.shared_expert_size or None,
+        "moe_shared_expert_gate": bool(decoder.shared_expert_size),
         "moe_router_topk": decoder.moe_router_topk,
         "moe_router_pre_softmax": decoder.moe_router_topk == 1,  # else it would get no gradient
         "moe_router_dtype": "fp32",
@@ -184,7 +232,10 @@ def _speed_options(
 ) -> dict[str, Any]:
     fusion = model.gradient_accumulation_fusion
     can_fuse = decoder.gated and (model.compile_kernels or not machine.on_gpu)  # Triton needs gcc
+    # Megatron knows its fused GeGLU by `F.gelu`, although that kernel computes the tanh form.
+    is_fused_geglu = can_fuse and decoder.activation == "geglu"
     return {
+        "activation_func": F.gelu if is_fused_geglu else _ACTIVATIONS[decoder.activation],
         # The fused SwiGLU keeps only its input, which spares a CPU memory too. Megatron has none
         # for experts with a bias.
         "bias_activation_fusion": can_fuse and not (decoder.num_moe_experts and decoder.bias),

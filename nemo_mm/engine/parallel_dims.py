@@ -118,6 +118,13 @@ class ParallelDims:
                 f"attention heads, {decoder.num_query_groups} query groups and MLP width of "
                 f"{decoder.ffn_hidden_size}. Choose from {', '.join(choices)}."
             )
+        others = {
+            "delta nets' key heads": decoder.delta_net.key_heads if decoder.delta_net else 0,
+            "shared expert's width": decoder.shared_expert_size,
+        }
+        for name, size in others.items():
+            if size % self.tp:
+                raise ConfigError(f"{_TP}={self.tp} does not divide the {name}, {size}. Lower it.")
         if self.stages > decoder.num_layers:
             raise ConfigError(
                 f"{_PP}={self.pp} with {self.vpp} chunk(s) each needs at least "
@@ -128,13 +135,24 @@ class ParallelDims:
                 f"model.pipeline_layers={list(layers)} must have {self.stages} entries that add up "
                 f"to the model's {decoder.num_layers} layers. Null chooses a balanced split."
             )
+        deepest_first = layers[0] if layers else decoder.num_layers - self.stages + 1
+        if deepest_first < decoder.deepstack_layers:
+            raise ConfigError(
+                f"This model adds the tower's features after each of its first "
+                f"{decoder.deepstack_layers} layers (DeepStack), so the first pipeline chunk needs "
+                f"that many, but would have {deepest_first}. Change model.pipeline_layers, or "
+                f"lower {_PP}."
+            )
 
-    def split_layers(self, layers: int, first_extra: float, last_extra: float) -> list[int]:
+    def split_layers(
+        self, layers: int, first_extra: float, last_extra: float, first_least: int = 1
+    ) -> list[int]:
         """Return a balanced number of layers for each pipeline chunk, in order.
 
-        The extras are the tower's and the head's work, measured in layers.
+        The extras are the tower's and the head's work, measured in layers. The first chunk gets
+        at least `first_least` layers.
         """
-        counts = [1] * self.stages
+        counts = [max(first_least, 1)] + [1] * (self.stages - 1)
         extras = [0.0] * self.stages
         extras[0] += first_extra
         extras[-1] += last_extra
@@ -148,7 +166,7 @@ class ParallelDims:
                 -stage,
             )
 
-        for _ in range(layers - self.stages):
+        for _ in range(layers - sum(counts)):
             counts[min(range(self.stages), key=load)] += 1
         return counts
 

@@ -69,6 +69,8 @@ class _Answer:
 
     def __init__(self, kv_indices: Ids, processor: Processor, sampling: Sampling) -> None:
         self.kv_indices, self.ids, self.text, self.done = kv_indices, list[int](), "", False
+        self.grid_shift = 0
+        """For M-RoPE: how far its positions are ahead of the number of its tokens."""
         self._tokenizer = processor.tokenizer
         self._sampling = sampling
         self._stop_ids = processor.stop_ids()
@@ -112,6 +114,10 @@ def generate(
         _Answer(np.arange(*cu_seqlens[at : at + 2]), processor, sampling)
         for at in range(len(prompts))
     ]
+    if batch.grid_positions is not None:
+        for answer in answers:
+            largest = batch.grid_positions[:, answer.kv_indices].max()
+            answer.grid_shift = int(largest) + 1 - len(answer.kv_indices)
     active, cached = answers, len(batch.tokens)
     while active:
         token_logits = logits(batch, cache)[:, : len(processor.tokenizer)]
@@ -124,6 +130,30 @@ def generate(
         batch = _next_step(active, cached, alignment)
         cached += len(batch.tokens)
     return [answer.text for answer in answers]
+
+
+def generate_singly(
+    continue_prompt: Callable[[MicroBatch, Callable[[Tensor], int | None], int], None],
+    processor: Processor,
+    library: MediaLibrary,
+    prompts: Sequence[Sample],
+    sampling: Sampling,
+    on_text: Callable[[str], None] = lambda text: None,
+) -> list[str]:
+    """Do as `generate`, with a model that runs its own loop over one prompt at a time."""
+
+    def answer_to(prompt: Sample) -> str:
+        answer = _Answer(np.arange(0), processor, sampling)
+
+        def choose(logits: Tensor) -> int | None:
+            adjusted = sampling.adjust(logits[None, : len(processor.tokenizer)], [answer.ids])
+            on_text(answer.extend(adjusted[0].cpu()))
+            return None if answer.done else answer.ids[-1]
+
+        continue_prompt(_prefill([prompt], library, 1), choose, sampling.max_new_tokens)
+        return answer.text
+
+    return list(map(answer_to, prompts))
 
 
 def _prefill(prompts: Sequence[Sample], library: MediaLibrary, alignment: int) -> MicroBatch:
@@ -140,10 +170,12 @@ def _next_step(answers: list[_Answer], cached: int, alignment: int) -> MicroBatc
     padding = [np.array([cached + len(answers) + at]) for at in range(-len(answers) % alignment)]
     keys = [*(answer.kv_indices for answer in answers), *padding]
     lengths = np.array([len(kv_indices) for kv_indices in keys], np.int64)
+    shifts = np.array([*(answer.grid_shift for answer in answers), *[0] * len(padding)], np.int64)
     return replace(
         collate([]),
         tokens=np.array([*(answer.ids[-1] for answer in answers), *[0] * len(padding)]),
         positions=lengths - 1,
+        grid_positions=np.tile(lengths - 1 + shifts, (3, 1)),
         cu_seqlens_q=np.arange(len(keys) + 1, dtype=np.int32),
         cu_seqlens_kv=np.append(0, lengths.cumsum()).astype(np.int32),
         kv_indices=np.concatenate([np.arange(0), *keys]),

@@ -8,15 +8,17 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlock, get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor, nn
 
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary
 from nemo_mm.engine import workarounds
 from nemo_mm.engine.attention import AttentionSettings, Segments
+from nemo_mm.engine.deepstack import add_deepstack, for_recomputed_layers
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.head_output import HeadOutput
-from nemo_mm.engine.layers import block_spec
+from nemo_mm.engine.layers import add_post_norms, block_spec
 from nemo_mm.engine.lora import add_adapters
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.moe_aux_loss import MoEAuxLoss
@@ -53,16 +55,24 @@ class VlmStage(MegatronModule):
             decoder.share_embeddings_and_output_weights and not spec.scores
         )
         self.rotary = Rotary(decoder, device)
+        self.sliding_rotary = Rotary.of_sliding_layers(decoder, device)
         self.attention = AttentionSettings(
-            kernel=machine.attention, scale=self.rotary.softmax_scale, window=decoder.sliding_window
+            kernel=machine.attention,
+            scale=(decoder.query_pre_attn_scalar or decoder.kv_channels) ** -0.5,
+            window=decoder.sliding_window,
+            two_way_images=decoder.two_way_images,
         )
+        # transformers rounds this factor to the weights' type, which in bf16 changes it by 0.2%.
+        scale = torch.tensor(decoder.hidden_size**0.5).to(machine.dtype).item()
+        self._embedding_scale = scale if decoder.scales_embedding else None
         # Parameters are registered in the order of their use, which Megatron's buckets follow.
         self.embedding = Embedding(vocabulary, config) if self.pre_process else None
         has_media = self.pre_process and (spec.tower or spec.audio)
         recompute = config.recompute_granularity == "full"
         dropout = settings.peft.lora_tuning.adapter_dropout
         self.media = MediaEncoder(spec, device, recompute, dropout) if has_media else None
-        layers = get_num_layers_to_build(config, chunk)
+        first = get_transformer_layer_offset(config, chunk)
+        layers = range(first, first + get_num_layers_to_build(config, chunk))
         self.decoder = TransformerBlock(
             config,
             block_spec(spec, layers, self.attention, config, machine),
@@ -70,6 +80,11 @@ class VlmStage(MegatronModule):
             post_process=self.post_process,
             vp_stage=chunk,
         )
+        if decoder.post_norms:
+            add_post_norms(self.decoder, machine)
+        if self.pre_process:
+            assert len(layers) >= decoder.deepstack_layers  # `ParallelDims` has seen to that
+            add_deepstack(self.decoder, decoder.deepstack_layers)
         if spec.lora:
             add_adapters(self.decoder, spec, dropout)
         if decoder.num_moe_experts:
@@ -96,12 +111,12 @@ class VlmStage(MegatronModule):
 
     def forward(self, batch: DeviceBatch) -> Tensor | HeadOutput:
         """Return hidden states [tokens, 1, hidden size], or on the last stage the head's output."""
-        rotation = self.rotary.rotation(batch.put(batch.host.positions))
-        hidden = self.decoder(
-            self._embed(batch) if self.pre_process else None,
-            None,
-            packed_seq_params=Segments.of(batch, rotation),
-        )
+        segments, embedded = Segments.of(batch, self.rotary.of_batch(batch)), None
+        if self.sliding_rotary is not None:
+            segments.sliding_rotation = self.sliding_rotary.of_batch(batch)
+        if self.pre_process:
+            embedded, segments.deepstack = self._embed(batch)
+        hidden = self.decoder(embedded, None, packed_seq_params=segments)
         if self.head is not None:
             scores = self.head(self._at_targets(hidden, batch, is_split=False)).float()
             return HeadOutput.of(batch, scores=scores)
@@ -110,19 +125,31 @@ class VlmStage(MegatronModule):
         at_targets = self._at_targets(hidden, batch, is_split=True)
         return HeadOutput.of(batch, **self.output_layer(at_targets, batch))
 
-    def _embed(self, batch: DeviceBatch) -> Tensor:
+    def _embed(self, batch: DeviceBatch) -> tuple[Tensor, list[Tensor]]:
+        """Return the first layer's input, and what DeepStack adds after the first layers."""
         assert self.embedding is not None
         host, config = batch.host, self.config
-        hidden = self.embedding(batch.put(host.tokens))
+        hidden, addends = self.embedding(batch.put(host.tokens)), []
+        if self._embedding_scale:
+            hidden = hidden * self._embedding_scale
         if self.media is not None:  # before the scatter, so that every rank gets whole gradients
             features = self.media(batch).index_select(0, batch.put(host.feature_indices))
-            hidden = hidden.index_copy(0, batch.put(host.media_indices), features)
+            places = batch.put(host.media_indices)
+            main, *deeper = features.split(config.hidden_size, 1)
+            hidden = hidden.index_copy(0, places, main)
+            # Without media, `main` alone gives all of the encoder its gradient of zero.
+            for part in deeper if len(places) else ():
+                addends.append(torch.zeros_like(hidden).index_copy_(0, places, part)[:, None])
         hidden = F.dropout(hidden, config.hidden_dropout, self.training)[:, None]  # sequence first
         if config.sequence_parallel:
-            hidden = tensor_parallel.scatter_to_sequence_parallel_region(hidden)
+            hidden, *addends = map(
+                tensor_parallel.scatter_to_sequence_parallel_region, (hidden, *addends)
+            )
         if config.recompute_granularity == "full" and torch.is_grad_enabled():
             hidden = workarounds.keep_recomputed_layers_in_the_graph(hidden)
-        return hidden
+            if addends and addends[0].requires_grad:
+                return for_recomputed_layers(hidden, addends)
+        return hidden, addends
 
     def _at_targets(self, hidden: Tensor, batch: DeviceBatch, is_split: bool) -> Tensor:
         """Select the targets' hidden states [targets, width].

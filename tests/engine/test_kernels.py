@@ -3,6 +3,7 @@
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -45,9 +46,8 @@ def _check(overrides, fault):
         for a, b, c, d in zip(cu_q, cu_q[1:], cu_k, cu_k[1:], strict=False):
             shift = 0 if fault == "top_left" else (d - c) - (b - a)
             distance = torch.arange(b - a)[:, None] + shift - torch.arange(d - c)
-            visible = (distance >= -window_size[1]) & (
-                (distance <= window_size[0]) | (window_size[0] < 0)
-            )
+            left, right = (side if side >= 0 else max_k for side in window_size)
+            visible = (distance >= -right) & (distance <= left)
             q, k, v = (x.transpose(0, 1) for x in (query[a:b], key[c:d], value[c:d]))
             k = k.detach() + 0 * k if fault == "no_gradient" else k
             sdpa = torch.nn.functional.scaled_dot_product_attention
@@ -58,8 +58,10 @@ def _check(overrides, fault):
 
     attention._varlen_kernel = lambda: (kernel, True)
     with models.built(overrides) as (_, runtime, model):
-        for window in (None, 64):
-            flash = replace(model.chunks[0].attention, kernel="flash", window=window)
+        for window, two_way in product((None, 64), (False, True)):
+            flash = replace(
+                model.chunks[0].attention, kernel="flash", window=window, two_way_images=two_way
+            )
             check_attention(flash, model.chunks[0].config, runtime.machine.device)
     return "passed"
 
@@ -79,9 +81,9 @@ def test_the_self_check_refuses_a_wrong_kernel(fault, mixed_data):
 def _check_grouped(is_broken):
     from nemo_mm.engine.kernel_check import check_grouped_products
 
-    product = torch.nn.functional.grouped_mm
+    grouped_mm = torch.nn.functional.grouped_mm
     if is_broken:  # it gives each expert's last token to the next
-        torch.nn.functional.grouped_mm = lambda a, b, offs: product(
+        torch.nn.functional.grouped_mm = lambda a, b, offs: grouped_mm(
             a, b, offs=offs - torch.tensor([1, 1, 1, 0], dtype=offs.dtype)
         )
     check_grouped_products(torch.device("cpu"), torch.bfloat16)

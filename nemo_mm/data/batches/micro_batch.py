@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_mm.data.batches.frame_shares import share_frames
+from nemo_mm.data.batches.grid_positions import grid_positions
 from nemo_mm.data.batches.stats import BatchStats
-from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, Pixels, Sample
+from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, Pixels, PlaceholderSpan, Sample
 
 ALIGNMENT = 64
 _MIN_SHARED_PREFIX = 16  # a shorter shared prefix is not worth gathering keys for
@@ -40,6 +41,10 @@ class MicroBatch:
     """For each media item, the corpus items that show it."""
     media_indices: Ids  # [M]
     feature_indices: Ids  # [M], into the features of `media`, back to back
+    grid_positions: Ids | None = None
+    """For M-RoPE, the positions [3, T] in time, rows and columns. None if no item has a grid."""
+    image_runs: Ids = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    """The first token index and the length of each run of an image's or a video's features."""
     pixels: list[Pixels] = field(default_factory=list)
     """For each media item, what `MediaLibrary.load` gives; only on the ranks that encode it."""
     cached: dict[int, NDArray[Any]] = field(default_factory=dict)
@@ -133,6 +138,8 @@ class _PackedSequence:
         self._features = 0
         self._media_features: list[int] = []
         self._by_prefix: dict[bytes, list[_Sequence]] = {}
+        self._on_grids: list[tuple[Ids, Ids]] = []
+        self._image_runs: list[tuple[int, int]] = []
 
     def add_sample(self, item: int, sample: Sample, scope: object) -> None:
         inputs = self._with_features(item, sample, scope)
@@ -140,8 +147,13 @@ class _PackedSequence:
         for indices in sample.sequences():
             input_indices = indices[:-1]  # the last token is a target only
             shared = max(prompt, self._shared_prefix(inputs[input_indices]), key=len)
+            spans = _spans_within(sample, indices)
+            for span in spans:  # where a run's tokens see each other, a part of it is not the same
+                if span.start < len(shared) < span.start + span.length:
+                    shared = shared[: span.start]
             fresh = input_indices[len(shared) :]
             token_indices = self.add_segment(sample.tokens[fresh], shared)
+            self._add_runs(sample.media, spans, token_indices, len(shared))
             is_feature = inputs[fresh] < 0
             self._append(
                 media_indices=token_indices[len(shared) :][is_feature],
@@ -169,6 +181,20 @@ class _PackedSequence:
             self._cu_seqlens_q.append(self.length)
             self._cu_seqlens_kv.append(self._cu_seqlens_kv[-1] + len(token_indices))
         return token_indices
+
+    def _add_runs(
+        self, media: list[MediaItem], spans: list[PlaceholderSpan], token_indices: Ids, shared: int
+    ) -> None:
+        """Note the runs of features in a sequence's own tokens, and the positions they lead to."""
+        length = len(token_indices)
+        self._image_runs += [
+            (token_indices[span.start], min(span.length, length - span.start))
+            for span in spans
+            if shared <= span.start < length and media[span.media_index].kind != "audio"
+        ]
+        if any(item.grid for item in media):
+            positions = grid_positions(length + 1, spans, media)  # a run may hold the last target
+            self._on_grids.append((token_indices[shared:], positions[:, shared:length]))
 
     def _shared_prefix(self, inputs: Ids) -> Ids:
         """Return the token indices of the longest prefix of `inputs` that is already packed."""
@@ -223,7 +249,12 @@ class _PackedSequence:
         }
         if self._cu_seqlens_kv == self._cu_seqlens_q:
             joined["kv_indices"] = None
+        if self._on_grids:
+            joined["grid_positions"] = np.tile(joined["positions"], (3, 1))
+            for token_indices, positions in self._on_grids:
+                joined["grid_positions"][:, token_indices] = positions
         return MicroBatch(
+            image_runs=np.array(self._image_runs, np.int64).reshape(-1, 2),
             cu_seqlens_q=np.array(self._cu_seqlens_q, np.int32),
             cu_seqlens_kv=np.array(self._cu_seqlens_kv, np.int32),
             sequence_items=np.array(self._sequence_items, np.int64),
@@ -232,6 +263,16 @@ class _PackedSequence:
             media_items=list(self._media_items.values()),
             **joined,
         )
+
+
+def _spans_within(sample: Sample, indices: Ids) -> list[PlaceholderSpan]:
+    """Return the placeholders of one of a sample's sequences, at their places in that sequence."""
+    places = indices.searchsorted([span.start for span in sample.placeholders]).tolist()
+    return [
+        span._replace(start=place)
+        for span, place in zip(sample.placeholders, places, strict=True)
+        if span.length and place < len(indices) and indices[place] == span.start
+    ]
 
 
 _JOINED = (

@@ -1,16 +1,25 @@
 """Llama and the language models built like it: Mistral, Mixtral, Qwen2, Qwen3 and Nemotron."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 from nemo_mm.config.model_spec import DecoderSpec
 from nemo_mm.errors import ConfigError
+from nemo_mm.models.decoder_rows import LLAMA_NAMES, row_mappings
 from nemo_mm.models.family import LanguageFamily
-from nemo_mm.models.weight_map import RowMapping, whole_tensor
+from nemo_mm.models.text_config import ROPE_TYPES
+from nemo_mm.models.weight_map import RowMapping
 
 _ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "relu2": "squared-relu"}
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_NAMES = {
+    **LLAMA_NAMES,
+    "mlp.router.": ["block_sparse_moe.gate."],
+    "mlp.experts.N.linear_fc1.": [
+        "block_sparse_moe.experts.N.w1.",
+        "block_sparse_moe.experts.N.w3.",
+    ],
+    "mlp.experts.N.linear_fc2.": ["block_sparse_moe.experts.N.w2."],
+}
 
 
 def _llama(config: Any) -> dict[str, Any]:
@@ -50,7 +59,7 @@ class LlamaFamily(LanguageFamily):
         return _to_hf(decoder)
 
     def decoder_rows(self, decoder: DecoderSpec, key: str, rows: int) -> list[RowMapping]:
-        return _row_mappings(key, rows, decoder)
+        return row_mappings(decoder, key, rows, _NAMES)
 
 
 def _from_hf(config: Any) -> DecoderSpec:
@@ -59,8 +68,8 @@ def _from_hf(config: Any) -> DecoderSpec:
     rope = dict(config.rope_parameters)
     base = rope.pop("rope_theta")
     rotating = rope.pop("partial_rotary_factor", 1.0)
-    if rope["rope_type"] not in _ROPE_TYPES:
-        raise ConfigError(f"RoPE scaling {rope['rope_type']!r} is not among {_ROPE_TYPES}")
+    if rope["rope_type"] not in ROPE_TYPES:
+        raise ConfigError(f"RoPE scaling {rope['rope_type']!r} is not among {ROPE_TYPES}")
     if config.hidden_act not in _ACTIVATIONS:
         raise ConfigError(f"the activation {config.hidden_act!r} is not supported")
     heads = config.num_attention_heads
@@ -116,66 +125,3 @@ def _to_hf(decoder: DecoderSpec) -> Any:
         **{name: value for name, value in values.items() if hasattr(config, name)},
     )
     return config if _from_hf(config) == decoder else None
-
-
-# Our names of modules -> transformers' names. Several of theirs may be joined in one of ours.
-_ENDS = {
-    "embedding.word_embeddings.": "model.embed_tokens.",
-    "decoder.final_layernorm.": "model.norm.",
-    "output_layer.": "lm_head.",
-}
-_IN_A_LAYER = {
-    "self_attention.linear_qkv.layer_norm_": ["input_layernorm."],
-    "self_attention.linear_qkv.": ["self_attn.q_proj.", "self_attn.k_proj.", "self_attn.v_proj."],
-    "self_attention.q_layernorm.": ["self_attn.q_norm."],
-    "self_attention.k_layernorm.": ["self_attn.k_norm."],
-    "self_attention.linear_proj.": ["self_attn.o_proj."],
-    "mlp.linear_fc1.layer_norm_": ["post_attention_layernorm."],
-    "mlp.linear_fc1.": ["mlp.gate_proj.", "mlp.up_proj."],
-    "mlp.linear_fc2.": ["mlp.down_proj."],
-    "mlp.router.": ["block_sparse_moe.gate."],
-    "mlp.experts.N.linear_fc1.": [
-        "block_sparse_moe.experts.N.w1.",
-        "block_sparse_moe.experts.N.w3.",
-    ],
-    "mlp.experts.N.linear_fc2.": ["block_sparse_moe.experts.N.w2."],
-}
-_KINDS = {
-    "weight": "weight",
-    "bias": "bias",
-    "lora.down": "lora_A.weight",
-    "lora.up": "lora_B.weight",
-}
-
-
-def _row_mappings(key: str, rows: int, decoder: DecoderSpec) -> list[RowMapping]:
-    """Map the rows of one of our weights to transformers' tensors.
-
-    Megatron joins q, k and v per query group, and puts the gate on top of the up matrix.
-    """
-    module, kind = re.findall(f"(.*?)({'|'.join(_KINDS)})$", key)[0]
-    if module in _ENDS:
-        return whole_tensor(_ENDS[module] + kind, rows)
-    layer, inner = re.findall(r"decoder\.layers\.(\d+)\.(.*)", module)[0]
-    expert = "".join(re.findall(r"\.\d+\.", inner)) or ".N."
-    names = [
-        f"model.layers.{layer}.{name.replace('.N.', expert)}{_KINDS[kind]}"
-        for name in _IN_A_LAYER[inner.replace(expert, ".N.")]
-    ]
-    names = names[1:] if len(names) == 2 and not decoder.gated else names
-    if kind == "lora.down" or len(names) == 1:  # joined layers share the down matrix
-        return [RowMapping(name, 0, 0, rows) for name in names]
-    if len(names) == 2:
-        return _interleave(names, [rows // 2] * 2, groups=1)
-    queries = decoder.num_attention_heads // decoder.num_query_groups * decoder.kv_channels
-    return _interleave(
-        names, [queries, decoder.kv_channels, decoder.kv_channels], decoder.num_query_groups
-    )
-
-
-def _interleave(names: list[str], sizes: list[int], groups: int) -> list[RowMapping]:
-    return [
-        RowMapping(name, group * sum(sizes) + sum(sizes[:at]), group * sizes[at], sizes[at])
-        for group in range(groups)
-        for at, name in enumerate(names)
-    ]

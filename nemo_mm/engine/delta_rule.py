@@ -1,0 +1,92 @@
+"""The gated delta rule over the segments of a packed sequence, each with a state of its own.
+
+Per token, the state S [key width, value width] decays by exp(g), and then moves what it returns
+for the key k towards the value v: S += beta k (v - S'k)'. The output is S'q.
+In shapes, T counts tokens, H value heads, N chunks and C a chunk's tokens; K and V are widths.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_CHUNK = 64
+_EPSILON = 1e-6
+
+
+class DeltaInputs(NamedTuple):
+    query: Tensor  # [T, H, K], not yet normalised
+    key: Tensor  # [T, H, K], not yet normalised
+    value: Tensor  # [T, H, V]
+    log_decay: Tensor  # [T, H], g
+    beta: Tensor  # [T, H]
+
+
+def plain_delta_rule(
+    inputs: DeltaInputs, lengths: list[int], states: Sequence[Tensor | None] = ()
+) -> tuple[Tensor, list[Tensor]]:
+    """Return the outputs [T, H, V], and each segment's last state [H, K, V].
+
+    It computes in float32. A segment starts from its entry in `states`, or else from zero.
+    """
+    size = min(_CHUNK, max(lengths))
+    query, key, value, log_decay, beta = (_in_chunks(x, lengths, size) for x in inputs)
+    query, key = _unit(query) * query.shape[-1] ** -0.5, _unit(key)
+    total = log_decay.cumsum(2)  # [N, H, C, 1], since the chunk's start
+    is_later = torch.ones(size, size, dtype=torch.bool, device=key.device).triu(1)
+    between = (total - total.mT).masked_fill(is_later, -torch.inf).exp()  # [N, H, C, C]
+    # What a token writes depends on what the chunk's earlier tokens wrote, and linearly on the
+    # state before the chunk. One triangular system gives both parts, for all chunks at once.
+    from_values, from_state = torch.linalg.solve_triangular(
+        beta * (key @ key.mT) * between,
+        beta * torch.cat([value, key * total.exp()], -1),
+        upper=False,
+        unitriangular=True,
+    ).split([value.shape[-1], key.shape[-1]], -1)
+    at_end = total[:, :, -1:]
+    chunks = zip(
+        from_values, from_state, (key * (at_end - total).exp()).mT, at_end.exp(), strict=True
+    )
+    zero = key.new_zeros(key.shape[1], key.shape[-1], value.shape[-1])
+    before, written, last_states = [], [], []
+    for length, given in zip(lengths, states or [None] * len(lengths), strict=True):
+        state = zero if given is None else given
+        for _ in range(0, length, size):
+            own, erased, keys, decay = next(chunks)
+            before.append(state)
+            written.append(own - erased @ state)
+            state = decay * state + keys @ written[-1]
+        last_states.append(state)
+    output = (query * total.exp()) @ torch.stack(before)
+    output = output + (query @ key.mT * between) @ torch.stack(written)
+    padded = output.transpose(1, 2).flatten(0, 1).split([n + -n % size for n in lengths])
+    real = torch.cat([part[:length] for part, length in zip(padded, lengths, strict=True)])
+    return real.to(inputs.value.dtype), last_states
+
+
+def _in_chunks(values: Tensor, lengths: list[int], size: int) -> Tensor:
+    """Give each segment whole chunks [N, H, C, width]. The zeros that fill them change no state."""
+    parts = torch.atleast_3d(values.float()).split(lengths)
+    padded = torch.cat([F.pad(part, (0, 0, 0, 0, 0, -len(part) % size)) for part in parts])
+    return padded.unflatten(0, (-1, size)).transpose(1, 2)
+
+
+def _unit(heads: Tensor) -> Tensor:
+    return heads * (heads.square().sum(-1, keepdim=True) + _EPSILON).rsqrt()
+
+
+def fused_delta_rule(inputs: DeltaInputs, cu_seqlens: Tensor) -> Tensor:
+    """Return the outputs [T, H, V] from the GPU kernel of flash-linear-attention."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    query, key, value, log_decay, beta = (tensor[None] for tensor in inputs)
+    output, _ = chunk_gated_delta_rule(
+        *(query, key, value),
+        g=log_decay,
+        beta=beta,
+        use_qk_l2norm_in_kernel=True,
+        cu_seqlens=cu_seqlens,
+    )
+    return output[0]
