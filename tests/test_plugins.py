@@ -88,7 +88,8 @@ def test_an_objectives_loss_is_the_one_that_transformers_gives(question):
 
 def test_a_family_trains_under_any_layout_and_agrees_with_transformers(mixed_data, question):
     models.save_llava("vip", model_type="vipllava", vision_feature_layer=[-2, 1, 0])
-    assert "not supported" in nemo_mm("generate", "vip", "--prompt=Why?", status=1).err
+    refused = nemo_mm("generate", "vip", "--prompt=Why?", "model.route=megatron", status=1)
+    assert "not supported" in refused.err
     np.testing.assert_allclose(
         models.logits("vip", question, overrides=VIP[:1])[0],
         models.their_logits("vip", question),

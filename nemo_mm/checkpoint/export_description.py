@@ -14,13 +14,15 @@ from nemo_mm.data.text.jinja.renderer import JinjaRenderer
 from nemo_mm.data.text.jinja_template import jinja_template
 from nemo_mm.data.text.tokenizer import rename_tokens
 from nemo_mm.data.text.tokenizer_files import LEADING_SPACE
-from nemo_mm.models.family import ExportFacts, ModelFamily, family_of, language_family_of
+from nemo_mm.models.family import PLAIN, ExportFacts, ModelFamily, family_of, language_family_of
 from nemo_mm.models.published.settings import PART_FILES
 from nemo_mm.utils.files import write_json
 
 
 def unexportable(spec: ModelSpec) -> str | None:
     """Name what transformers has no class for. Such a model is exported under our own names."""
+    if spec.family == PLAIN:  # its files keep their names, and a score head lies beside them
+        return None
     if not spec.published and not language_family_of(spec.decoder).decoder_to_hf(spec.decoder):
         return "this language model"
     return "a reward head" if spec.scores else family_of(spec).unexportable(spec)
@@ -31,7 +33,7 @@ def exported_tokenizer(processor: Processor, family: ModelFamily) -> Any:
     original, renderer = processor.tokenizer.pretrained, processor.renderer
     template, has_media = processor.template, processor.spec.tower is not None
     if processor.spec.published:
-        return _with_template(original, processor)
+        return _with_template(original, processor) if processor.exports_template() else original
     lead = " " if original.init_kwargs.get(LEADING_SPACE) else ""
     if isinstance(renderer, JinjaRenderer):
         if fits_as_it_is(renderer, has_media) and not lead:
@@ -108,7 +110,9 @@ def write_description(
     image_id = tokenizer.convert_tokens_to_ids(family.image_token) if family.image_token else None
     config = family.to_hf(spec, text, ExportFacts(image_id, weight_names))
     task = "ForConditionalGeneration" if spec.tower else "ForCausalLM"
-    config.architectures = [type(config).__name__.removesuffix("Config") + task]
+    config.architectures = [
+        type(config).__name__.removesuffix("Config").removesuffix("Text") + task
+    ]
     config.dtype = dtype
     config.save_pretrained(folder)
     GenerationConfig(**ids | {"eos_token_id": sorted(stop_ids)}).save_pretrained(folder)

@@ -14,7 +14,7 @@ from nemo_mm.data.formats import rated_videos
 from nemo_mm.data.sample import Sample
 from nemo_mm.data.text.time_tokens import Clock
 from nemo_mm.errors import DataError
-from nemo_mm.inference.generation import Sampling, generate
+from nemo_mm.inference.generation import Sampling
 from nemo_mm.inference.prompts import Question, describe_media, prompt_sample
 from nemo_mm.inference.trained_model import TrainedModel
 
@@ -43,9 +43,7 @@ class Answerer:
             samples, clocks = zip(*prompts[batch], strict=True)
             # Times are shown in seconds, once their tokens are whole.
             stream = (lambda text: None) if any(clocks) else on_text
-            answers = generate(
-                model.logits, model.processor, self._library, samples, sampling, stream
-            )
+            answers = model.generate(self._library, samples, sampling, stream)
             for question, clock, answer in zip(questions[batch], clocks, answers, strict=True):
                 if clock:
                     on_text(answer := clock.decode(answer))

@@ -18,7 +18,7 @@ from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.records import Problem, RecordReader
 from nemo_mm.data.verdict import enforce_limits, log_notes
 from nemo_mm.errors import ConfigError, DataError
-from nemo_mm.inference.generation import Sampling, generate
+from nemo_mm.inference.generation import Sampling
 from nemo_mm.inference.prompts import prompt_sample
 from nemo_mm.inference.trained_model import TrainedModel
 from nemo_mm.objectives.base import OBJECTIVES
@@ -152,9 +152,7 @@ def _run_batch(model: TrainedModel, cases: list[_Case], sampling: Sampling) -> l
     losses = [_loss(model, case, reader.library) for case in cases]
     askable = [case for case in cases if case.conversation.prompt]  # a plain text has only a loss
     prompts = [prompt_sample(case.conversation, processor, reader.library) for case in askable]
-    answers = iter(
-        generate(model.logits, processor, reader.library, prompts, sampling) if prompts else ()
-    )
+    answers = iter(model.generate(reader.library, prompts, sampling) if prompts else ())
     results = []
     for (_, index, conversation), (loss, count) in zip(cases, losses, strict=True):
         expected = conversation.response[0].content

@@ -1,7 +1,7 @@
 """A model, loaded whole into this process."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -10,12 +10,15 @@ from torch import Tensor
 from nemo_mm.checkpoint.load import load_weights
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.data.batches.micro_batch import MicroBatch
+from nemo_mm.data.media.library import MediaLibrary
+from nemo_mm.data.sample import Sample
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.key_value_cache import KeyValueCache
 from nemo_mm.engine.machine import inspect_machine
 from nemo_mm.engine.mesh import MeshPosition
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import ConfigError
+from nemo_mm.inference.generation import Sampling, generate, generate_singly
 from nemo_mm.objectives.base import make_objective
 from nemo_mm.utils.patching import Patches
 
@@ -35,14 +38,16 @@ class TrainedModel:
         self._patches: list[Patches] = []
         with self:
             # Megatron loads only now, since the machine decides what it may import.
-            from nemo_mm.models.build import build_model
+            from nemo_mm.models.build import build_model, own_generation
 
             layers, position = [spec.decoder.num_layers], MeshPosition(self._machine)
-            model = build_model(spec, saved.vocabulary, settings, layers, position)
+            model = build_model(
+                spec, saved.vocabulary, settings, layers, position, self.processor.media
+            )
             for parameter in model.placements:
                 parameter.requires_grad = False
             load_weights(model.placements, saved.weights)
-        self._stage = model.chunks[0].eval()
+        self._stage, self._own_generation = model.chunks[0].eval(), own_generation(model.chunks)
 
     def __enter__(self) -> "TrainedModel":
         from nemo_mm.engine.single_process import run_alone
@@ -63,6 +68,18 @@ class TrainedModel:
                 f"{self._location} is {article} reward model. Use `nemo-mm {command}`."
             )
         return self
+
+    def generate(
+        self,
+        library: MediaLibrary,
+        prompts: Sequence[Sample],
+        sampling: Sampling,
+        on_text: Callable[[str], None] = lambda text: None,
+    ) -> list[str]:
+        """Generate an answer to each prompt, and pass text to `on_text` as it comes."""
+        if own := self._own_generation:
+            return generate_singly(own, self.processor, library, prompts, sampling, on_text)
+        return generate(self.logits, self.processor, library, prompts, sampling, on_text)
 
     @torch.no_grad()
     def log_probs(self, batch: MicroBatch) -> Tensor:

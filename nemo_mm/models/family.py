@@ -1,6 +1,7 @@
 """The interface of a model family, and the registry in which the rest of the code finds one."""
 
-from collections.abc import Callable, Mapping, Sequence
+import importlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
@@ -8,9 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nemo_mm.config.data_schema import DataConfig
+from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import DecoderSpec, ModelSpec
 from nemo_mm.data.media.processor import MediaProcessor
+from nemo_mm.data.processor import Processor
 from nemo_mm.data.sample import MediaItem
+from nemo_mm.data.text.templates import Template
+from nemo_mm.engine.shards import Shape
 from nemo_mm.errors import ConfigError, first_line
 from nemo_mm.models.weight_map import RowMapping, WeightMap
 from nemo_mm.utils.hub import ModelFiles
@@ -18,6 +23,9 @@ from nemo_mm.utils.registry import Registry, check_subclass, subclasses_in
 
 ASSEMBLED = "llava"
 """The family of a model whose encoders and language model come from different places."""
+PLAIN = "transformers"
+"""The family of a model that transformers' own module computes."""
+_AS_A_WHOLE = "It may still train whole, as model.restore_from_path with model.route=transformers."
 _TILING_KEYS = {
     "do_image_splitting": "SmolVLM and Idefics3",
     "image_longest_edge": "SmolVLM and Idefics3",
@@ -170,6 +178,46 @@ class ModelFamily:
         """Return the model to export without such weights, and any that transformers needs."""
         return spec, {}
 
+    # Only the plain route, whose language model is not Megatron's, needs the methods below.
+
+    def fit_settings(self, model: ModelConfig, spec: ModelSpec) -> ModelConfig:
+        """Refuse settings that the model cannot run with, and return those that it is to use."""
+        if model.route == "transformers":
+            raise ConfigError(
+                "model.route=transformers needs a whole model in model.restore_from_path, not "
+                "parts or a run on Megatron's layers. Export such a run, or remove the key."
+            )
+        return model
+
+    def notices(self, model: ModelConfig, spec: ModelSpec) -> Iterable[str]:
+        """Return what a run's summary says of how the model is computed."""
+        return ()
+
+    def default_template(self, spec: ModelSpec) -> Template | None:
+        """Return the template that `auto` means if the tokenizer has none."""
+        return None
+
+    def processor_class(self, spec: ModelSpec) -> type[Processor]:
+        return Processor
+
+    def own_weights(self, spec: ModelSpec) -> dict[str, Shape] | None:
+        """List all weights, if the family builds the whole model itself."""
+        return None
+
+    def is_transposed(self, spec: ModelSpec, layer: str) -> bool:
+        """Return whether the weight of one of the `linear_layers` is [inputs, outputs]."""
+        return False
+
+    def as_stored(
+        self, spec: ModelSpec, tensors: Iterable[tuple[str, Tensor]]
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Make any change to an export's tensors that a `WeightMap` cannot express."""
+        return iter(tensors)
+
+    def loader_class(self, spec: ModelSpec) -> str:
+        """Return `auto_class`, in a family whose models do not all have the same."""
+        return self.auto_class
+
 
 class LanguageFamily(ModelFamily):
     """A family of language models, which may also be the decoder of any other family."""
@@ -225,6 +273,8 @@ def language_family_of(decoder: DecoderSpec) -> LanguageFamily:
 
 
 def _stored_family(name: str) -> ModelFamily:
+    if name == PLAIN:  # like the registered families, it builds on this module
+        return importlib.import_module("nemo_mm.models.plain.family").PlainFamily()
     if name not in FAMILIES:
         raise ConfigError(
             f"This model is of the family {name!r}, which a plugin added. Name that plugin in "
@@ -237,11 +287,11 @@ def read_decoder(values: dict[str, Any], origin: str) -> DecoderSpec:
     """Describe the language model that has this content in its `config.json`."""
     names = [name for name, family in FAMILIES.items() if issubclass(family, LanguageFamily)]
     if values.get("is_encoder_decoder"):
-        raise ConfigError(f"{origin} is an encoder-decoder model. Only decoders are supported.")
+        raise ConfigError(f"{origin} is an encoder-decoder model. {_AS_A_WHOLE}")
     if values.get("model_type") not in names:
         raise ConfigError(
             f"{origin} has the architecture {values.get('model_type')!r}, which is not supported "
-            f"as a language model. Supported: {', '.join(names)}."
+            f"as a language model. Supported: {', '.join(names)}. {_AS_A_WHOLE}"
         )
     config = hf_config(values, origin)
     try:

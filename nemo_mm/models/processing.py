@@ -18,8 +18,10 @@ def build_processor(
     """Build the processor. A tokenizer or template that is not given follows from the settings."""
     if tokenizer is None:
         tokenizer = load_tokenizer(model.tokenizer, spec.tokenizer)
-    template = template or choose_template(model, spec, tokenizer)
-    media = family_of(spec).media_processor(spec, model.data)
+    family = family_of(spec)
+    model = family.fit_settings(model, spec)
+    template = template or choose_template(model, spec, tokenizer, family.default_template(spec))
+    media = family.media_processor(spec, model.data)
     if isinstance(template, JinjaTemplate):
         template = replace(template, source=media.complete_template(template.source))
-    return Processor(model, spec, media, tokenizer, template)
+    return family.processor_class(spec)(model, spec, media, tokenizer, template)

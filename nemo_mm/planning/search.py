@@ -169,6 +169,8 @@ class Planner:
                     yield self._plan(replace(model, parallel_layout="manual", **chosen))
 
     def _plan(self, model: ModelConfig) -> Plan:
+        spec = self._estimator.spec
+        model = family_of(spec).fit_settings(model, spec)
         dims = ParallelDims.of(model, self._cluster.gpus).fitted_to(
             self._decoder, model.pipeline_layers
         )

@@ -45,6 +45,7 @@ def reference_weights(setup: TrainSetup, options: ReferenceOptions) -> WeightLoa
 def _other_model(model: ModelConfig, options: ReferenceOptions) -> ModelConfig:
     return ModelConfig(
         restore_from_path=options.model,
+        route=model.route,
         encoder_seq_length=model.encoder_seq_length,
         make_vocab_size_divisible_by=model.make_vocab_size_divisible_by,
         compile_kernels=model.compile_kernels,
@@ -55,19 +56,20 @@ def _other_model(model: ModelConfig, options: ReferenceOptions) -> ModelConfig:
 
 def _check_same_inputs(setup: TrainSetup, model: ModelConfig, spec: ModelSpec, key: str) -> None:
     """Refuse a reference model that cannot read the policy's micro-batches."""
-    tokenizer = build_processor(
-        replace(model, tokenizer=setup.config.model.tokenizer), spec
-    ).tokenizer
+    processor = build_processor(replace(model, tokenizer=setup.config.model.tokenizer), spec)
+    tokenizer = processor.tokenizer
 
     def inputs(of: ModelSpec) -> list[Any]:
         tower = of.tower and [of.tower.image_size, of.tower.patch_dim, of.tower.keeps_class_token]
         audio = of.audio and [of.audio.window_seconds, of.audio.stack]
-        return [tower, of.projector.merged_side, audio, of.lita, of.marks]
+        own = of.published and of.published.processor
+        return [tower, of.projector.merged_side, audio, of.lita, of.marks, own or None]
 
     ours, theirs = (t.pretrained.get_vocab() for t in (setup.processor.tokenizer, tokenizer))
-    if inputs(spec) != inputs(setup.spec) or not theirs.items() <= ours.items():
+    is_alike = type(processor) is type(setup.processor) and inputs(spec) == inputs(setup.spec)
+    if not is_alike or not theirs.items() <= ours.items():
         raise ConfigError(
-            f"{key}={model.restore_from_path} must have the policy's tokenizer, and "
+            f"{key}={model.restore_from_path} must have the policy's route and tokenizer, and "
             "take images of the same size for as many tokens."
         )
     if setup.dims.fitted_to(spec.decoder, None) != setup.dims:
@@ -155,9 +157,10 @@ class OtherModel(Reference):
         self._setup, self._options, self._policy, self._values = setup, options, policy, {}
         settings = _other_model(setup.config.model, options)
         spec = reference_weights(setup, options).spec
-        layers = replace(setup.flops, layers=spec.decoder.num_layers).balance(
-            setup.dims, typical_sample(setup.data.corpus)
+        flops = replace(
+            setup.flops, layers=spec.decoder.num_layers, first_layers=spec.decoder.deepstack_layers
         )
+        layers = flops.balance(setup.dims, typical_sample(setup.data.corpus))
         size = max(setup.vocabulary.size, spec.decoder.vocab_size)
         self._model = build_model(
             spec,
@@ -165,6 +168,7 @@ class OtherModel(Reference):
             settings,
             layers,
             runtime,
+            setup.processor.media,
         )
 
     def load(self, weights: WeightLoader) -> None:

@@ -7,6 +7,7 @@ from nemo_mm.config.schema import Config
 from nemo_mm.engine.machine import inspect_machine
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.engine.rendezvous import Rendezvous
+from nemo_mm.models.family import family_of
 from nemo_mm.training.auto_layout import with_planned_layout
 from nemo_mm.training.callback import Callback
 from nemo_mm.training.setup import check_layout, prepare_setup
@@ -28,7 +29,8 @@ def train_rank(
     if not ranks.knows_nodes:  # the launcher has not said which ranks share a node
         ranks = rendezvous.placed_ranks()
         ranks.check_counts(config.trainer)
-    machine = inspect_machine(config.trainer, config.model, ranks, spec.decoder.kv_channels)
+    settings = family_of(spec).fit_settings(config.model, spec)
+    machine = inspect_machine(config.trainer, settings, ranks, spec.decoder.kv_channels)
     setup = prepare_setup(config, ranks, dims, spec)
     if config.model.planned_keys():
         setup = with_planned_layout(setup, machine, rendezvous)

@@ -200,12 +200,14 @@ def _filled_model(
     settings, machine = setup.config.model, runtime.machine
     if machine.on_gpu:  # an earlier run in this process may have left a higher peak
         torch.cuda.reset_peak_memory_stats(machine.device)
-    model = build_model(setup.spec, setup.vocabulary, settings, setup.layers, runtime)
+    media = setup.processor.media
+    model = build_model(setup.spec, setup.vocabulary, settings, setup.layers, runtime, media)
     with runtime.raise_on_all_ranks():
         check_kernels(model, machine)
         omitted = load_weights(
             model.placements, WeightLoader(setup.spec, settings, setup.cache, saved)
         )
+        model.check_loaded()
     for digests in runtime.gather(omitted.digests):
         omitted.digests |= digests
     return model, omitted

@@ -12,6 +12,7 @@ from nemo_mm.config.model_spec import PARTS
 from nemo_mm.data.inspection.excerpts import describe_sample
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.models.build import LocalModel
+from nemo_mm.models.family import family_of
 from nemo_mm.training.setup import TrainSetup
 
 log = logging.getLogger(__name__)
@@ -27,9 +28,11 @@ def announce(
     if not runtime.is_rank_zero:
         return
     split = f", layers per stage {setup.layers}" if setup.dims.pp > 1 else ""
+    spec = setup.spec
     rows = [
         ("Machine", str(runtime.machine)),
         ("Layout", f"{setup.dims}{split}"),
+        *(("Route", text) for text in family_of(spec).notices(setup.config.model, spec)),
         *_parts(setup, counts),
         *_data(setup),
         (

@@ -98,7 +98,8 @@ def built(overrides):
     from nemo_mm.models.build import build_model
 
     with Runtime(ranks, layout, machine, config.trainer) as runtime:
-        model = build_model(spec, job.vocabulary, config.model, job.layers, runtime)
+        media = job.processor.media
+        model = build_model(spec, job.vocabulary, config.model, job.layers, runtime, media)
         load_weights(model.placements, WeightLoader(spec, config.model, job.cache))
         yield job, runtime, model
 

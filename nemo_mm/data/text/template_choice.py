@@ -1,5 +1,6 @@
 """Choose the chat template that a run uses."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,15 @@ from nemo_mm.config.model_spec import ModelSpec
 from nemo_mm.data.text.templates import TEMPLATES, JinjaTemplate, Template
 from nemo_mm.errors import ConfigError, look_up
 
+log = logging.getLogger(__name__)
 # A mark in a Jinja source -> the format in which tools are written out, if they must be.
 _TOOL_MARKS = {"<tool_call>": "qwen", "[TOOL_CALLS]": "mistral"}
 
 
-def choose_template(model: ModelConfig, spec: ModelSpec, tokenizer: Any) -> Template:
+def choose_template(
+    model: ModelConfig, spec: ModelSpec, tokenizer: Any, default: Template | None = None
+) -> Template:
+    """Return the template. `auto` means `default`, if given, for a tokenizer without its own."""
     data = model.data
     key = "model.data.conv_template" if data.conv_template else "model.mm_cfg.llm.model_type"
     choice = data.conv_template or model.mm_cfg.llm.model_type or spec.template or "auto"
@@ -21,6 +26,9 @@ def choose_template(model: ModelConfig, spec: ModelSpec, tokenizer: Any) -> Temp
         template = Template.from_record(choice)
     elif choice.endswith(".jinja"):
         template = _from_file(Path(choice).expanduser())
+    elif choice == "auto" and default and not tokenizer.chat_template:
+        log.info("The tokenizer has no chat template, so chats are written as %s.", default.name)
+        template = default
     else:
         template = look_up({**TEMPLATES, "auto": None}, choice, key) or _of_tokenizer(tokenizer)
     if data.default_system is None:

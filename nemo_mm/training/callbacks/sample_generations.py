@@ -20,7 +20,8 @@ from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.key_value_cache import KeyValueCache
 from nemo_mm.engine.pipeline import run_forward
 from nemo_mm.errors import DataError
-from nemo_mm.inference.generation import Sampling, generate
+from nemo_mm.inference.generation import Sampling, generate, generate_singly
+from nemo_mm.models.build import own_generation
 from nemo_mm.training.callback import Callback, TrainerContext
 from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.trainer import Trainer
@@ -46,6 +47,8 @@ class SampleGenerations(Callback):
         )
 
         def answers(chunks: Sequence[Any]) -> list[str]:
+            if continue_prompt := own_generation(chunks):
+                return generate_singly(continue_prompt, processor, library, prompts, sampling)
             logits = partial(self._logits, chunks)
             return generate(
                 logits, processor, library, prompts, sampling, alignment=self._alignment

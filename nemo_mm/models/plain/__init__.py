@@ -1,0 +1,1 @@
+"""The plain route: transformers' own module computes the model, under data parallelism alone."""
