@@ -16,7 +16,14 @@ from nemo_mm.data.conversation import Conversation, LeftOutError
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.media.processor import MediaProcessor
 from nemo_mm.data.read_stats import ReadStats
-from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, PlaceholderSpan, Sample
+from nemo_mm.data.sample import (
+    IGNORE_INDEX,
+    Ids,
+    MediaItem,
+    PlaceholderSpan,
+    Sample,
+    by_placeholder,
+)
 from nemo_mm.data.text.jinja.fitting import Fitter
 from nemo_mm.data.text.jinja.renderer import JinjaRenderer, markup_of
 from nemo_mm.data.text.raw_text import RawRenderer
@@ -25,6 +32,7 @@ from nemo_mm.data.text.templates import JinjaTemplate, Template
 from nemo_mm.data.text.time_tokens import time_tokens
 from nemo_mm.data.text.tokenizer import Tokenizer, add_missing_tokens, protected_tokens
 from nemo_mm.data.text.truncation import Supervision
+from nemo_mm.errors import ConfigError
 from nemo_mm.utils.code_identity import code_identity
 
 
@@ -67,6 +75,11 @@ class Processor:
             efficient_eos=template.efficient_eos,
         )
         self._eod_mask_loss, self._extra_tokens = data.eod_mask_loss, extra
+        if data.use_audio_in_video and "audio" not in media.kinds:
+            raise ConfigError(
+                "model.data.use_audio_in_video needs a model with an audio encoder. Add one with "
+                "model.mm_cfg.audio_encoder.from_pretrained, or remove the key."
+            )
         # Settings under which no image can be laid out are refused at once.
         if spec.tower and not spec.published:
             media.layout(MediaItem("image", None, 1, *spec.tower.crop_size))
@@ -115,6 +128,10 @@ class Processor:
             "reward": spec.scores and replace(model.reward, loss_type="btt"),
         }
 
+    def exports_template(self) -> bool:
+        """Return whether an export's tokenizer needs a chat template to write what we did."""
+        return True
+
     def stop_ids(self) -> set[int]:
         """Return the ids of the tokens that end an answer."""
         ends = (
@@ -160,7 +177,8 @@ class Processor:
     def render(self, conversation: Conversation, media: list[MediaItem]) -> list[Turn]:
         """Render the training text. A pair's two sides follow its prompt, one after the other."""
         if conversation.compares_videos:
-            return self._with_media(self._render_prompt(conversation), media[:1])
+            first = media[: len(by_placeholder(media)[0])]
+            return self._with_media(self._render_prompt(conversation), first)
         if len(conversation.response) == 1:
             return self._with_media(self._renderer_for(conversation).render(conversation), media)
         prompt, sides = self._renderer_for(conversation).render_pair(conversation)
@@ -176,7 +194,8 @@ class Processor:
 
     def sample(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
         if conversation.compares_videos:
-            sides = [self.for_scoring(conversation, [item]) for item in media]
+            videos = ([media[at] for at in group] for group in by_placeholder(media))
+            sides = [self.for_scoring(conversation, video) for video in videos]
             return replace(pairs.join_sides(sides, shared=0), ratings=conversation.ratings)
         if self.spec.scores and len(conversation.response) == 1:
             return self.for_scoring(conversation, media)
@@ -265,13 +284,14 @@ class Processor:
     def _with_media(self, turns: list[Turn], media: list[MediaItem]) -> list[Turn]:
         blocks = [
             (
-                item.kind,
+                media[group[0]].kind,
                 [
                     piece if piece.typed else piece._replace(media_index=at)
-                    for piece in self.media.layout(item).pieces
+                    for at in group
+                    for piece in self.media.layout(media[at]).pieces
                 ],
             )
-            for at, item in enumerate(media)
+            for group in by_placeholder(media)
         ]
         return expand_media(turns, blocks) if blocks else turns
 

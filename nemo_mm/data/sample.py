@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +52,8 @@ class MediaItem(NamedTuple):
     times: FrameTimes | None = None
     is_alone: bool = True
     """False for one of a sample's several images, in a family that then tiles none of them."""
+    is_soundtrack: bool = False
+    """True for the sound of the video before it. It has no placeholder of its own."""
 
     @property
     def work(self) -> float:
@@ -62,6 +65,12 @@ class MediaItem(NamedTuple):
         item = cls(*values)
         times = item.times and FrameTimes(tuple(item.times[0]), item.times[1], item.times[2])
         return item._replace(grid=tuple(item.grid), times=times)
+
+
+def by_placeholder(media: list[MediaItem]) -> list[list[int]]:
+    """Group the items' indices by their placeholder: a video's soundtrack goes with the video."""
+    starts = [at for at, item in enumerate(media) if not item.is_soundtrack]
+    return [list(range(start, stop)) for start, stop in pairwise([*starts, len(media)])]
 
 
 class PlaceholderSpan(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_mm.data.sample import IGNORE_INDEX, Ids, Sample
+from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, Sample
 from nemo_mm.data.text.tokenizer import Tokenizer
 
 
@@ -32,7 +32,7 @@ def spans(sample: Sample, tokenizer: Tokenizer) -> list[Span]:
         stop = start + len(list(run))
         if isinstance(style, int):
             styled_spans.append(
-                Span(f"[{sample.media[style].kind}: {stop - start} tokens]", "media")
+                Span(f"[{_named(sample.media[style])}: {stop - start} tokens]", "media")
             )
         else:
             styled_spans.append(Span(_continuation(sample.tokens, start, stop, tokenizer), style))
@@ -63,3 +63,10 @@ def describe_sample(sample: Sample, tokenizer: Tokenizer) -> Iterator[tuple[str,
 def _compact(ids: Ids) -> str:
     runs = ((token, len(list(run))) for token, run in groupby(ids.tolist()))
     return " ".join(f"{token}*{count}" if count > 1 else str(token) for token, count in runs)
+
+
+def _named(item: MediaItem) -> str:
+    if not item.start and item.end is None:
+        return item.kind
+    end = "its end" if item.end is None else f"{item.end:g} s"
+    return f"{item.kind} from {item.start:g} s to {end}"

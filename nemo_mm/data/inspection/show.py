@@ -50,6 +50,10 @@ class Shown:
             names[kind].append(
                 list(map(label, source)) if isinstance(source, list) else label(source)
             )
+        ranges = [
+            [item.start, item.end] if item.start or item.end is not None else None
+            for item in self.sample.media
+        ]
         answers = [answer.content for answer in self.conversation.response]
         return {
             "index": self.index,
@@ -57,6 +61,7 @@ class Shown:
             "text": text_of(turns),
             "trained_text": self._trained_text(turns),
             **{f"{kind}s": labels for kind, labels in names.items()},
+            **({"seconds": ranges} if any(ranges) else {}),
             "tokens": len(self.sample.tokens),
             **({"chosen": answers[0], "rejected": answers[1]} if len(answers) == 2 else {}),
             **({"ratings": self.sample.ratings} if self.sample.ratings else {}),

@@ -35,6 +35,11 @@ def decode(
     return samples
 
 
+def has_stream(file: BinaryIO, name: str) -> bool:
+    with opened(file, name) as container:
+        return bool(container.streams.audio)
+
+
 def _audio_stream(container: Any, name: str) -> Any:
     if not container.streams.audio:
         raise DataError(f"{name} has no audio stream")

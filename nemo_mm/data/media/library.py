@@ -56,6 +56,7 @@ class MediaLibrary:
         )
         choices = (data.num_frames, data.splice_single_frame, reward_sampler)
         self._model_samples = data.video_fps == "auto" and not any(choices)
+        self._hears_videos = bool(data.use_audio_in_video)
         self._video_reader, self._decode_video = data.video_reader, video.decode
         if data.video_reader == "decord":
             decord_reader.require()
@@ -65,7 +66,7 @@ class MediaLibrary:
         """Return all that decides how many features a media item gives, and where boxes lie."""
         return {
             "stores": [store.identity() for store in self.stores.values()],
-            "sampling": [asdict(self.sampling), self._model_samples],
+            "sampling": [asdict(self.sampling), self._model_samples, self._hears_videos],
             "region": self._media.region_key(),
         }
 
@@ -73,7 +74,32 @@ class MediaLibrary:
         self, references: list[tuple[str, Any]], stats: ReadStats | None = None
     ) -> list[MediaItem]:
         """Describe the media of one sample, given as in `Conversation.media`."""
-        return self._media.in_sample([self.describe(*item, stats) for item in references])
+        stats, items = stats or ReadStats(), []
+        for reference in references:
+            items.append(item := self.describe(*reference, stats))
+            if self._hears_videos and item.kind == "video":
+                items += self._soundtrack(item, stats)
+        return self._media.in_sample(items)
+
+    def _soundtrack(self, clip: MediaItem, stats: ReadStats) -> list[MediaItem]:
+        """Describe the sound of the part of a video that is used, unless it has none."""
+        store, has_sound = self.stores["video"], False
+        if not self._frame_files(clip):
+            if isinstance(clip.source, str):
+                stats.watched.add(store.watched(clip.source, content=True))
+            with store.open(clip.source) as file:
+                has_sound = audio.has_stream(file, label(clip.source))
+        if not has_sound:
+            stats.warnings["Some videos have no sound, so the model gets only their frames."] += 1
+            return []
+        item = MediaItem(
+            "audio", clip.source, 1, start=clip.start, end=clip.end, is_soundtrack=True
+        )
+        encoded = self._media.encoder_input(item._replace(audio_samples=len(self._samples(item))))
+        return [encoded._replace(start=clip.start, end=clip.end, is_soundtrack=True)]
+
+    def _store(self, item: MediaItem) -> MediaStore:
+        return self.stores["video" if item.is_soundtrack else item.kind]
 
     def describe(self, kind: str, reference: Any, stats: ReadStats | None = None) -> MediaItem:
         """Check that a media item exists, and return it as the encoder takes it.
@@ -102,12 +128,14 @@ class MediaLibrary:
 
     def exists(self, item: MediaItem) -> bool:
         """Return whether the same files would be found again, and give the same item."""
-        store = self.stores[item.kind]
+        store = self._store(item)
         sources = item.source if isinstance(item.source, list) else [item.source]
         names = [name for name in sources if isinstance(name, str)]
         if any(map(store.now_holds, names)):
             return False
         if all(map(store.find, names)):
+            return True
+        if item.is_soundtrack:  # its video, which has the same file, decides
             return True
         with suppress(DataError):
             return self.describe(item.kind, Excerpt(item.source, item.start, item.end)) == item
@@ -125,7 +153,7 @@ class MediaLibrary:
     def stamps(self, item: MediaItem) -> list[Any]:
         """Return what changes with the content of the item's files, or with how they are read."""
         sources = self._frame_files(item) or [item.source]
-        stamps: list[Any] = [self.stores[item.kind].stamp(source) for source in sources]
+        stamps: list[Any] = [self._store(item).stamp(source) for source in sources]
         # These are added only where they apply, so that all other items keep their keys.
         if _times(item) != WHOLE:
             stamps.append(_times(item))
@@ -141,7 +169,7 @@ class MediaLibrary:
         reader = video if item.kind == "video" and not is_list else images
         for source in item.source if is_list else [item.source]:
             # Those runs could read neither a broken file nor a folder of frames.
-            with suppress(DataError), self.stores[item.kind].open(source) as file:
+            with suppress(DataError), self._store(item).open(source) as file:
                 if reader.colour_is_corrected(file, label(source)):
                     return True
         return False
@@ -165,12 +193,12 @@ class MediaLibrary:
         if isinstance(item.source, np.ndarray):
             return item.source
         if item.kind == "audio":
-            return self._media.preprocess(item, self._samples(item.source, _times(item)))
+            return self._media.preprocess(item, self._samples(item))
         return self._media.preprocess(item, self.frames(item))
 
     def frames(self, item: MediaItem) -> list[Image.Image]:
         """Decode an item's frames. An audio clip has none, and is only checked by decoding it."""
-        store = self.stores[item.kind]
+        store = self._store(item)
         if item.kind == "audio":
             self.load(item)
             return []
@@ -227,7 +255,7 @@ class MediaLibrary:
     def _describe_audio(self, reference: Any, times: TimeRange, stats: ReadStats) -> MediaItem:
         source = locate(reference, "audio", self.stores["audio"], stats, opens=True)
         times.check_order(label(source))
-        count = len(self._samples(source, times))
+        count = len(self._samples(MediaItem("audio", source, 1, start=times.start, end=times.end)))
         _note_overrun(times, count / self._media.sampling_rate, stats)
         return MediaItem("audio", source, 1, audio_samples=count)
 
@@ -258,9 +286,9 @@ class MediaLibrary:
             return video.probe(store.open(source), label(source))
         return _probe(store, source, tuple(store.stamp(source)))
 
-    def _samples(self, source: str | bytes, times: TimeRange) -> NDArray[np.float32]:
-        with self.stores["audio"].open(source) as file:
-            return audio.decode(file, label(source), self._media.sampling_rate, times)
+    def _samples(self, item: MediaItem) -> NDArray[np.float32]:
+        with self._store(item).open(item.source) as file:
+            return audio.decode(file, label(item.source), self._media.sampling_rate, _times(item))
 
     def _image_size(self, kind: str, source: str | bytes) -> tuple[int, int]:
         with self.stores[kind].open(source) as file:
