@@ -7,11 +7,21 @@ import pytest
 from nemo_mm.config import load_config
 from nemo_mm.config.compose import recipe_names
 from nemo_mm.training.callbacks.jsonl import read_metrics
-from tests.support import models
+from tests.support import models, tiny_families
 from tests.support.ranks import AUDIO, run_ranks, train_rank
 from tests.support.samples import noise_image, record, write_records, write_video
 
 FAMILIES = {"mistral": "mistral", "mixtral": "mixtral", "nvgpt": "nemotron"}
+PUBLISHED = {
+    "finetune": "smolvlm",
+    "gemma3_4b": "gemma3",
+    "internvl3_8b": "internvl",
+    "qwen2_5_vl_7b": "qwen2_5_vl",
+    "qwen3_5_9b": "qwen3_5",
+    "qwen3_vl_2b": "qwen3_vl",
+    "qwen3_vl_8b": "qwen3_vl",
+    "qwen3_vl_30b_a3b": "qwen3_vl_moe",
+}
 
 
 def data_for(model):
@@ -34,7 +44,9 @@ def data_for(model):
 @pytest.mark.parametrize("name", [name for name in recipe_names() if not name.startswith("demo")])
 def test_a_shrunken_recipe_trains_a_step(name, tmp_path):
     model = load_config([f"+conf={name}"]).model
-    if model.restore_from_path:
+    if name in PUBLISHED:
+        parts = [f"model.restore_from_path={tiny_families.save(PUBLISHED[name])}"]
+    elif model.restore_from_path:
         (models.save_smolvlm if "SmolVLM" in model.restore_from_path else models.save_llava)(
             "whole"
         )

@@ -1,0 +1,14 @@
+# `finetune` on Qwen3-VL 2B, with at most 1,280 tokens an image and 4,096 a video.
+defaults:
+  - finetune
+  - _self_
+
+exp_manager:
+  name: qwen3_vl_2b
+
+model:
+  restore_from_path: Qwen/Qwen3-VL-2B-Instruct
+  data:
+    image_max_pixels: 1310720  # 1,280 tokens of 32 x 32 pixels
+    video_max_pixels: 262144  # 256 tokens for each two frames
+    video_maxlen: 32
