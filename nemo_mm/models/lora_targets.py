@@ -69,7 +69,7 @@ def linear_layers(spec: ModelSpec) -> list[Linear]:
         key.removesuffix(".weight"): shape[0]
         for layer in listed.layers
         for key, shape in layer.items()
-        if len(shape) == 2 and split_axis(key) is not None and "experts." not in key
+        if len(shape) == 2 and split_axis(key) is not None and ".experts." not in key
     }
     return whole + [
         Linear(name, module, True)

@@ -33,7 +33,6 @@ class MediaEncoder(nn.Module):
         with device:
             self.vision = build_encoder(spec, recompute, dropout) if spec.tower else None
             self.audio = AudioEncoder(spec, recompute) if spec.audio else None
-        self._deepstack_width = spec.decoder.deepstack_layers * spec.decoder.hidden_size
         self._dummy = MediaItem("image", None, 1, *(spec.tower.crop_size if spec.tower else ()))
 
     def forward(self, batch: DeviceBatch) -> Tensor:
@@ -48,10 +47,7 @@ class MediaEncoder(nn.Module):
             )
         if self.audio is not None:
             clips = [batch.put(np.asarray(batch.host.pixels[at])) for at in audio_indices]
-            sounds = self.audio(clips, [counts[at] for at in audio_indices])
-            if self._deepstack_width:  # DeepStack adds nothing at the places of sound
-                sounds = F.pad(sounds, (0, self._deepstack_width))
-            outputs.append((audio_indices, sounds))
+            outputs.append((audio_indices, self.audio(clips, [counts[at] for at in audio_indices])))
         by_item: dict[int, Tensor] = {}
         for indices, features in outputs:
             sizes = [counts[at] for at in indices]
