@@ -53,9 +53,9 @@ class LocalModel:
         return counts
 
     def check_loaded(self) -> None:
-        """Refuse a model whose fault shows only once it has its weights."""
+        """Make the checks that need the model's weights."""
         if isinstance(self.chunks[0], PlainStage):
-            self.chunks[0].check_is_causal()
+            self.chunks[0].try_out()
 
 
 def own_generation(chunks: Sequence[Any]) -> Callable[..., None] | None:

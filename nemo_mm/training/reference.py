@@ -173,6 +173,7 @@ class OtherModel(Reference):
 
     def load(self, weights: WeightLoader) -> None:
         load_weights(self._model.placements, weights)
+        self._model.check_loaded()
 
     def restore(self, stored: StoredTensors) -> bool:
         return False

@@ -101,6 +101,7 @@ def built(overrides):
         media = job.processor.media
         model = build_model(spec, job.vocabulary, config.model, job.layers, runtime, media)
         load_weights(model.placements, WeightLoader(spec, config.model, job.cache))
+        model.check_loaded()
         yield job, runtime, model
 
 

@@ -75,7 +75,11 @@ class Tokenizer:
         return self.pretrained.convert_tokens_to_ids(token)
 
     def fingerprint(self) -> str:
-        state = [self.pretrained.backend_tokenizer.to_str(), self.protected, self._leading_space]
+        backend = self.pretrained.backend_tokenizer
+        # A processor's call leaves its options here, and only the rank that indexes makes one.
+        backend.no_padding()
+        backend.no_truncation()
+        state = [backend.to_str(), self.protected, self._leading_space]
         ends = [self.pretrained.bos_token, self.pretrained.eos_token]
         return hashlib.sha256(repr(state + ends).encode()).hexdigest()
 

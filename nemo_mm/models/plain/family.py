@@ -86,7 +86,7 @@ class PlainFamily(PublishedFamily, LanguageFamily):
 
     def notices(self, model: ModelConfig, spec: ModelSpec) -> Iterator[str]:
         config = module.skeleton_of(spec).model.config
-        yield f"transformers' own {_title(spec)}, one sequence a call, without dropout"
+        yield f"transformers' own {_title(spec)}, without packing or dropout"
         if (limit := spec.decoder.max_positions) == model.encoder_seq_length:
             yield f"samples are cut to the model's {limit:,} positions"
         if sizes.has_experts(config):

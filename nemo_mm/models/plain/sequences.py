@@ -1,6 +1,6 @@
-"""Take a packed micro-batch apart again, since transformers' module gets one sequence a call."""
+"""Take a packed micro-batch apart again, since transformers' module takes no packed sequences."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +8,16 @@ import numpy as np
 from nemo_mm.data.batches.micro_batch import MicroBatch
 from nemo_mm.data.sample import Ids
 
+# Longer sequences go alone. They gain little, and some RoPEs change with a call's longest one.
+_LONGEST_PADDED = 1024
+_LEAST_FILLED = 0.7
+
 
 class Unpacked(NamedTuple):
     tokens: Ids
     """The sequence up to the last token that predicts a target."""
     rows: Ids
     """The positions that predict a target."""
-    targets: Ids
     media: list[int]
     """The indices in the micro-batch of the media that it shows, in order."""
 
@@ -26,8 +29,7 @@ def unpack(batch: MicroBatch) -> Iterator[Unpacked]:
     first_features = np.cumsum([0, *batch.media_features])[:-1]
     keys = np.arange(len(batch.tokens)) if batch.kv_indices is None else batch.kv_indices
     for number in np.unique(batch.target_sequences):
-        is_own = batch.target_sequences == number
-        predicting = batch.target_indices[is_own]
+        predicting = batch.target_indices[batch.target_sequences == number]
         # The segment of its last such token attends to all of it, in rising order.
         segment = batch.cu_seqlens_q.searchsorted(predicting[-1], "right") - 1
         indices = keys[batch.cu_seqlens_kv[segment] : batch.cu_seqlens_kv[segment + 1]]
@@ -36,6 +38,23 @@ def unpack(batch: MicroBatch) -> Iterator[Unpacked]:
         yield Unpacked(
             tokens=batch.tokens[indices],
             rows=indices.searchsorted(predicting),
-            targets=batch.targets[is_own],
             media=first_features.searchsorted(starts).tolist(),
         )
+
+
+def of_like_length(sequences: Sequence[Unpacked]) -> list[list[int]]:
+    """Group the sequences' numbers, so that each group can be padded to one length cheaply."""
+    groups: list[list[int]] = []
+    for at in sorted(range(len(sequences)), key=lambda at: -len(sequences[at].tokens)):
+        longest = len(sequences[groups[-1][0]].tokens) if groups else np.inf
+        if longest <= _LONGEST_PADDED and len(sequences[at].tokens) >= _LEAST_FILLED * longest:
+            groups[-1].append(at)
+        else:
+            groups.append([at])
+    return groups
+
+
+def stacked(rows: Sequence[Ids]) -> Ids:
+    """Stack arrays [1, tokens] to [sequences, most tokens], with zeros on the right."""
+    longest = max(row.shape[1] for row in rows)
+    return np.concatenate([np.pad(row, [(0, 0), (0, longest - row.shape[1])]) for row in rows])

@@ -30,7 +30,7 @@ _SERVED: dict[str, tuple[tuple[object, ...], str]] = {
     "optim.overlap_param_sync": ((False,), _ANY_ORDER),
     "optim.overlap_grad_sync": (("auto", False), _ANY_ORDER),
     "data.feature_cache_gib": ((0,), "runs its tower inside its own forward pass"),
-    "data.packed_sequence": ((False,), "takes one sample at a time, with its processor's pixels"),
+    "data.packed_sequence": ((False,), "takes whole samples, with its processor's pixels"),
     "data.use_audio_in_video": ((False, None), "is given no sound"),
 }
 _FOR_SEQ2SEQ = dict.fromkeys(

@@ -3,38 +3,36 @@
 import inspect
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import DecoderSpec, ModelSpec, part_of
 from nemo_mm.data.batches.micro_batch import MicroBatch, collate
 from nemo_mm.data.media.processor import MediaProcessor
+from nemo_mm.data.sample import Ids
 from nemo_mm.engine.device_batch import DeviceBatch
-from nemo_mm.engine.head_output import STATISTICS, HeadOutput
+from nemo_mm.engine.head_output import HeadOutput
 from nemo_mm.engine.layers import megatron_config
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.engine.shards import Placement, place
 from nemo_mm.errors import ConfigError, DataError
 from nemo_mm.models.encoders.adapters import attach_adapters
-from nemo_mm.models.plain import module
-from nemo_mm.models.plain.media import PlainMedia
-from nemo_mm.models.plain.sequences import Unpacked, unpack
+from nemo_mm.models.plain import module, sizes
+from nemo_mm.models.plain.media import Arrays, PlainMedia
+from nemo_mm.models.plain.scoring import head_fields, recomputed
+from nemo_mm.models.plain.sequences import Unpacked, of_like_length, stacked, unpack
 from nemo_mm.models.plain.settings import refusal
 from nemo_mm.models.published.settings import published_of
 
 log = logging.getLogger(__name__)
-_CHUNK_LOGITS = 1 << 26
-_FIELDS = ("log_probs", "mean_logits", "log_sum_squared_probs")
 # Megatron builds no layer here, but its schedule needs a configuration that describes some.
 _NO_LAYERS = DecoderSpec(
     num_layers=1,
@@ -47,8 +45,9 @@ _NO_LAYERS = DecoderSpec(
 
 
 class PlainStage(MegatronModule):
-    """It calls the module once for each sequence. Packed, they could see each other in silence.
+    """It never packs sequences, as they could see each other in silence.
 
+    A sequence with media gets a call of its own. Those of a text model are padded on the right.
     The module stays in evaluation mode, so no dropout or batch statistics depend on the layout.
     """
 
@@ -80,6 +79,7 @@ class PlainStage(MegatronModule):
             self._recompute_layers()
         self._keeps_rows = "logits_to_keep" in inspect.signature(self.model.forward).parameters
         self._is_seq2seq = bool(self.model.config.is_encoder_decoder)
+        self._pads = False  # until `try_out` has seen that it may
         self._positions = spec.decoder.max_positions
 
     def place_weights(self, trained: set[str]) -> dict[Tensor, Placement]:
@@ -110,22 +110,19 @@ class PlainStage(MegatronModule):
         assert batch.cache is None, "generation goes through `continue_prompt`"
         # With no sample, or none that reaches a trained weight, the loss still needs a graph.
         nothing = torch.zeros(0, device=batch.device, requires_grad=torch.is_grad_enabled())
+        sequences = list(unpack(batch.host))
         if self.head is not None:
-            scores = [self._scores(sequence, batch) for sequence in unpack(batch.host)]
+            scores = [self._scores(sequence, batch) for sequence in sequences]
             empty = nothing.view(0, self._spec.scores)
             return HeadOutput.of(batch, scores=torch.cat([empty, *scores]))
-        names = _FIELDS if batch.outputs & STATISTICS else _FIELDS[:1]
-        scored, whole = [nothing.view(0, len(names))], []
-        for sequence in unpack(batch.host):
-            logits = self._logits(sequence, batch)
-            if "logits" in batch.outputs:
-                whole.append(logits.float())
-            if batch.outputs - {"logits"}:
-                scored += _score_in_chunks(logits, batch.put(sequence.targets), len(names) > 1)
-        fields = dict(zip(names, torch.cat(scored).unbind(1), strict=True))
-        fields = {n: value if n == "log_probs" else value.detach() for n, value in fields.items()}
-        fields["logits"] = torch.cat(whole or [nothing.view(0, self._vocabulary)])
-        return HeadOutput.of(batch, **{n: fields[n] for n in fields if n in batch.outputs})
+        alone = [[at] for at in range(len(sequences))]
+        logits: dict[int, Tensor] = {}
+        for group in of_like_length(sequences) if self._pads else alone:
+            found = self._logits([sequences[at] for at in group], batch)
+            logits.update(zip(group, found, strict=True))
+        in_order = (logits[at] for at in sorted(logits))
+        empty = nothing.view(0, self._vocabulary).to(self._machine.dtype)
+        return HeadOutput.of(batch, **head_fields([*in_order, empty], batch))
 
     @torch.no_grad()
     def continue_prompt(
@@ -139,7 +136,7 @@ class PlainStage(MegatronModule):
 
         self.eval()
         (sequence,), prompt = unpack(batch), DeviceBatch(batch, self._machine.device)
-        inputs, generation = self._inputs(sequence, prompt), published_of(self._spec).generation
+        inputs, generation = self._inputs([sequence], prompt), published_of(self._spec).generation
         if self._is_seq2seq and generation.get("forced_bos_token_id") is not None:  # as in BART
             start = [self._decoder_start, generation["forced_bos_token_id"]]
             inputs["decoder_input_ids"] = prompt.put(np.array([start]))
@@ -166,22 +163,27 @@ class PlainStage(MegatronModule):
             )
 
     @torch.no_grad()
-    def check_is_causal(self) -> None:
-        """Refuse a model whose tokens see later ones. It would learn to copy its targets."""
+    def try_out(self) -> None:
+        """Refuse a model whose tokens see later ones, and pad only where that changes nothing."""
         self.eval()
-        logits, size = [], self._vocabulary
-        batch = DeviceBatch(collate([]), self._machine.device)
-        for last in (size // 3, size // 4):
-            tokens = np.array([size // 5, size // 6, size // 7, last])
-            logits.append(self._logits(Unpacked(tokens, np.arange(4), tokens, []), batch).float())
-        changes = (logits[0] - logits[1]).square().mean(1).sqrt()
-        # Among experts, a token's products may round differently beside other tokens.
-        rounding = 8 * torch.finfo(self._machine.dtype).eps * logits[0].square().mean().sqrt()
-        if changes[:-1].max() > rounding + changes[-1] / 1000:
+        size, batch = self._vocabulary, DeviceBatch(collate([]), self._machine.device)
+
+        def probe(*divisors: int, first_row: int) -> Unpacked:
+            return Unpacked(size // np.array(divisors), np.arange(first_row, len(divisors)), [])
+
+        probes = [probe(5, 6, 7, 8, last, first_row=2) for last in (3, 4)]
+        probes.append(probe(9, 7, 5, first_row=1))
+        first, second, short = (self._logits([one], batch)[0].float() for one in probes)
+        # A token's products may round differently beside other tokens.
+        rounding = max(8 * torch.finfo(self._machine.dtype).eps, 1e-5) * _largest_rms(first)
+        if _largest_rms((first - second)[:-1]) > rounding + _largest_rms(first - second) / 1000:
             raise ConfigError(
                 f"In {type(self.model).__name__}, a token sees the later ones, so it cannot learn "
                 "to predict them. Choose a causal language model, or an encoder-decoder."
             )
+        # The experts of an encoder-decoder may have a capacity, which a call's tokens share.
+        if not (self._media or (self._is_seq2seq and sizes.has_experts(self.model.config))):
+            self._pads = _largest_rms(self._logits(probes, batch)[2].float() - short) <= rounding
 
     @property
     def _vocabulary(self) -> int:
@@ -191,7 +193,16 @@ class PlainStage(MegatronModule):
     def _decoder_start(self) -> int:
         return int(self._spec.extra["decoder_start"])
 
-    def _inputs(self, sequence: Unpacked, batch: DeviceBatch) -> dict[str, Tensor]:
+    def _inputs(self, sequences: Sequence[Unpacked], batch: DeviceBatch) -> dict[str, Tensor]:
+        first, *others = (self._arrays(sequence, batch) for sequence in sequences)
+        if others:
+            first = {name: stacked([one[name] for one in (first, *others)]) for name in first}
+        inputs = {name: batch.put(array) for name, array in first.items()}
+        # Pixels take the model's precision. Lists of numbers, such as seconds, keep theirs.
+        pixels = [name for name, x in inputs.items() if x.is_floating_point() and x.ndim > 1]
+        return inputs | {name: inputs[name].to(self._machine.dtype) for name in pixels}
+
+    def _arrays(self, sequence: Unpacked, batch: DeviceBatch) -> Arrays:
         tokens, arrays = sequence.tokens, {}
         if self._is_seq2seq:  # the encoder's last token stands before the first target
             tokens, answer = np.split(tokens, [sequence.rows[0] + 1])
@@ -206,24 +217,24 @@ class PlainStage(MegatronModule):
             arrays |= self._media.model_inputs(tokens, kinds, pixels)
         else:
             arrays |= {"input_ids": tokens[None], "attention_mask": np.ones_like(tokens)[None]}
-        inputs = {name: batch.put(array) for name, array in arrays.items()}
-        # Pixels take the model's precision. Lists of numbers, such as seconds, keep theirs.
-        return {
-            name: value.to(self._machine.dtype)
-            if value.is_floating_point() and value.ndim > 1
-            else value
-            for name, value in inputs.items()
-        }
+        return arrays
 
-    def _logits(self, sequence: Unpacked, batch: DeviceBatch) -> Tensor:
-        """Return the module's own logits [targets, vocabulary], with any cap or scale of its."""
-        inputs, rows = self._inputs(sequence, batch), self._rows(sequence, batch)
+    def _logits(self, sequences: Sequence[Unpacked], batch: DeviceBatch) -> Sequence[Tensor]:
+        """Return each sequence's [targets, vocabulary], with any cap or scale of the module's."""
+        inputs, rows = self._inputs(sequences, batch), list(map(self._rows, sequences))
         if self._keeps_rows:
-            return self.model(**inputs, use_cache=False, logits_to_keep=rows).logits[0]
-        return self.model(**inputs, use_cache=False).logits[0].index_select(0, rows)
+            kept = np.unique(np.concatenate(rows))
+            inputs["logits_to_keep"], rows = batch.put(kept), list(map(kept.searchsorted, rows))
+        logits = self.model(**inputs, use_cache=False).logits
+        chosen = np.concatenate([at * logits.shape[1] + own for at, own in enumerate(rows)])
+        logits = logits.flatten(0, 1)
+        if len(chosen) < len(logits):
+            logits = logits.index_select(0, batch.put(chosen))
+        return logits.split(list(map(len, rows)))
 
-    def _rows(self, sequence: Unpacked, batch: DeviceBatch) -> Tensor:
-        return batch.put(sequence.rows - (sequence.rows[0] if self._is_seq2seq else 0))
+    def _rows(self, sequence: Unpacked) -> Ids:
+        """Return the positions of the decoder that predict a target."""
+        return sequence.rows - (sequence.rows[0] if self._is_seq2seq else 0)
 
     def _scores(self, sequence: Unpacked, batch: DeviceBatch) -> Tensor:
         """Return [targets, scores], from the hidden states that the output layer would get."""
@@ -234,9 +245,9 @@ class PlainStage(MegatronModule):
             return arguments[0][:, -1:].detach()  # the logits are of no use
 
         with self.model.get_output_embeddings().register_forward_pre_hook(take):
-            self.model(**self._inputs(sequence, batch), use_cache=False)
+            self.model(**self._inputs([sequence], batch), use_cache=False)
         assert self.head is not None
-        return self.head(seen[0].index_select(0, self._rows(sequence, batch))).float()
+        return self.head(seen[0].index_select(0, batch.put(self._rows(sequence)))).float()
 
     def _set_precision(self) -> None:
         """Give all parameters one type, as the optimizer needs. Buffers get the model's choice."""
@@ -271,27 +282,8 @@ class PlainStage(MegatronModule):
                 "Remove the key, and set model.parallel_layout=manual",
             )
         for layer in layers:
-            vars(layer)["forward"] = partial(_recomputed, layer.forward)
+            vars(layer)["forward"] = partial(recomputed, layer.forward)
 
 
-def _recomputed(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return function(*arguments, **options)
-    return checkpoint(partial(function, **options), *arguments, use_reentrant=False)
-
-
-def _score_in_chunks(logits: Tensor, targets: Tensor, with_statistics: bool) -> list[Tensor]:
-    """Score the targets. Only one chunk's logits are held in float32 at any time."""
-    rows = max(_CHUNK_LOGITS // logits.shape[1], 1)
-    chunks = zip(logits.split(rows), targets.split(rows), strict=True)
-    return [_recomputed(_score, *chunk, with_statistics) for chunk in chunks]
-
-
-def _score(logits: Tensor, targets: Tensor, with_statistics: bool) -> Tensor:
-    """Return [targets, fields], in the order of `_FIELDS`."""
-    log_probs = logits.float().log_softmax(1)
-    columns = [log_probs.gather(1, targets[:, None])[:, 0]]
-    if with_statistics:
-        with torch.no_grad():
-            columns += [logits.float().mean(1), (2 * log_probs).logsumexp(1)]
-    return torch.stack(columns, 1)
+def _largest_rms(logits: Tensor) -> float:
+    return float(logits.square().mean(1).sqrt().max())

@@ -1,0 +1,48 @@
+"""Turn the module's logits into the fields of a `HeadOutput`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.head_output import STATISTICS
+
+_CHUNK_LOGITS = 1 << 26
+_FIELDS = ("log_probs", "mean_logits", "log_sum_squared_probs")
+
+
+def head_fields(logits: Sequence[Tensor], batch: DeviceBatch) -> dict[str, Tensor]:
+    """Compute the fields that the batch asks for, from each sequence's [targets, vocabulary].
+
+    Only one chunk's logits are held in float32 at any time.
+    """
+    fields = {"logits": torch.cat(list(logits)).float()} if "logits" in batch.outputs else {}
+    if not batch.outputs - {"logits"}:
+        return fields
+    rows = max(_CHUNK_LOGITS // logits[0].shape[1], 1)
+    chunks = [chunk for of_sequence in logits for chunk in of_sequence.split(rows)]
+    targets = batch.put(batch.host.targets).split(list(map(len, chunks)))
+    score = partial(recomputed, _score, with_statistics=bool(batch.outputs & STATISTICS))
+    log_probs, *statistics = torch.cat(list(map(score, chunks, targets))).unbind(1)
+    return fields | dict(zip(_FIELDS, [log_probs, *map(Tensor.detach, statistics)], strict=False))
+
+
+def recomputed(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Call a function, and keep only its arguments for the backward pass."""
+    if not torch.is_grad_enabled():
+        return function(*arguments, **options)
+    return checkpoint(partial(function, **options), *arguments, use_reentrant=False)
+
+
+def _score(logits: Tensor, targets: Tensor, with_statistics: bool) -> Tensor:
+    """Return [targets, fields], in the order of `_FIELDS`."""
+    log_probs = logits.float().log_softmax(1)
+    columns = [log_probs.gather(1, targets[:, None])[:, 0]]
+    if with_statistics:
+        with torch.no_grad():
+            columns += [logits.float().mean(1), (2 * log_probs).logsumexp(1)]
+    return torch.stack(columns, 1)
