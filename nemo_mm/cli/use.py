@@ -1,4 +1,4 @@
-"""The commands that use a trained model: `generate`, `evaluate`, `score` and `export`."""
+"""The commands that use a trained model: `generate`, `evaluate`, `score`, `export` and `verify`."""
 
 import argparse
 import json
@@ -52,6 +52,12 @@ def add_commands(commands: Any) -> None:
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
         help="default: the run's precision, and for unchanged weights their own",
+    )
+
+    parser = add_command(commands, "verify", verify, "MODEL [--image FILE]")
+    parser.add_argument("model", metavar="MODEL", help="a model's name or folder, or an export")
+    parser.add_argument(
+        "--image", type=Path, action="append", default=[], metavar="FILE", help="try it too"
     )
 
 
@@ -151,6 +157,25 @@ def export(options: argparse.Namespace, overrides: list[str]) -> None:
             options.dtype,
         )
     )
+
+
+def verify(options: argparse.Namespace, overrides: list[str]) -> int:
+    """Check that a model gives the token ids, pixels and logits here that transformers gives."""
+    from nemo_mm.inference import verification
+
+    failed = []
+    for check in verification.verify(options.model, options.image, overrides):
+        mark = "ok" if check.passed else "DIFFERS"
+        print(f"{mark:<8}{check.sample + ':':<12} {check.subject:<7}{check.finding}", flush=True)
+        failed += [] if check.passed else [check.subject]
+    if not failed:
+        print(f"Passed: {options.model} computes here what it does in transformers.")
+        return 0
+    print(
+        f"Failed: the {' and '.join(dict.fromkeys(failed))} of {options.model} differ from "
+        "transformers'. Remove any setting that changes them, or try model.route=transformers."
+    )
+    return 1
 
 
 def evaluate(options: argparse.Namespace, overrides: list[str]) -> None:

@@ -33,6 +33,7 @@ class TrainedModel:
         self._machine = inspect_machine(
             saved.config.trainer, settings, _alone(), spec.decoder.kv_channels
         )
+        self.device, self.dtype = self._machine.device, self._machine.dtype
         # It is made now, while the run's plugins are in force.
         self._objective = make_objective(settings) if spec.scores else None
         self._patches: list[Patches] = []
