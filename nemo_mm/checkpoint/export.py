@@ -38,7 +38,7 @@ FILE_BYTES = 2 << 30
 _DATA_SETTINGS = (
     "tool_format enable_thinking sep_image_conv_front image_max_pixels image_min_pixels "
     "video_max_pixels video_min_pixels num_frames video_fps video_maxlen splice_single_frame "
-    "chat_template_kwargs"
+    "use_audio_in_video chat_template_kwargs"
 )
 
 Named = Iterator[tuple[str, Tensor]]
@@ -107,7 +107,9 @@ class _Exporter:
             stop_ids, all_keys = self._saved.processor.stop_ids(), [*keys, *self._unused_names()]
             write_description(folder, spec, self._tokenizer, stop_ids, self._dtype, all_keys)
             reader = "AutoProcessor" if spec.tower else "AutoTokenizer"
-            usage = f"It loads with transformers' `{self._family.loader_class(spec)}` and `{reader}`."
+            usage = (
+                f"It loads with transformers' `{self._family.loader_class(spec)}` and `{reader}`."
+            )
             if spec.scores:
                 usage = "It scores with nemo_mm only: transformers would leave out the reward head."
         self._describe(folder, spec, usage)
@@ -166,15 +168,20 @@ class _Exporter:
         lora = self._spec.lora
         assert lora is not None
         modules = {name.rpartition(".")[0] for name in names}
+        # PEFT loads a bare weight of the whole model by its name, and cannot wrap a module twice.
+        adapted = [name for name in modules if "lora_" in name]
+        whole = {m for m in modules if not any(f"{a}.".startswith(f"{m}.") for a in adapted)}
+        outermost = [m for m in whole if not any(m.startswith(f"{other}.") for other in whole)]
         return {
             "peft_type": "LORA",
             "base_model_name_or_path": base,
             "r": lora.rank,
+            "fan_in_fan_out": any(self._family.is_transposed(self._spec, x) for x in lora.others),
             "lora_alpha": lora.scale * lora.rank,
             "target_modules": sorted(
                 name.removesuffix(".lora_A") for name in modules if name.endswith("lora_A")
             ),
-            "modules_to_save": sorted(name for name in modules if "lora_" not in name) or None,
+            "modules_to_save": sorted(outermost) or None,
         }
 
     def _tensor(self, key: str, merges: bool) -> Tensor:
@@ -187,7 +194,7 @@ class _Exporter:
         if self._spec.published and not self._lacking:
             asked = getattr(torch, self._asked_dtype or "", None)
             for name, tensor in self._weights.carried_over():
-                yield name, tensor.to(asked or tensor.dtype, copy=True)
+                yield self._names.respelt(name), tensor.to(asked or tensor.dtype, copy=True)
 
     def _tower_files(self) -> TransformersReader | None:
         if self._spec.published:

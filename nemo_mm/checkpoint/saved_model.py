@@ -20,6 +20,7 @@ from nemo_mm.data.processor import Processor
 from nemo_mm.data.text.templates import Template
 from nemo_mm.data.text.tokenizer_files import from_folder
 from nemo_mm.errors import ConfigError, WeightsError
+from nemo_mm.models.family import family_of
 from nemo_mm.models.processing import build_processor
 from nemo_mm.utils.files import cache_folder
 from nemo_mm.utils.hub import locate
@@ -68,9 +69,10 @@ class SavedModel:
 def processor_of(saved: Checkpoint, config: Config) -> Processor:
     """Rebuild the processor from the checkpoint's own copies of the tokenizer and the template."""
     template = Template.from_record(saved.manifest["template"])
-    return build_processor(
-        config.model, saved.spec, from_folder(saved.folder / "tokenizer"), template
-    )
+    spec = saved.spec
+    if config.model.data != saved.config.model.data:  # the user may ask for other tiles or limits
+        spec = family_of(spec).configure(spec, config.model.data)
+    return build_processor(config.model, spec, from_folder(saved.folder / "tokenizer"), template)
 
 
 def describe_run(config: Config, processor: Processor, vocabulary: Vocabulary) -> dict[str, Any]:

@@ -45,6 +45,13 @@ class WeightMap:
         renamed = (_rename(name, table) for table in (self.files, *self.aliases, self.modules))
         return [*filter(None, renamed), name]
 
+    def respelt(self, stored: str) -> str:
+        """Return the name in an export of a weight that a file holds under any of its spellings."""
+        for table in (self.files, *self.aliases, self.modules):
+            if ours := _rename(stored, {theirs: start for start, theirs in table.items()}):
+                return self.file_name(ours)
+        return stored
+
 
 def _rename(name: str, table: Mapping[str, str]) -> str | None:
     for ours, theirs in table.items():

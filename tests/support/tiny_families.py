@@ -291,14 +291,20 @@ def chat_template(image, video):
     )
 
 
-def build(name, attention="sdpa"):
-    """The model and its processor."""
+def describe(name):
+    """The model's configuration and its processor."""
     like = {"gemma4_e": "gemma4", "smolvlm": "idefics3"}.get(name, name)
     config, processor, image = (qwen if name.startswith("qwen") else globals()[like])(name)
     video = getattr(processor, "video_token", "") if hasattr(processor, "video_processor") else ""
     if name.startswith("qwen"):
         video = image.replace("image_pad", "video_pad")
     processor.chat_template = processor.chat_template or chat_template(image, video)
+    return config, processor
+
+
+def build(name, attention="sdpa"):
+    """The model and its processor."""
+    config, processor = describe(name)
     torch.manual_seed(0)
     model = t.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
     with torch.no_grad():  # fresh norms, biases and some projectors are 0 or 1, and hide mistakes
