@@ -172,7 +172,7 @@ def test_adapters_that_cannot_train_are_refused(options, message, mixed_data):
     assert message in output.err
 
 
-@pytest.mark.parametrize("name", ["internvl"])
+@pytest.mark.parametrize("name", ["internvl", "qwen2_5_vl", "qwen3_5", "qwen3_vl_moe"])
 @pytest.mark.slow
 def test_adapters_on_every_layer_of_a_family_train_and_load_in_peft(name):
     from peft import PeftModel
