@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nemo_mm.config.model_schema import ModelConfig
-from nemo_mm.config.model_spec import ModelSpec, Vocabulary, part_of
+from nemo_mm.config.model_spec import DeltaNetSpec, ModelSpec, Vocabulary, part_of
 from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.engine.shards import Shape
@@ -190,9 +190,13 @@ class MemoryEstimator:
                 recomputed, group = group, 0  # by their turn, the later layers have made room
         kept = waiting * (recomputed * boundary + (depth - recomputed) * layer)
         transient = [layer * (1 + group)]
+        if sizes := decoder.delta_net:  # torch's scan makes about ten float32 copies of its inputs
+            widths = sizes.value_heads * (sizes.key_width + sizes.value_width)
+            transient.append(layer * group + 40 * widths * batch.tokens / dims.tp)
         if stage == 0 and self.spec.tower:
             tower_kept, tower_transient = self._tower_values(batch.frames, is_recomputed, dims)
             kept += min(waiting, 2 * dims.pp) * tower_kept * size
+            kept += min(waiting, 2 * dims.pp) * decoder.deepstack_layers * boundary
             transient.append(tower_transient * size - kept / waiting)
         if later == 0 and not self.spec.scores:
             vocab_rows = self.vocabulary.rows_per_rank(dims.tp)
@@ -205,7 +209,7 @@ class MemoryEstimator:
         return kept + max(transient)
 
     def _layer_values(self, dims: ParallelDims) -> float:
-        """Count the values that one layer keeps per token for the backward pass.
+        """Count the values that an average layer keeps per token for the backward pass.
 
         A linear layer keeps its input only for a weight that trains.
         """
@@ -217,11 +221,23 @@ class MemoryEstimator:
         # A CPU's norm also keeps its normalised input, for its own weight's gradient.
         keeps_normalised = "llm" in self._trained and not self.on_gpu
         norms = 2 * decoder.hidden_size * (1 + int(trains) + int(keeps_normalised))
+        if decoder.post_norms:  # their outputs go only into sums, which keep nothing
+            norms += 2 * decoder.hidden_size * (1 + int(keeps_normalised))
+        if decoder.normalization == "rmsnorm1p" and "llm" in self._trained and self.on_gpu:
+            norms += (4 if decoder.post_norms else 2) * decoder.hidden_size
         # Prefix sharing gathers some keys and values twice, which the third `keys` allows for.
-        attention = 2 * queries + 3 * keys + (queries if trains and not self.on_gpu else 0)
+        attention: float = 2 * queries + 3 * keys + (queries if trains and not self.on_gpu else 0)
+        if decoder.qk_norm:  # their input is a view, which keeps the whole projection
+            attention += queries + 2 * keys
+        if decoder.attention_gate:  # the gate, its float32 sigmoid, and the gated output
+            attention += 4 * queries
+        if sizes := decoder.delta_net:
+            attention += decoder.share_of("linear_attention") * (_delta_values(sizes) - attention)
         mlp = decoder.ffn_hidden_size * (3 if trains else 2)
         if decoder.num_moe_experts:
             mlp = decoder.moe_router_topk * (mlp + 2 * decoder.hidden_size * dims.tp)
+        if decoder.shared_expert_size:  # its gate keeps its output
+            mlp += decoder.shared_expert_size * (3 if trains else 2) + decoder.hidden_size
         return norms / (dims.tp if dims.sequence_parallel else 1) + (attention + mlp) / dims.tp
 
     def _tower_values(
@@ -236,6 +252,13 @@ class MemoryEstimator:
             per_layer = cost.layer_inputs if is_recomputed else cost.layer_activations
             kept += local_frames * cost.num_layers * per_layer
         return kept, local_frames * cost.layer_activations
+
+
+def _delta_values(sizes: DeltaNetSpec) -> int:
+    """Count what a delta net keeps per token, with flash-linear-attention's kernel or without."""
+    scanned = sizes.value_heads * (2 * sizes.key_width + sizes.value_width)
+    # The scan's output, and the steps of the gated norm.
+    return sizes.projected_width + scanned + 4 * sizes.value_heads * sizes.value_width
 
 
 def _aligned(sizes: list[int]) -> int:

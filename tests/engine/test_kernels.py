@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -94,6 +95,38 @@ def test_the_self_check_of_the_grouped_product():
     assert run_ranks(1, _check_grouped, False) == ["passed"]
     with pytest.raises(ConfigError, match=r"moe_grouped_gemm=false"):
         run_ranks(1, _check_grouped, True)
+
+
+def _with_fused_delta_rule(is_leaking):
+    """Stand in for flash-linear-attention, which needs a GPU, with the rule token by token."""
+
+    def kernel(query, key, value, *, g, beta, use_qk_l2norm_in_kernel, cu_seqlens):
+        assert use_qk_l2norm_in_kernel and g.dtype == torch.float32
+        query, key = (torch.nn.functional.normalize(x[0].float(), dim=2) for x in (query, key))
+        starts, outputs = [0] if is_leaking else cu_seqlens.tolist(), []
+        for at, (q, k, v) in enumerate(
+            zip(query[..., None], key[..., None], value[0], strict=True)
+        ):
+            if at in starts:
+                state = torch.zeros(*k.shape[:2], v.shape[1])
+            state = state * g[0, at, :, None, None].exp()
+            state = state + beta[0, at, :, None, None] * k * (v[:, None] - k.mT @ state)
+            outputs.append((q.mT @ state)[:, 0] * q.shape[1] ** -0.5)
+        return torch.stack(outputs)[None].to(value.dtype), None
+
+    from nemo_mm.config.model_spec import DeltaNetSpec
+    from nemo_mm.engine.kernel_check import check_delta_rule
+
+    sys.modules["fla.ops.gated_delta_rule"] = SimpleNamespace(chunk_gated_delta_rule=kernel)
+    sizes = DeltaNetSpec(key_heads=1, value_heads=2, key_width=16, value_width=8, taps=4)
+    check_delta_rule(sizes, 2, torch.device("cpu"), torch.bfloat16)
+    return "passed"
+
+
+def test_the_self_check_refuses_a_delta_rule_whose_state_crosses_samples():
+    assert run_ranks(1, _with_fused_delta_rule, False) == ["passed"]
+    with pytest.raises(ConfigError, match=r"flash-linear-attention.*differs from plain torch"):
+        run_ranks(1, _with_fused_delta_rule, True)
 
 
 def _as_a_gpu_would(overrides):

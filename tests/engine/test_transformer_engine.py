@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nemo_mm.training.callbacks.jsonl import read_metrics
-from tests.support import models, te, te_extension
+from tests.support import models, parity, te, te_extension, tiny_families
 from tests.support.commands import run
 from tests.support.ranks import (
     EP2,
@@ -25,6 +25,7 @@ from tests.support.ranks import (
     TP2,
     curve,
     roll_back,
+    run_ranks,
     settings,
     train,
     train_rank,
@@ -133,6 +134,23 @@ def test_pretrained_weights_find_their_places(
     found, _, _ = with_te("run", mixed_data, *options, ranks=2)
     expected = curve(train("torch", mixed_data, *options, ranks=2))
     assert found == pytest.approx(expected, rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "tolerance"),
+    [("qwen3_5_moe", (TP2, SP), FLOAT32), ("gemma3", (TP2, SP, BF16), ROUNDED)],
+    ids=["qwen3_5_moe", "gemma3"],
+)
+def test_delta_nets_post_norms_and_two_way_images_work_among_its_layers(
+    name, options, tolerance, te_ranks
+):
+    chats = parity.write_data(has_video=False)
+    overrides = parity.overrides(tiny_families.save(name), len(chats), FULL, *SHORT, *options)
+    curves = []
+    for folder, runner in (("te", te_ranks), ("torch", run_ranks)):
+        runner(2, train_rank, [*overrides, f"exp_manager.explicit_log_dir={folder}"])
+        curves.append(curve(read_metrics(Path(folder, "metrics.jsonl"))))
+    assert curves[0] == pytest.approx(curves[1], rel=tolerance)
 
 
 def _loaded_logits(folder, question):

@@ -180,6 +180,24 @@ def test_activations_are_within_a_fifth(shape):
         assert planned.activations == pytest.approx(real[3], rel=0.2)
 
 
+HEADS = {"head_dim": 64, "hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 8}
+DELTA_NETS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA_NETS |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+DECODERS = {"gemma3_text": HEADS, "qwen3_5_text": HEADS | DELTA_NETS}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", DECODERS)
+def test_post_norms_and_delta_nets_are_planned_within_a_fifth(family):
+    models.save_decoder("llm", family, **DECODERS[family])
+    data = write_records("a.json", [record(f"{n}" + "q" * 80, "a" * 80) for n in range(8)])
+    overrides = settings("run", data, *models.restored("llm"), "model.micro_batch_tokens=1024")
+    ((_, real, planned),) = run_ranks(1, _real_and_planned, overrides, True)
+    print(f"planned {planned.activations:,} bytes, measured {real[3]:,}")
+    assert (planned.weights, planned.gradients, planned.optimizer) == real[:3]
+    assert planned.activations == pytest.approx(real[3], rel=0.2)
+
+
 def test_yi_34b_on_1024_gpus(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     lines = nemo_mm("plan", "+conf=yi_34b", "--gpus=1024", "--memory=80").out.splitlines()
