@@ -16,7 +16,6 @@ from nemo_mm.engine.shards import Shape
 from nemo_mm.errors import WeightsError, first_line
 from nemo_mm.models.family import family_of
 from nemo_mm.models.plain import module
-from nemo_mm.models.published.settings import published_of
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ class PlainReader(Reader):
             with _quietly():
                 model, report = type(ours).from_pretrained(
                     source.weight_files()[0].parent,
-                    config=module.config_from(published_of(self._spec).config),
+                    config=module.config_from(module.config_values(self._spec)),
                     dtype=stored.read(largest).dtype,
                     ignore_mismatched_sizes=True,  # they are named below
                     output_loading_info=True,

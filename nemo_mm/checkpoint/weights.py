@@ -27,8 +27,9 @@ from nemo_mm.engine.shards import Shape, Shard
 from nemo_mm.engine.split_adapters import spread_up
 from nemo_mm.engine.tensor_files import StoredTensors
 from nemo_mm.errors import WeightsError
-from nemo_mm.models.family import family_of
+from nemo_mm.models.family import PLAIN, family_of
 from nemo_mm.models.lora_targets import adapter_rows
+from nemo_mm.models.plain.module import has_grown
 from nemo_mm.models.weight_list import EMBEDDING, OUTPUT
 from nemo_mm.utils.files import fingerprint
 from nemo_mm.utils.workers import usable_cpus
@@ -83,7 +84,8 @@ class WeightLoader:
             return self.stored.read(key, slices)
         if (reader := self.reader(key)) is None:
             return initial.initial_value(key, shape, self.spec, self._settings)[slices]
-        if key in (EMBEDDING, OUTPUT):
+        is_plain = self.spec.family == PLAIN
+        if key in (EMBEDDING, OUTPUT) or (is_plain and has_grown(self.spec, key, shape)):
             return _with_new_rows(reader, key, shape, slices)
         return reader.read(key, shape, slices)
 

@@ -75,7 +75,7 @@ def build_model(
     """Build the chunks. The plain route needs `media`, to join a sample's pixels."""
     dims, machine = runtime.dims, runtime.machine
     if spec.family == PLAIN:
-        stage = PlainStage(spec, settings, machine, media)
+        stage = PlainStage(spec, vocabulary.size, settings, machine, media)
         whole = stage.place_weights(spec.trained_parts(settings))
         return LocalModel(
             spec, vocabulary, [stage], whole, {t for t in whole if runtime.owns(whole[t])}

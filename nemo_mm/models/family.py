@@ -200,7 +200,7 @@ class ModelFamily:
     def processor_class(self, spec: ModelSpec) -> type[Processor]:
         return Processor
 
-    def own_weights(self, spec: ModelSpec) -> dict[str, Shape] | None:
+    def own_weights(self, spec: ModelSpec, vocabulary_size: int) -> dict[str, Shape] | None:
         """List all weights, if the family builds the whole model itself."""
         return None
 

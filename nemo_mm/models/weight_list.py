@@ -58,7 +58,7 @@ def split_axis(key: str) -> int | None:
 def list_weights(spec: ModelSpec, vocabulary: Vocabulary) -> ListedWeights:
     """List the model's weights. A tied output layer is listed under the embedding's name."""
     decoder, width = spec.decoder, spec.decoder.hidden_size
-    if own := family_of(spec).own_weights(spec):  # no pipeline divides such a model
+    if own := family_of(spec).own_weights(spec, vocabulary.size):  # no pipeline divides it
         return ListedWeights(own, [{} for _ in range(decoder.num_layers)], {})
     first: dict[str, Shape] = {"embedding.row_changes": (len(vocabulary.trained_ids), width)}
     first = {k: shape for k, shape in first.items() if shape[0]} | {

@@ -170,6 +170,23 @@ def test_lora_on_conv1d_layers_merges_transposed_and_loads_in_peft():
     assert again[0]["loss"] == pytest.approx(metrics[1]["loss"], rel=1e-5)
 
 
+@pytest.mark.slow
+def test_new_tokens_get_rows_that_a_later_run_and_an_export_keep():
+    new = ",".join(f"'<new{at}>'" for at in range(130))  # more than the spare rows
+    tokens = f"model.tokenizer.additional_special_tokens=[{new}]"
+    chats, overrides = prepare("gpt2", tokens, "model.data.conv_template=chatml")
+    metrics = train(overrides, "trainer.max_steps=2", "trainer.val_check_interval=1")
+    nemo_mm("export", "run/checkpoints/step_00000001", "export")
+    model, words = plain_models.load("export")
+    assert len(model.lm_head.weight) == len(words) > 384
+    calls = plain_models.their_calls(model, words, chats, samples_of(overrides))
+    losses = [plain_models.mean_loss(model, calls).item()]
+    for run, start in (("a", "export"), ("b", "run/checkpoints/step_00000001")):
+        later = train(overrides, "trainer.max_steps=1", f"model.restore_from_path={start}", run=run)
+        losses.append(later[0]["loss"])
+    assert losses == pytest.approx([metrics[1]["loss"]] * 3, rel=1e-5)
+
+
 @pytest.mark.parametrize("name", ["gemma4", "t5"])
 @pytest.mark.slow
 def test_greedy_answers_equal_transformers(name):
@@ -210,7 +227,7 @@ def test_a_reward_head_reads_the_last_hidden_state():
 def test_freezing_the_tower_leaves_the_mergers_inside_it_to_the_projector():
     _, overrides = prepare("qwen3_vl", ROUTE)
     spec = resolve_model(load_config(overrides).model)
-    for key in family_of(spec).own_weights(spec):
+    for key in family_of(spec).own_weights(spec, 384):
         expected = "projector" if "merger" in key else "tower" if ".visual." in key else "llm"
         assert part_of(key) == expected, key
 

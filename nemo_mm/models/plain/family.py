@@ -101,8 +101,8 @@ class PlainFamily(PublishedFamily, LanguageFamily):
     def media_processor(self, spec: ModelSpec, data: DataConfig) -> MediaProcessor:
         return PlainMedia(spec, data) if spec.tower else MediaProcessor()
 
-    def own_weights(self, spec: ModelSpec) -> dict[str, Shape] | None:
-        skeleton, shapes = module.skeleton_of(spec), {}
+    def own_weights(self, spec: ModelSpec, vocabulary_size: int) -> dict[str, Shape] | None:
+        skeleton, shapes = module.skeleton_of(spec, vocabulary_size), {}
         for name, tensor in module.stored_tensors(skeleton.model):
             shapes[key := skeleton.key(name)] = module.shape_of(tensor)
             layer = key.removesuffix(".weight")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nemo_mm.config.model_spec import ModelSpec
+from nemo_mm.config.model_spec import ModelSpec, part_of
 from nemo_mm.engine.shards import Shape
 from nemo_mm.errors import ConfigError
 from nemo_mm.models.family import hf_config
@@ -87,8 +87,36 @@ def build_module(values: Mapping[str, Any], dtype: torch.dtype) -> Any:
     return model.eval()
 
 
-def skeleton_of(spec: ModelSpec) -> Skeleton:
-    return skeleton_from(published_of(spec).config)
+def config_values(spec: ModelSpec, rows: int | None = None) -> dict[str, Any]:
+    """Return the content of `config.json`, for a vocabulary that may have grown to `rows`."""
+    values, rows = published_of(spec).config, rows or spec.decoder.vocab_size
+    if rows == len(skeleton_from(values).model.get_input_embeddings().weight):
+        return values
+    values = deepcopy(values)
+    for section in (values, values.get("text_config") or {}):
+        section.update({"vocab_size": rows} if "vocab_size" in section else {})
+    return values
+
+
+def skeleton_of(spec: ModelSpec, rows: int | None = None) -> Skeleton:
+    return skeleton_from(config_values(spec, rows))
+
+
+def can_grow(spec: ModelSpec, rows: int) -> bool:
+    """Return whether all that has a place for each token is a matrix that gets the new rows."""
+    before, after = (dict(stored_tensors(skeleton_of(spec, n).model)) for n in (None, rows))
+    return all(
+        tensor.ndim == 2 and after[name].shape == (rows, tensor.shape[1])
+        for name, tensor in before.items()
+        if spec.decoder.vocab_size in tensor.shape
+    )
+
+
+def has_grown(spec: ModelSpec, key: str, shape: Shape) -> bool:
+    """Return whether a weight of this shape has rows for tokens that the spec does not know."""
+    if len(shape) != 2 or shape[0] <= spec.decoder.vocab_size or part_of(key) != "llm":
+        return False
+    return shape != skeleton_of(spec).model.get_parameter_or_buffer(own_name(key)).shape
 
 
 def skeleton_from(values: Mapping[str, Any]) -> Skeleton:

@@ -57,15 +57,22 @@ class PlainStage(MegatronModule):
     vp_stage = None
 
     def __init__(
-        self, spec: ModelSpec, settings: ModelConfig, machine: Machine, media: MediaProcessor | None
+        self,
+        spec: ModelSpec,
+        vocabulary_size: int,
+        settings: ModelConfig,
+        machine: Machine,
+        media: MediaProcessor | None,
     ) -> None:
         neutral = ModelConfig(gradient_accumulation_fusion=False)
         super().__init__(megatron_config(_NO_LAYERS, neutral, ParallelDims(), [1], machine))
         assert isinstance(media, PlainMedia) or not spec.tower
-        self._spec, self._machine = spec, machine
+        self._spec, self._vocabulary, self._machine = spec, vocabulary_size, machine
         self._media = media if isinstance(media, PlainMedia) else None
         with machine.device:
-            self.model = module.build_module(published_of(spec).config, machine.dtype)
+            self.model = module.build_module(
+                module.config_values(spec, vocabulary_size), machine.dtype
+            )
             if spec.lora:
                 names = map(module.own_name, spec.lora.others)
                 dropout = settings.peft.lora_tuning.adapter_dropout
@@ -184,10 +191,6 @@ class PlainStage(MegatronModule):
         # The experts of an encoder-decoder may have a capacity, which a call's tokens share.
         if not (self._media or (self._is_seq2seq and sizes.has_experts(self.model.config))):
             self._pads = _largest_rms(self._logits(probes, batch)[2].float() - short) <= rounding
-
-    @property
-    def _vocabulary(self) -> int:
-        return self._spec.decoder.vocab_size
 
     @property
     def _decoder_start(self) -> int:

@@ -1,4 +1,4 @@
-"""Make the samples of a model whose vocabulary and positions are fixed, or that has an encoder."""
+"""Make the samples of a model on the plain route, which may be an encoder-decoder."""
 
 from dataclasses import replace
 from itertools import dropwhile
@@ -16,8 +16,8 @@ from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, Sample
 from nemo_mm.data.text.jinja.renderer import JinjaRenderer
 from nemo_mm.data.text.render import Turn
 from nemo_mm.data.text.templates import Template
-from nemo_mm.errors import DataError
-from nemo_mm.models.plain.module import skeleton_of
+from nemo_mm.errors import ConfigError, DataError
+from nemo_mm.models.plain.module import can_grow, skeleton_of
 from nemo_mm.models.plain.settings import refusal
 
 BARE = Template(name="seq2seq", system="{content}\n\n", answer="\n{content}", separator="\n")
@@ -26,18 +26,25 @@ BARE = Template(name="seq2seq", system="{content}\n\n", answer="\n{content}", se
 
 class PlainProcessor(Processor):
     def vocabulary(self, model: ModelConfig) -> Vocabulary:
-        """Return the model's own rows. New tokens may take spare ones, if those train."""
+        """Return the model's own rows, and one for each new token that finds no spare row."""
         rows, tokenizer = self.spec.decoder.vocab_size, self.tokenizer
-        first_new = max(rows, tokenizer.original_size)
-        if ids := [*super().vocabulary(model).trained_ids, *range(first_new, len(tokenizer))]:
-            raise refusal(
-                f"The new token {tokenizer.pretrained.convert_ids_to_tokens(ids[0])}",
-                type(skeleton_of(self.spec).model).__name__,
-                "has no trained row for it",
-                "Choose a model.data.conv_template that adds no token, such as v1, and leave out "
-                "model.tokenizer.additional_special_tokens and model.reward.reward_token=special",
-            )
-        return Vocabulary(size=rows, multiple=1)
+        # A published tokenizer may know a few tokens that its model has no rows for.
+        size = max(rows, len(tokenizer)) if len(tokenizer) > tokenizer.original_size else rows
+        if trained := super().vocabulary(model).trained_ids:
+            remedy = "Train the language model in full"
+            raise self._refusal(trained[0], "cannot train one row of a frozen embedding", remedy)
+        if size > rows and not can_grow(self.spec, size):
+            raise self._refusal(size - 1, "cannot grow its vocabulary", "Use its spare tokens")
+        return Vocabulary(size=size, multiple=1)
+
+    def _refusal(self, token: int, reason: str, remedy: str) -> ConfigError:
+        return refusal(
+            f"The new token {self.tokenizer.pretrained.convert_ids_to_tokens(token)}",
+            type(skeleton_of(self.spec).model).__name__,
+            reason,
+            f"{remedy}, or add no token: choose a model.data.conv_template such as auto or v1, and "
+            "leave out model.tokenizer.additional_special_tokens and reward_token=special",
+        )
 
 
 class Seq2SeqProcessor(PlainProcessor):
