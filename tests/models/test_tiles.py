@@ -13,12 +13,14 @@ from transformers.video_utils import load_video
 
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.data.sample import MediaItem
+from nemo_mm.training.callbacks.jsonl import read_metrics
 from tests.support import models, parity, tiny_families
 from tests.support.chats import user
 from tests.support.commands import nemo_mm
 from tests.support.ranks import (
     FROZEN_TOWER,
     LORA,
+    OVERLAP,
     TP2,
     curve,
     run_alone,
@@ -217,3 +219,17 @@ def test_the_published_smolvlm2_answers_as_in_transformers_after_a_lora_run():
         ids = model.generate(**inputs, do_sample=False, max_new_tokens=6)
         new = ids[0, inputs.input_ids.shape[1] :]
         assert found.strip() == processor.decode(new, skip_special_tokens=True).strip()
+
+
+def test_the_newline_feature_trains_under_overlapped_reduction():
+    """Some micro-batches have no image, and a weight is read only once it has been gathered."""
+    chats = parity.write_data(has_video=False)
+    folder = tiny_families.save("llava_next")
+    overrides = parity.overrides(folder, len(chats), "trainer.max_steps=3")
+    overrides += ["model.data.packing=false", "model.micro_batch_size=1"]
+    overlap = [*OVERLAP, "model.optim.overlap_param_sync=true", "model.data.num_workers=1"]
+    curves = []
+    for ranks, more in ((1, []), (2, overlap)):
+        run_ranks(ranks, train_rank, [*overrides, *more, f"exp_manager.explicit_log_dir={ranks}"])
+        curves.append(curve(read_metrics(Path(f"{ranks}/metrics.jsonl"))))
+    assert curves[1] == pytest.approx(curves[0], rel=1e-4)
