@@ -59,10 +59,11 @@ def plan(options: argparse.Namespace, overrides: list[str]) -> int:
     spec = resolve_for_planning(config.model)
     sample = typical_sample(config, spec, options.sample_tokens)
     planner = Planner.without_data(config, spec, cluster, sample)
+    unit = "tile(s) of the tower's work" if spec.published else "image(s)"
     print(
         f"{cluster.gpus:,} GPU(s) of {cluster.memory_gib:g} GiB, of which {USABLE_SHARE:.0%} "
         f"count. A step has {config.model.global_batch_size} samples, each taken to have "
-        f"{sample.tokens} tokens and {sample.frames} image(s).\n"
+        f"{sample.tokens} tokens and {sample.frames} {unit}.\n"
     )
     try:
         configured = planner.as_configured()

@@ -1,7 +1,7 @@
 """Try the layouts of a job, and rank those that fit by an estimate of a step's time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
@@ -11,16 +11,18 @@ from nemo_mm.config.model_schema import ModelConfig, PlannedKey
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary
 from nemo_mm.config.schema import Config
 from nemo_mm.data.batches.stats import BatchStats
-from nemo_mm.data.sample import MediaItem
+from nemo_mm.data.sample import FrameTimes, MediaItem
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.errors import ConfigError
 from nemo_mm.models.family import family_of
 from nemo_mm.models.flops import FlopsModel
+from nemo_mm.models.processing import build_processor
 from nemo_mm.planning.memory import Memory, MemoryEstimator
 from nemo_mm.planning.timing import StepTimer
 
 USABLE_SHARE = 0.9  # CUDA, NCCL and fragmentation take the rest
 _TEXT_TOKENS, _FRAMES = 256, 8
+_PHOTO, _CLIP = (768, 1024), (360, 640)  # heights and widths
 # Beyond 8,192 tokens for each tensor rank, a longer micro-batch gains next to nothing.
 _TOKENS, _MOST_TOKENS_PER_RANK = [1024 << doublings for doublings in range(7)], 8192
 
@@ -75,11 +77,22 @@ def typical_sample(config: Config, spec: ModelSpec, tokens: int | None) -> Batch
     if tower := spec.tower:
         frames = _FRAMES if count == -1 else count or 1
         item = MediaItem("video" if count else "image", None, frames, *tower.crop_size)
-        features = (
-            family_of(spec).media_processor(spec, config.model.data).layout(item).num_features
-        )
+        if spec.published:
+            media = build_processor(config.model, spec).media
+            item = media.encoder_input(_typical_file(item, media.kinds))
+        else:
+            media = family_of(spec).media_processor(spec, config.model.data)
+        frames, features = math.ceil(item.work), media.layout(item).num_features
     length = min(tokens or features + _TEXT_TOKENS, config.model.encoder_seq_length)
     return BatchStats(length, length**2, frames, max(length - features, 2) / 2)
+
+
+def _typical_file(item: MediaItem, kinds: Sequence[str]) -> MediaItem:
+    """Return a photo or a clip of a usual size, which a published processor then cuts up."""
+    if item.kind != "video" or "video" not in kinds:
+        return MediaItem("image", None, 1, *_PHOTO)
+    times = FrameTimes(tuple(range(item.frames)), item.frames, item.frames / 2)
+    return MediaItem("video", None, item.frames, *_CLIP, times=times)
 
 
 class Planner:
