@@ -20,6 +20,7 @@ def resolve_decoder(model: ModelConfig, pretrained: DecoderSpec | None, origin: 
         given["activation"] = "swiglu"
     decoder = pretrained or _from_settings(given, model.encoder_seq_length)
     check_agreement("model", SimpleNamespace(**given), decoder, given, origin)
+    check_length(decoder, model.encoder_seq_length, "model.encoder_seq_length")
     if factor := model.seq_len_interpolation_factor:
         linear = {"rope_type": "linear", "factor": factor}
         if decoder.rope_scaling and not linear.items() <= decoder.rope_scaling.items():
@@ -29,6 +30,16 @@ def resolve_decoder(model: ModelConfig, pretrained: DecoderSpec | None, origin: 
             )
         return replace(decoder, rope_scaling=decoder.rope_scaling or linear)
     return decoder
+
+
+def check_length(decoder: DecoderSpec, tokens: int, subject: str) -> None:
+    """Refuse a length from which dynamic RoPE would scale, by the longest sample of a batch."""
+    if decoder.rope_scaling.get("rope_type") == "dynamic" and tokens > decoder.max_positions:
+        raise ConfigError(
+            f"{subject} reaches {tokens:,} tokens, but Megatron's layers compute this model's "
+            f"dynamic RoPE scaling only up to {decoder.max_positions:,}. Stay within that, or set "
+            "model.route=transformers."
+        )
 
 
 def _from_settings(given: dict[str, Any], max_positions: int) -> DecoderSpec:

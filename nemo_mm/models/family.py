@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
@@ -307,6 +308,6 @@ def hf_config(values: dict[str, Any], origin: str) -> Any:
     if "quantization_config" in values:
         raise ConfigError(f"{origin} is quantised. Use the model's 16- or 32-bit weights.")
     try:
-        return AutoConfig.for_model(**values)
+        return AutoConfig.for_model(**deepcopy(values))  # it rewrites older sections in place
     except Exception as error:  # transformers validates with exceptions of several libraries
         raise ConfigError(f"Cannot use {origin}: {first_line(error)}.") from error

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nemo_mm.config.model_spec import DecoderSpec
 from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.models.decoder_settings import check_length
 
 
 class Rotary:
@@ -16,7 +17,7 @@ class Rotary:
         self._factor = 1.0  # YaRN lengthens the rotating part of queries and keys
         if decoder.rope_scaling:
             frequencies, self._factor = _scaled(decoder)
-        self._frequencies = frequencies.to(device)
+        self._decoder, self._frequencies = decoder, frequencies.to(device)
         self._axes = _axes(decoder, len(frequencies)).to(device) if decoder.mrope_section else None
 
     @classmethod
@@ -28,6 +29,9 @@ class Rotary:
     def of_batch(self, batch: DeviceBatch) -> Tensor:
         """Return the rotation of a micro-batch. Without grids, M-RoPE is the ordinary one."""
         grids = batch.host.grid_positions
+        if self._decoder.rope_scaling:  # an answer may grow past the length of any sample
+            positions = batch.host.positions if grids is None else grids
+            check_length(self._decoder, int(positions.max()) + 1, "The prompt with its answer")
         if self._axes is None or grids is None:
             return self.rotation(batch.put(batch.host.positions))
         return self.rotation(batch.put(grids.T).index_select(1, self._axes))

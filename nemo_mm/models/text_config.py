@@ -7,7 +7,7 @@ from typing import Any
 from nemo_mm.config.model_spec import DecoderSpec
 from nemo_mm.errors import ConfigError
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 _WAY_OUT = "so set model.route=transformers"
 # These say nothing about what the layers compute. Dropout and the router's loss are our settings.
 _IRRELEVANT = re.compile(
@@ -15,6 +15,7 @@ _IRRELEVANT = re.compile(
     r"|model_type|architectures|dtype|id2label|label2id|problem_type|return_dict|use_cache"
     r"|cache_implementation|chunk_size_feed_forward|initializer_range|attention_dropout"
     r"|router_aux_loss_coef|is_decoder|torchscript|use_bfloat16|tf_legacy_loss|tokenizer_class"
+    r"|debug|ep_size|micro_forward|skip_checkpoint|use_deepep"  # switches of InternVL 3.5's trainer
 )
 _SIZES = {
     "num_layers": "num_hidden_layers",

@@ -59,12 +59,16 @@ def test_a_conflict_with_the_pretrained_model_is_named(folders, override, words)
         resolve_model(load_config([*folders, override]).model)
 
 
-def test_an_unsupported_rope_scaling_is_refused(folders):
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [("proportional", "RoPE scaling 'proportional'"), ("dynamic", "seq_length.*dynamic RoPE")],
+)
+def test_an_unsupported_rope_scaling_is_refused(folders, kind, words):
     path = Path("llm/config.json")
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    rope = {"rope_type": kind, "factor": 2.0, "rope_theta": 1e4}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"rope_parameters": rope}))
-    with pytest.raises(UserError, match="RoPE scaling 'dynamic'"):
-        resolve_model(load_config(folders).model)
+    with pytest.raises(UserError, match=words):
+        resolve_model(load_config([*folders, "model.encoder_seq_length=1000000"]).model)
 
 
 @pytest.mark.parametrize(

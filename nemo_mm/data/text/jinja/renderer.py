@@ -80,13 +80,15 @@ class JinjaRenderer:
         has_processor = image == PLACEHOLDERS["image"] or bool(self.own_media)
         adds_bos = has_processor and pretrained.encode("")[:1] == [pretrained.bos_token_id]
         self._bos: str | None = pretrained.bos_token if adds_bos else None
+        self._unspaced = _starts_without_space(pretrained) if adds_bos else None
 
     def identity(self) -> list[Any]:
         style = self.dialect.style
         options = [style.tool_format, style.own_tools, style.keeps_thoughts]
         variables = json.dumps(self.dialect.engine.variables, sort_keys=True, default=str)
         template = [self.template.source, self.template.default_system]
-        return [*template, variables, *options, style.sep_image_conv_front, self._bos]
+        opening = f"{self._bos} " if self._unspaced else self._bos
+        return [*template, variables, *options, style.sep_image_conv_front, opening]
 
     def stop_texts(self) -> list[str]:
         """Return texts whose last tokens end an answer."""
@@ -164,8 +166,24 @@ class JinjaRenderer:
 
     def _opened(self, turns: list[Turn], layout: Layout) -> list[Turn]:
         if self._bos and not layout.text.startswith(self._bos):
-            turns[0].source.insert(0, Piece(BOS))
+            is_spaced = self._unspaced and not layout.text.startswith(self._unspaced)
+            turns[0].source.insert(0, Piece(f"{BOS} " if is_spaced else BOS))
         return turns
+
+
+def _starts_without_space(pretrained: Any) -> tuple[str, ...] | None:
+    """Return the beginnings of a text that get no space before them, or None if no text does.
+
+    Llama's tokenizer gives one only to the very start. A processor adds its BOS afterwards, but
+    ours stands in the text, and so the space has to as well.
+    """
+    bare, joined, spaced = (
+        pretrained.encode(f"{start}a", add_special_tokens=False)
+        for start in ("", pretrained.bos_token, f"{pretrained.bos_token} ")
+    )
+    if joined[1:] != bare == spaced[1:]:
+        return (" ", *PLACEHOLDERS.values(), *pretrained.get_added_vocab())
+    return None
 
 
 def uses_tools(chat: Chat) -> bool:
