@@ -5,7 +5,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
 
-.PHONY: demo test test-slow lint gpu gpu-headline gpu-lora gpu-tests gpu-sft gpu-dpo
+.PHONY: demo test test-slow lint gpu gpu-headline gpu-lora gpu-tests gpu-sft gpu-dpo \
+  gpu-qwen-sft gpu-qwen-dpo
 
 demo: $(VENV)/.installed
 	@rm -rf nemo_experiments/demo
@@ -32,15 +33,17 @@ lint: $(VENV)/.installed-dev
 # `make gpu GPU_SIZE=tiny` rehearses them on a CPU.
 GPU_PYTHON ?= $(BIN)/python
 GPU_SIZE ?= full
-GPU_PARTS := gpu-headline gpu-lora gpu-tests gpu-sft gpu-dpo
+GPU_PARTS := gpu-headline gpu-lora gpu-tests gpu-sft gpu-dpo gpu-qwen-sft gpu-qwen-dpo
 ifeq ($(GPU_SIZE),tiny)
 HEADLINE := tiny --batch 4 --steps 3
 LORA := $(HEADLINE)
 COMPARISON := --model tiny --samples 8 --batch 4 --peer-micro-batches 2
+QWEN := --model qwen3_vl_tiny --samples 8 --batch 4 --peer-micro-batches 2
 else
 HEADLINE := 3b
 LORA := 7b --steps 5
 COMPARISON := --model 3b --samples 160 --batch 32
+QWEN := --model qwen3_vl_2b --samples 160 --batch 32
 # Beside its reference, TRL has room for fewer pairs than samples.
 gpu-dpo: COMPARISON += --peer-micro-batches 1 2
 endif
@@ -65,6 +68,9 @@ gpu-tests:
 
 gpu-sft gpu-dpo: gpu-%:
 	$(call within,580) -m benchmarks.against_trl $* $(COMPARISON)
+
+gpu-qwen-sft gpu-qwen-dpo: gpu-qwen-%:
+	$(call within,580) -m benchmarks.against_trl $* $(QWEN)
 
 $(BIN)/uv:
 	@echo "Creating $(VENV)"

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from huggingface_hub.utils import disable_progress_bars
 
-from benchmarks import generated, workloads
+from benchmarks import generated, qwen_shapes, workloads
 from nemo_mm.checkpoint.export import export_model
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.config import load_config
@@ -50,9 +50,16 @@ class Comparison:
     def __init__(self, options: argparse.Namespace, work: str, folder: Path) -> None:
         self._options, self._work, self._folder = options, work, folder
         folder.mkdir()
-        is_smol = options.model == "smol"
-        recipe = ["+conf=smol"] if is_smol else workloads.model_settings(options.model, folder)
-        data = options.data or workloads.write_data(folder, options.samples, pairs=work == "dpo")
+        self._model, shape = folder.parent / "model", qwen_shapes.SHAPES.get(options.model)
+        recipe, sizes = ["+conf=smol"], [(640, 480)]
+        if shape:
+            if not self._model.exists():
+                _say("Writing the weights that both start from")
+                qwen_shapes.write_model(shape, self._model)
+            recipe, sizes = [f"model.restore_from_path={self._model}"], shape.photo_sizes()
+        elif options.model != "smol":
+            recipe = workloads.model_settings(options.model, folder)
+        data = options.data or workloads.write_data(folder, options.samples, work == "dpo", sizes)
         config = load_config(
             [
                 *recipe,
@@ -61,7 +68,6 @@ class Comparison:
             ]
         )
         start = SavedModel.of(config)
-        self._model = folder.parent / "model"
         if not self._model.exists():
             _say("Writing the weights that both start from")
             export_model(start, self._model, dtype="bfloat16" if ON_GPU else "float32")
@@ -73,6 +79,7 @@ class Comparison:
         """In the order of training: as our records, and as TRL's rows of rendered text."""
         data = start.config.model.data
         renderer = start.processor.renderer
+        image = start.processor.media.spellings.get("image", "<image>")
         rng = random.Random(0)
         reader = open_readers(data.training_sets()[0], "train", data, start.processor)[0]
         outcomes = (
@@ -103,10 +110,8 @@ class Comparison:
                 {"prompt": asked, "images": images}
                 | {name: [answer] for name, answer in zip(names, answers, strict=True)}
             )
-            texts = map(text_of, sides)
-            rows.append(
-                {"prompt": text_of(prompt), "images": images} | dict(zip(names, texts, strict=True))
-            )
+            row = {"prompt": text_of(prompt).replace("<image>", image), "images": images}
+            rows.append(row | dict(zip(names, map(text_of, sides), strict=True)))
         return records, rows
 
     def forget_runs(self) -> None:
@@ -282,7 +287,8 @@ def main() -> None:
     parser.add_argument(
         "works", nargs="+", choices=_RATES, help="`projector` is SFT with a frozen language model"
     )
-    parser.add_argument("--model", choices=["smol", *workloads.MODELS], default="tiny")
+    models = ["smol", *workloads.MODELS, *qwen_shapes.SHAPES]
+    parser.add_argument("--model", choices=models, default="tiny")
     parser.add_argument("--data", help="default: generated")
     parser.add_argument("--image-folder")
     parser.add_argument("--samples", type=int, default=32, help="drawn from the data at random")

@@ -40,9 +40,14 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     frozen = torch.bfloat16 if on_gpu else torch.float32
     model = AutoModelForImageTextToText.from_pretrained(job["model"], dtype=torch.float32)
-    model.requires_grad_(job["work"] != "projector")
-    model.model.multi_modal_projector.requires_grad_(True)
-    model.model.vision_tower.requires_grad_(False).to(frozen)
+    for name, parameter in model.named_parameters():
+        # Qwen's projector is the mergers inside its tower.
+        if "multi_modal_projector." in name or "merger" in name:
+            continue
+        if "vision_tower." in name or "visual." in name:
+            parameter.requires_grad_(False).data = parameter.data.to(frozen)
+        else:
+            parameter.requires_grad_(job["work"] != "projector")
     settings = {
         "output_dir": job["folder"],
         "max_steps": job["steps"],
@@ -74,6 +79,8 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         trainer = DPOTrainer(model, reference, DPOConfig(**settings), **common)
     else:
         trainer = SFTTrainer(model, SFTConfig(**settings), **common)
+        # On Qwen-VL it would weigh micro-batches alike, whatever their numbers of trained tokens.
+        trainer.model_accepts_loss_kwargs = True
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,6 +1,7 @@
 """The models and the generated data that the benchmarks train."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import generated
@@ -39,11 +40,13 @@ def model_settings(name: str, folder: Path) -> list[str]:
     ]
 
 
-def write_data(folder: Path, count: int, pairs: bool = False) -> Path:
+def write_data(
+    folder: Path, count: int, pairs: bool = False, sizes: Sequence[tuple[int, int]] = ((640, 480),)
+) -> Path:
     """Write records with LLaVA's lengths. Each has a file of its own, so that none is shared."""
     distinct = min(count, 8)
     for number in range(distinct):
-        (folder / f"{number}.jpg").write_bytes(generated.photo(number))
+        (folder / f"{number}.jpg").write_bytes(generated.photo(number, *sizes[number % len(sizes)]))
     for number in range(distinct, count):
         os.link(folder / f"{number % distinct}.jpg", folder / f"{number}.jpg")
     return generated.write_json(folder / "data.json", generated.records(count, count, pairs))

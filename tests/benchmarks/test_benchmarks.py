@@ -28,6 +28,10 @@ def _output(name, options):
     [
         ("against_trl sft --samples=8 --batch=4 --peer-micro-batches=2", "TRL, micro-batch 2"),
         ("against_trl dpo --samples=4 --batch=4 --peer-micro-batches=2", "TRL, micro-batch 2"),
+        (
+            "against_trl dpo --model=qwen3_vl_tiny --samples=4 --batch=4 --peer-micro-batches=2",
+            "TRL, micro-batch 2",
+        ),
         ("headline tiny --lora --batch=4 --steps=3", "tiny with LoRA: no MFU"),
         ("dry_run.__main__ tiny --ranks=2 model.global_batch_size=4", "not measured"),
         ("indexing --records=300 --pictures=20", "Real tokens: "),
@@ -47,6 +51,5 @@ def test_make_gpu_runs_every_part_in_order_even_if_all_fail(tmp_path):
         "ran benchmarks.headline 3b",
         "ran benchmarks.headline 7b",
         "ran pytest tests/engine/test_gpu.py",
-        "ran benchmarks.against_trl sft",
-        "ran benchmarks.against_trl dpo",
+        *("ran benchmarks.against_trl sft", "ran benchmarks.against_trl dpo") * 2,
     ]
