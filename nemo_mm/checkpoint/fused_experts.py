@@ -5,7 +5,7 @@ inner]. Qwen3-VL's published files have the last two axes of both swapped.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -37,11 +37,14 @@ class _Member:
         return matrix.narrow(0, self.number * self.shape[0], self.shape[0])[slices]
 
 
-def separate_experts(files: WeightFiles, decoder: DecoderSpec) -> ExpertForm:
+def separate_experts(
+    files: WeightFiles, decoder: DecoderSpec, is_carried_over: Callable[[str], bool]
+) -> ExpertForm:
     """Let the files show fused experts as `experts.N.gate_proj.weight`, and return their form."""
     form: ExpertForm = "separate"
     inner, hidden, count = decoder.ffn_hidden_size, decoder.hidden_size, decoder.num_moe_experts
-    for match in filter(None, map(_FUSED.fullmatch, files.names() if count else ())):
+    names = [name for name in files.names() if count and not is_carried_over(name)]
+    for match in filter(None, map(_FUSED.fullmatch, names)):
         name, members = match[0], _MEMBERS[match[2]]
         shape = (hidden, inner) if match[2] == "down_proj" else (inner, hidden)
         whole = (count or 0, len(members) * shape[0], shape[1])

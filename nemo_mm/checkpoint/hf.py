@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -51,7 +52,8 @@ class TransformersReader(Reader):
     def __init__(self, origin: WeightSource, spec: ModelSpec, cache: Path) -> None:
         super().__init__(origin, spec, cache)
         self.files = self._files()
-        self.expert_form = separate_experts(self.files, spec.decoder)
+        self._is_carried_over = partial(family_of(spec).is_carried_over, spec)
+        self.expert_form = separate_experts(self.files, spec.decoder, self._is_carried_over)
         self.prefixes = {
             part: (self.files.find(name) or name).removesuffix(name)
             for part, name in _ANCHORS.items()
@@ -69,8 +71,7 @@ class TransformersReader(Reader):
 
     def carried_over(self) -> list[str]:
         """List the stored weights that we never build, and that an export gets as they are."""
-        family = family_of(self._spec)
-        return [name for name in self.files.names() if family.is_carried_over(self._spec, name)]
+        return list(filter(self._is_carried_over, self.files.names()))
 
     def _check_all_are_known(self) -> None:
         """Refuse files with a weight that the family would leave out of the computation."""

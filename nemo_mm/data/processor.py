@@ -150,12 +150,23 @@ class Processor:
         return Vocabulary(
             size=max(
                 self.spec.decoder.vocab_size,
-                len(self.tokenizer),
+                self._rows_for_tokens(),
                 model.override_vocab_size or 0,
             ),
             multiple=model.make_vocab_size_divisible_by,
             trained_ids=tuple(new_targets) if "llm" not in self.spec.trained_parts(model) else (),
         )
+
+    def _rows_for_tokens(self) -> int:
+        """Count the tokens that need a vocab row.
+
+        InternVL3's last token is its placeholder for videos, which was published without a row,
+        since the processor replaces it. A new row would change the loss and the model's shape.
+        """
+        size, video = len(self.tokenizer), self.media.spellings.get("video")
+        is_last = video and self.tokenizer.pretrained.get_added_vocab().get(video) == size - 1
+        is_published = size == self.tokenizer.original_size == self.spec.decoder.vocab_size + 1
+        return size - 1 if is_last and is_published else size
 
     def adapt(self, conversation: Conversation, stats: ReadStats) -> list[Conversation]:
         """Fit a conversation to the template, and return one conversation for each sample."""

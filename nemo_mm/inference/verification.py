@@ -128,6 +128,10 @@ class _Theirs:
         reader: Any = transformers.AutoProcessor if spec.tower else transformers.AutoTokenizer
         backend = {"backend": "pil"} if with_pillow and spec.tower else {}
         self._processor, self._spec = reader.from_pretrained(location, **backend), spec
+        videos = spec.published.processor.get("video_processor", {}) if spec.published else {}
+        if "height" in (size := videos.get("size") or {}):
+            # InternVL 3.5's files state a size for frames with which transformers' own model fails.
+            self._processor.video_processor.size = transformers.image_utils.SizeDict(**size)
         self._tolerance = _EXACT_TOLERANCE if dtype == torch.float32 else _HALF_TOLERANCE
 
     def compare(self, ours: _Ours, end: int) -> Iterator[Check]:

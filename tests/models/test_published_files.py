@@ -1,22 +1,29 @@
 """Values that the publishers' own files hold, and that transformers 5 would not write itself."""
 
+import json
 from copy import deepcopy
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, Qwen2Config
+from transformers.image_utils import SizeDict
 from transformers.models.qwen2.modeling_qwen2 import Qwen2RotaryEmbedding
 
+from nemo_mm.checkpoint.export import export_model
 from nemo_mm.checkpoint.resolve import resolve_model
+from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.errors import ConfigError
 from nemo_mm.models.family import hf_config, read_decoder
 from nemo_mm.models.processing import build_processor
 from nemo_mm.models.rotary import Rotary
-from tests.support import text
+from tests.support import text, tiny_families
 from tests.support.chats import answer, read, user
+from tests.support.commands import nemo_mm
 
 
 def test_internvl3s_dynamic_rope_is_computed_up_to_the_length_at_which_it_scales():
@@ -51,6 +58,43 @@ def test_reading_a_config_leaves_the_publishers_spellings_for_the_export():
     published = deepcopy(values)
     hf_config(values, "Qwen3-VL")
     assert values == published
+
+
+def rewrite(path, change):
+    values = json.loads(Path(path).read_text())
+    change(values)
+    Path(path).write_text(json.dumps(values))
+
+
+def exported_shapes(folder):
+    """The shapes of a model's stored weights by name, and those of its export."""
+    export_model(SavedModel.open(folder, []), Path("export"))
+    files = (load_file(f"{place}/model.safetensors") for place in (folder, "export"))
+    return [{name: tensor.shape for name, tensor in file.items()} for file in files]
+
+
+def test_a_tuned_qwen3_6_is_read_and_its_drafting_experts_stay_fused():
+    folder = tiny_families.save("qwen3_5_moe")
+    note = {"_attn_implementation_autoset": True}  # as transformers 4 left it
+    rewrite(f"{folder}/config.json", lambda config: config["vision_config"].update(note))
+    weights = load_file(f"{folder}/model.safetensors")
+    weights["mtp.layers.0.mlp.experts.down_proj"] = torch.randn(4, 64, 24)
+    save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
+    published, exported = exported_shapes(folder)
+    assert exported == published
+
+
+@pytest.mark.slow
+def test_internvls_video_token_without_a_row_and_its_wrong_frame_size_change_nothing():
+    model, processor = tiny_families.build("internvl")
+    assert processor.tokenizer.video_token_id == len(processor.tokenizer) - 1
+    model.resize_token_embeddings(len(processor.tokenizer) - 1)
+    processor.video_processor.size = SizeDict(height=24, width=24)
+    for part in (model, processor):
+        part.save_pretrained("internvl")
+    published, exported = exported_shapes("internvl")
+    assert exported == published
+    assert "a video" in nemo_mm("verify", "internvl").out
 
 
 @pytest.mark.parametrize("scheme", ["first", "always", "never"])

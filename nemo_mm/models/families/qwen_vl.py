@@ -351,6 +351,7 @@ def _check_tower(config: Any, origin: str) -> None:
     vision, layers = config.vision_config, config.text_config.num_hidden_layers
     stated, usual, taps = vision.to_dict(), type(vision)().to_dict(), list(_deepstack(vision))
     unknown = stated.keys() - PreTrainedConfig().to_dict().keys() - {*_TOWER_KEYS.split()}
+    unknown = {name for name in unknown if not name.startswith("_")}  # transformers' own notes
     # Older versions of transformers wrote out many switches of theirs, all turned off.
     is_valid = {name: (stated[name] or None) == (usual.get(name) or None) for name in unknown} | {
         "in_channels": vision.in_channels == 3,
