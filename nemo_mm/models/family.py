@@ -194,7 +194,7 @@ class ModelFamily:
         """Return what a run's summary says of how the model is computed."""
         return ()
 
-    def default_template(self, spec: ModelSpec) -> Template | None:
+    def default_template(self, spec: ModelSpec, tokenizer: Any) -> Template | None:
         """Return the template that `auto` means if the tokenizer has none."""
         return None
 

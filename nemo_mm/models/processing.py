@@ -20,7 +20,8 @@ def build_processor(
         tokenizer = load_tokenizer(model.tokenizer, spec.tokenizer)
     family = family_of(spec)
     model = family.fit_settings(model, spec)
-    template = template or choose_template(model, spec, tokenizer, family.default_template(spec))
+    default = family.default_template(spec, tokenizer)
+    template = template or choose_template(model, spec, tokenizer, default)
     media = family.media_processor(spec, model.data)
     if isinstance(template, JinjaTemplate):
         template = replace(template, source=media.complete_template(template.source))

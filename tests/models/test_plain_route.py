@@ -76,6 +76,7 @@ def test_loss_and_gradients_equal_transformers(name, more):
     theirs = {
         name: torch.zeros_like(weight) if weight.grad is None else weight.grad
         for name, weight in model.named_parameters()
+        if "audio" not in name  # it is given no sound, so that encoder stays frozen
     }
     ours = {key.partition(".")[2]: g for key, g in models.whole_tensors([gradients]).items()}
     parity.assert_same_gradients(ours, theirs)

@@ -72,9 +72,15 @@ def mistral3():
 
 
 def gemma4():
+    """Like the published ones, it has an encoder of sound, and buffers that only the files give."""
     model, processor = tiny_families.build("gemma4")
-    for layer in model.model.language_model.layers:  # a buffer, which only the files give
-        layer.layer_scalar.fill_(0.8)
+    config, sizes = model.config, {"hidden_size": 16, "num_attention_heads": 2}
+    config.audio_config = t.Gemma4AudioConfig(num_hidden_layers=1, output_proj_dims=16, **sizes)
+    config.vision_config.use_clipped_linears = True
+    model = _shaken(t.AutoModelForImageTextToText, config)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "output_max")):  # the latter has no axis
+            buffer.fill_(0.8)
     return model, processor
 
 

@@ -14,7 +14,7 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import DecoderSpec, ImageTokens, ModelSpec, ProjectorSpec
 from nemo_mm.data.media.processor import MediaProcessor
 from nemo_mm.data.processor import Processor
-from nemo_mm.data.text.templates import TEMPLATES, Template
+from nemo_mm.data.text.templates import BOS, CONTENT, TEMPLATES, Template
 from nemo_mm.engine.shards import Shape
 from nemo_mm.errors import ConfigError, first_line
 from nemo_mm.models.family import PLAIN, LanguageFamily
@@ -92,8 +92,12 @@ class PlainFamily(PublishedFamily, LanguageFamily):
         if sizes.has_experts(config):
             yield "no balancing loss acts on the experts, whatever model.moe_aux_loss_coeff is"
 
-    def default_template(self, spec: ModelSpec) -> Template | None:
-        return BARE if _is_seq2seq(spec) else TEMPLATES["v1"]
+    def default_template(self, spec: ModelSpec, tokenizer: Any) -> Template | None:
+        if _is_seq2seq(spec):
+            return BARE
+        if tokenizer.encode("")[:1] == [tokenizer.bos_token_id]:  # the model never saw text without
+            return replace(TEMPLATES["v1"], name="v1_with_bos", start=BOS, system=BOS + CONTENT)
+        return TEMPLATES["v1"]
 
     def processor_class(self, spec: ModelSpec) -> type[Processor]:
         return Seq2SeqProcessor if _is_seq2seq(spec) else PlainProcessor
