@@ -34,21 +34,20 @@ def plain_delta_rule(
     size = min(_CHUNK, max(lengths))
     query, key, value, log_decay, beta = (_in_chunks(x, lengths, size) for x in inputs)
     query, key = _unit(query) * query.shape[-1] ** -0.5, _unit(key)
-    total = log_decay.cumsum(2)  # [N, H, C, 1], since the chunk's start
-    is_later = torch.ones(size, size, dtype=torch.bool, device=key.device).triu(1)
-    between = (total - total.mT).masked_fill(is_later, -torch.inf).exp()  # [N, H, C, C]
+    since_start = log_decay.cumsum(2).exp()  # [N, H, C, 1]
+    # The decay from a column's token to a row's [N, H, C, C]. Each is summed by itself: with a fast
+    # decay, a difference of two running sums would lose most digits of the decay's gradient.
+    between = log_decay.expand(-1, -1, -1, size).tril(-1).cumsum(2).exp().tril()
     # What a token writes depends on what the chunk's earlier tokens wrote, and linearly on the
     # state before the chunk. One triangular system gives both parts, for all chunks at once.
     from_values, from_state = torch.linalg.solve_triangular(
         beta * (key @ key.mT) * between,
-        beta * torch.cat([value, key * total.exp()], -1),
+        beta * torch.cat([value, key * since_start], -1),
         upper=False,
         unitriangular=True,
     ).split([value.shape[-1], key.shape[-1]], -1)
-    at_end = total[:, :, -1:]
-    chunks = zip(
-        from_values, from_state, (key * (at_end - total).exp()).mT, at_end.exp(), strict=True
-    )
+    keys_at_end = key.mT * between[:, :, -1:]
+    chunks = zip(from_values, from_state, keys_at_end, since_start[:, :, -1:], strict=True)
     zero = key.new_zeros(key.shape[1], key.shape[-1], value.shape[-1])
     before, written, last_states = [], [], []
     for length, given in zip(lengths, states or [None] * len(lengths), strict=True):
@@ -59,7 +58,7 @@ def plain_delta_rule(
             written.append(own - erased @ state)
             state = decay * state + keys @ written[-1]
         last_states.append(state)
-    output = (query * total.exp()) @ torch.stack(before)
+    output = (query * since_start) @ torch.stack(before)
     output = output + (query @ key.mT * between) @ torch.stack(written)
     padded = output.transpose(1, 2).flatten(0, 1).split([n + -n % size for n in lengths])
     real = torch.cat([part[:length] for part, length in zip(padded, lengths, strict=True)])

@@ -274,11 +274,11 @@ def _assert_peft_computes_the_same(run, base):
     from peft import PeftModel
 
     nemo_mm("export", run, "adapter", "--adapter")
-    model, record = parity.load_theirs(base)[0], {"image": "wide.png", "prompt": "Why?"}
-    before = models.their_logits(base, record, model)
-    after = models.their_logits(base, record, PeftModel.from_pretrained(model, "adapter"))
-    assert np.abs(after - before).max() > 0.01
-    np.testing.assert_allclose(models.logits(run, record)[0], after, atol=1e-4, rtol=1e-4)
+    model, ids = parity.load_theirs(base)[0], torch.arange(40)[None]
+    before, adapted = model(input_ids=ids).logits, PeftModel.from_pretrained(model, "adapter")
+    assert (adapted(input_ids=ids).logits - before).abs().max() > 0.01
+    (logits,) = run_ranks(1, parity.our_logits, run, [Sample(ids[0].numpy(), ids[0].numpy())])
+    parity.assert_same_logits(logits, adapted, [{"input_ids": ids}])
 
 
 def _values(name, **changes):
