@@ -1,6 +1,8 @@
 """What the tiled families make of images and videos, and the keys that steer it. No weights."""
 
 import json
+import multiprocessing
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -239,3 +241,17 @@ def test_a_video_is_refused_by_a_family_that_takes_none():
     library = processor_of(*describe("llava_next")).library(SourceOptions(), Path())
     with pytest.raises(DataError, match="frames as images"):
         library.describe("video", "clip.mkv")
+
+
+def test_a_worker_decodes_a_clip_whose_size_the_index_has_read():
+    """PyAV's shared converter has threads, which a forked worker would wait for without end."""
+    write_video("clip.mp4", [noise_image(at, 64, 48) for at in range(4)])
+    library = processor_of(*describe("llava_onevision")).library(SourceOptions(), Path())
+    item = library.describe("video", "clip.mp4")
+    worker = multiprocessing.get_context("fork").Process(target=library.frames, args=(item,))
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        worker.start()
+    worker.join(30)
+    status = worker.exitcode
+    worker.kill()
+    assert status == 0

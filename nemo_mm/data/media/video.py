@@ -197,11 +197,23 @@ def _by_stamp(
     return decoded
 
 
+def _converted(frame: Any, pixel_format: str) -> Any:
+    """Convert a frame without the converter that PyAV keeps.
+
+    That one has threads, and a worker that is forked after its first use would wait for them.
+    """
+    from av.video.reformatter import VideoReformatter
+
+    has_threads = "threads" in (VideoReformatter.reformat.__doc__ or "")  # not in older versions
+    options: dict[str, Any] = {"threads": 1} if has_threads else {}
+    return VideoReformatter().reformat(frame, format=pixel_format, **options)
+
+
 def _as_shown(frame: Any, stream: Any, name: str) -> Image.Image:
     if (space := ColourSpace.of_stream(stream)).needs_mapping:
-        image = tone_mapping.to_srgb(frame.to_ndarray(format="rgb48le"), space)
+        image = tone_mapping.to_srgb(_converted(frame, "rgb48le").to_ndarray(), space)
     else:
-        image = frame.to_image()
+        image = _converted(frame, "rgb24").to_image()
     if (ratio := stream.sample_aspect_ratio) and ratio != 1:  # pixels that are not square
         width = max(round(image.width * ratio), 1)
         check_pixels(width, image.height, name)
