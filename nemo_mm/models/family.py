@@ -1,7 +1,7 @@
 """The interface of a model family, and the registry in which the rest of the code finds one."""
 
 import importlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, ClassVar, NamedTuple, cast
 
@@ -10,14 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nemo_mm.config.data_schema import DataConfig
-from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import DecoderSpec, ModelSpec
 from nemo_mm.data.media.processor import MediaProcessor
-from nemo_mm.data.processor import Processor
 from nemo_mm.data.sample import MediaItem
-from nemo_mm.data.text.templates import Template
-from nemo_mm.engine.shards import Shape
 from nemo_mm.errors import ConfigError, first_line
+from nemo_mm.models.route import Route
 from nemo_mm.models.weight_map import RowMapping, WeightMap
 from nemo_mm.utils.hub import ModelFiles
 from nemo_mm.utils.registry import Registry, check_subclass, subclasses_in
@@ -110,7 +107,7 @@ class ExportFacts(NamedTuple):
     weight_names: Sequence[str]
 
 
-class ModelFamily:
+class ModelFamily(Route):
     """All that is particular to one kind of model. This base class has no encoders."""
 
     model_types: ClassVar[tuple[str, ...]] = ()
@@ -178,46 +175,6 @@ class ModelFamily:
     def without_unused_layers(self, spec: ModelSpec) -> tuple[ModelSpec, dict[str, Tensor]]:
         """Return the model to export without such weights, and any that transformers needs."""
         return spec, {}
-
-    # Only the plain route, whose language model is not Megatron's, needs the methods below.
-
-    def fit_settings(self, model: ModelConfig, spec: ModelSpec) -> ModelConfig:
-        """Refuse settings that the model cannot run with, and return those that it is to use."""
-        if model.route == "transformers":
-            raise ConfigError(
-                "model.route=transformers needs a whole model in model.restore_from_path, not "
-                "parts or a run on Megatron's layers. Export such a run, or remove the key."
-            )
-        return model
-
-    def notices(self, model: ModelConfig, spec: ModelSpec) -> Iterable[str]:
-        """Return what a run's summary says of how the model is computed."""
-        return ()
-
-    def default_template(self, spec: ModelSpec, tokenizer: Any) -> Template | None:
-        """Return the template that `auto` means if the tokenizer has none."""
-        return None
-
-    def processor_class(self, spec: ModelSpec) -> type[Processor]:
-        return Processor
-
-    def own_weights(self, spec: ModelSpec, vocabulary_size: int) -> dict[str, Shape] | None:
-        """List all weights, if the family builds the whole model itself."""
-        return None
-
-    def is_transposed(self, spec: ModelSpec, layer: str) -> bool:
-        """Return whether the weight of one of the `linear_layers` is [inputs, outputs]."""
-        return False
-
-    def as_stored(
-        self, spec: ModelSpec, tensors: Iterable[tuple[str, Tensor]]
-    ) -> Iterator[tuple[str, Tensor]]:
-        """Make any change to an export's tensors that a `WeightMap` cannot express."""
-        return iter(tensors)
-
-    def loader_class(self, spec: ModelSpec) -> str:
-        """Return `auto_class`, in a family whose models do not all have the same."""
-        return self.auto_class
 
 
 class LanguageFamily(ModelFamily):
