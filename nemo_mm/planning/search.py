@@ -82,6 +82,8 @@ def typical_sample(config: Config, spec: ModelSpec, tokens: int | None) -> Batch
             item = media.encoder_input(_typical_file(item, media.kinds))
         else:
             media = family_of(spec).media_processor(spec, config.model.data)
+            if media.needs_size and tower.aspect == "square":  # so it cuts images into tiles
+                item = media.encoder_input(_typical_file(item, media.kinds))
         frames, features = math.ceil(item.work), media.layout(item).num_features
     length = min(tokens or features + _TEXT_TOKENS, config.model.encoder_seq_length)
     return BatchStats(length, length**2, frames, max(length - features, 2) / 2)
