@@ -82,7 +82,8 @@ class Processor:
             )
         # Settings under which no image can be laid out are refused at once.
         if spec.tower and not spec.published:
-            media.layout(MediaItem("image", None, 1, *spec.tower.crop_size))
+            height, width = spec.tower.crop_size
+            media.layout(MediaItem("image", None, 1, height, width))
 
     def _set_up_text(self, pretrained: Any, extra: list[str]) -> None:
         """Build the tokenizer, which protects the template's tokens, and the renderers."""

@@ -100,9 +100,8 @@ def _load(corpus: Corpus, tower: VisionSpec, items: list[int]) -> tuple[Pack, li
             )
             raise DataError(str(corpus.problem(item, cause)))
         try:
-            pixels.append(
-                _normalised([part.library.load(media_item) for media_item in sample.media], tower)
-            )
+            images = [np.asarray(part.library.load(media_item)) for media_item in sample.media]
+            pixels.append(_normalised(images, tower))
         except DataError as error:
             broken.append(corpus.problem(item, str(error)))
             continue

@@ -115,9 +115,8 @@ class TiledEncoder(TileEncoder):
 
 
 class _Tiled(PublishedFamily):
-    """`SmolVlmFamily` hands a model that has its published processor to this class."""
+    """`SmolVlmFamily` lets this class configure a model that has its published processor."""
 
-    Processor, Encoder = TiledProcessor, TiledEncoder
     data_keys = ("do_image_splitting", "image_longest_edge")
 
     def configure(self, spec: ModelSpec, data: DataConfig) -> ModelSpec:
@@ -206,10 +205,10 @@ class SmolVlmFamily(LlavaFamily):
         return spec
 
     def media_processor(self, spec: ModelSpec, data: DataConfig) -> MediaProcessor:
-        return (_Tiled() if spec.published else super()).media_processor(spec, data)
+        return (TiledProcessor if spec.published else self.Processor)(spec, data)
 
     def build_encoder(self, spec: ModelSpec, recompute: bool) -> VisionEncoder:
-        return (_Tiled() if spec.published else super()).build_encoder(spec, recompute)
+        return (TiledEncoder if spec.published else self.Encoder)(spec, recompute)
 
     def to_hf(self, spec: ModelSpec, text_config: Any, export: ExportFacts) -> Any:
         from transformers import Idefics3Config

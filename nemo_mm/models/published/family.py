@@ -104,7 +104,8 @@ def sizes_of_tower(model_type: str, **sizes: int) -> VisionSpec:
     """Return a tower's spec with nothing but its sizes. All else is the processor's business."""
     unused: dict[str, Any] = {"activation": "", "norm_epsilon": 0.0, "mean": [], "std": []}
     sizes = {"used_layers": sizes["num_layers"], "class_token_length": 0} | sizes
-    return VisionSpec(model_type=model_type, short_side=None, **unused | sizes)
+    values: dict[str, Any] = unused | sizes
+    return VisionSpec(model_type=model_type, short_side=None, **values)
 
 
 def build_empty(kind: type[Module], config: Any, recompute: bool = False) -> Module:
