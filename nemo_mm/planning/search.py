@@ -76,7 +76,8 @@ def typical_sample(config: Config, spec: ModelSpec, tokens: int | None) -> Batch
     frames, features, count = 0, 0, config.model.data.num_frames
     if tower := spec.tower:
         frames = _FRAMES if count == -1 else count or 1
-        item = MediaItem("video" if count else "image", None, frames, *tower.crop_size)
+        height, width = tower.crop_size
+        item = MediaItem("video" if count else "image", None, frames, height, width)
         if spec.published:
             media = build_processor(config.model, spec).media
             item = media.encoder_input(_typical_file(item, media.kinds))

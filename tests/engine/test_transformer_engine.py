@@ -136,21 +136,26 @@ def test_pretrained_weights_find_their_places(
     assert found == pytest.approx(expected, rel=tolerance)
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "tolerance"),
-    [("qwen3_5_moe", (TP2, SP), FLOAT32), ("gemma3", (TP2, SP, BF16), ROUNDED)],
-    ids=["qwen3_5_moe", "gemma3"],
-)
-def test_delta_nets_post_norms_and_two_way_images_work_among_its_layers(
-    name, options, tolerance, te_ranks
-):
+def _on_two_tensor_ranks(name, *more):
     chats = parity.write_data(has_video=False)
-    overrides = parity.overrides(tiny_families.save(name), len(chats), FULL, *SHORT, *options)
-    curves = []
+    return parity.overrides(tiny_families.save(name), len(chats), TP2, SP, *more)
+
+
+def test_delta_nets_and_a_shared_expert_get_the_same_gradients_among_its_layers(te_ranks):
+    overrides = _on_two_tensor_ranks("qwen3_5_moe", FULL)
+    found, expected = (
+        models.whole_tensors([outcome[1] for outcome in runner(2, parity.our_step, overrides)])
+        for runner in (te_ranks, run_ranks)
+    )
+    parity.assert_same_gradients(found, expected)
+
+
+def test_post_norms_and_two_way_images_work_with_its_attention(te_ranks):
+    overrides, curves = _on_two_tensor_ranks("gemma3", BF16, *SHORT), []
     for folder, runner in (("te", te_ranks), ("torch", run_ranks)):
         runner(2, train_rank, [*overrides, f"exp_manager.explicit_log_dir={folder}"])
         curves.append(curve(read_metrics(Path(folder, "metrics.jsonl"))))
-    assert curves[0] == pytest.approx(curves[1], rel=tolerance)
+    assert curves[0] == pytest.approx(curves[1], rel=ROUNDED)
 
 
 def _loaded_logits(folder, question):

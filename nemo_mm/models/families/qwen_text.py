@@ -25,7 +25,7 @@ class QwenTextFamily(LanguageFamily):
         values.require("hidden_act", "silu", "swish")
         values.require("use_sliding_window", False)
         values.skip("sliding_window", "max_window_layers")  # they count only with that switch
-        fields = values.sizes() | {"qk_norm": is_qwen3, "qkv_bias": not is_qwen3}
+        fields: dict[str, Any] = values.sizes() | {"qk_norm": is_qwen3, "qkv_bias": not is_qwen3}
         values.layer_types(fields["num_layers"], "full_attention")
         if "moe" in config.model_type:
             fields |= values.experts()
