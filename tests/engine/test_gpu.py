@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from nemo_mm.training.callbacks.jsonl import read_metrics
-from tests.support import models, samples
+from tests.support import models, parity, samples, tiny_families
 from tests.support.commands import nemo_mm
 from tests.support.ranks import (
     AUDIO,
@@ -31,6 +31,7 @@ from tests.support.ranks import (
     run_ranks,
     settings,
     train,
+    train_rank,
 )
 
 pytestmark = pytest.mark.gpu
@@ -178,3 +179,15 @@ def test_the_demo_learns_in_bf16(gpu):
     on_cpu = json.loads(nemo_mm("evaluate", "run", "--json").out)
     assert on_gpu["exact_match"] >= 0.9 and on_cpu["exact_match"] >= 0.9
     assert read_metrics(Path("run/metrics.jsonl"))[-1]["val_loss"] < 0.1
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_packed_tower_follows_the_cpu(name, gpu):
+    count = len(parity.write_data(has_video=True))
+    overrides = parity.overrides(tiny_families.save(name), count, "trainer.max_steps=3")
+    run_ranks(1, train_rank, overrides)
+    with gpu():
+        on_gpu = (*GPU, "trainer.precision=bf16", "exp_manager.explicit_log_dir=gpu")
+        run_ranks(1, train_rank, [*overrides, *on_gpu])
+    found, expected = (curve(read_metrics(Path(run, "metrics.jsonl"))) for run in ("gpu", "run"))
+    assert found == pytest.approx(expected, rel=TOLERANCES["bf16"])

@@ -100,7 +100,8 @@ class QwenProcessor(PublishedProcessor):
         outputs = cast(dict[str, Any], super().preprocess(item, decoded))
         name = next(name for name in outputs if name.startswith("pixel_values"))
         part = getattr(self.hf, f"{item.kind}_processor")
-        return outputs | {name: BytePixels.of(outputs[name], part, item.kind == "image")}
+        outputs[name] = BytePixels.of(outputs[name], part, item.kind == "image")
+        return outputs
 
     def visible_region(self, width: int, height: int) -> VisibleRegion:
         return VisibleRegion(width, height, (0, 0, width, height), self._resized(width, height))
