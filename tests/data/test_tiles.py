@@ -162,11 +162,12 @@ def test_smolvlm_takes_the_frames_that_its_processor_samples_and_writes_their_ti
     theirs = t.AutoProcessor.from_pretrained("smolvlm")
     inputs = theirs(
         text=[theirs.apply_chat_template(chat)],
-        videos=[np.stack(frames)],
+        videos=[[np.stack(frames)]],
         video_metadata=[t.video_utils.VideoMetadata(26, 8, duration=26 / 8)],
         do_sample_frames=True,
+        return_tensors="pt",
     )
-    assert sample.tokens.tolist() == inputs.input_ids[0]
+    assert sample.tokens.tolist() == inputs.input_ids[0].tolist()
     assert "Frame from 00:03" in theirs.decode(sample.tokens) and sample.frames == 3
 
 

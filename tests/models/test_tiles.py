@@ -209,7 +209,7 @@ def test_the_published_smolvlm2_answers_as_in_transformers_after_a_lora_run():
     frames, times = load_video("clip.mp4", backend="pyav")
     media = {
         "image": {"images": [[Image.open("photo.png")]]},
-        "video": {"videos": [frames], "video_metadata": [times], "do_sample_frames": True},
+        "video": {"videos": [[frames]], "video_metadata": [times], "do_sample_frames": True},
     }
     answers = run_alone(_our_answers, {"image": "photo.png", "video": "clip.mp4"})
     for kind, found in zip(media, answers, strict=True):

@@ -16,6 +16,7 @@ from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.config.model_spec import ImageTokens, ModelSpec
 from nemo_mm.data.media.processor import MediaProcessor
 from nemo_mm.data.sample import FrameTimes, MediaItem
+from nemo_mm.data.text.templates import Template
 from nemo_mm.errors import ConfigError, WeightsError
 from nemo_mm.models.encoders.clip import read_tower, tower_to_hf
 from nemo_mm.models.encoders.projectors import Projector, merge_patches, projector_spec
@@ -83,6 +84,8 @@ class TiledProcessor(TileProcessor):
     def call(self, item: MediaItem, medium: Any, **options: Any) -> tuple[str, dict[str, Any]]:
         if isinstance(medium, Tensor):  # it has no values, and the usual filter would warn of that
             options["resample"] = Image.Resampling.BILINEAR
+        if item.kind == "video":  # transformers 5.17 wants a list of videos for each text
+            medium = [medium]
         text, outputs = super().call(item, medium, **options)
         # No tile is padded, so the mask is all ones. It would take nearly as much room as they do.
         return text, {"pixel_values": outputs["pixel_values"]}
@@ -203,6 +206,9 @@ class SmolVlmFamily(LlavaFamily):
                 "it needs to read small print: set model.data.do_image_splitting=true for them."
             )
         return spec
+
+    def default_template(self, spec: ModelSpec, tokenizer: Any) -> Template | None:
+        return _Tiled().default_template(spec, tokenizer) if spec.published else None
 
     def media_processor(self, spec: ModelSpec, data: DataConfig) -> MediaProcessor:
         return (TiledProcessor if spec.published else self.Processor)(spec, data)
