@@ -56,11 +56,12 @@ def _with_template(original: Any, processor: Processor) -> Any:
     """Return a published model's own tokenizer, with the template that training used."""
     tokenizer, renderer = copy(original), processor.renderer
     image = processor.media.spellings.get("image", PLACEHOLDERS["image"])
+    video = processor.media.spellings.get("video")
     if isinstance(renderer, JinjaRenderer):
         is_own = "image" in renderer.own_media or not processor.media.spellings
-        source = exported_source(renderer, original.eos_token, None if is_own else image)
+        source = exported_source(renderer, original.eos_token, None if is_own else image, "", video)
     else:
-        source = jinja_template(renderer, tokenizer, image, False)
+        source = jinja_template(renderer, tokenizer, image, False, video)
     tokenizer.chat_template = source
     return tokenizer
 

@@ -1,5 +1,6 @@
 """Read and write transformers' tensors, through the family's weight map."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from nemo_mm.models.family import FAMILIES, family_of, language_family_of
 from nemo_mm.models.weight_list import list_weights
 from nemo_mm.models.weight_map import RowMapping, whole_tensor
 
+log = logging.getLogger(__name__)
 # A part -> the end of one of its weights' names. A part that was saved alone, or by another class
 # or version of transformers, is found by it.
 _ANCHORS = {
@@ -61,6 +63,8 @@ class TransformersReader(Reader):
         self._map = family_of(spec).weight_map(spec)
         if spec.published and "llm" in origin.parts:
             self._check_all_are_known()
+        elif "llm" in origin.parts:
+            self._warn_of_surplus_in_layers()
 
     def read(self, key: str, shape: Shape, slices: Slices) -> Tensor:
         mappings = [
@@ -76,23 +80,36 @@ class TransformersReader(Reader):
     def _check_all_are_known(self) -> None:
         """Refuse files with a weight that the family would leave out of the computation."""
         spec = replace(self._spec, lora=None)
-        shapes = list_weights(spec, Vocabulary(size=spec.decoder.vocab_size)).all()
-        used = {
-            self._stored_name(mapping.name)
-            for key, shape in shapes.items()
-            for mapping in hf_rows(spec, key, shape[0])
-        }
         head = self._stored_name("lm_head.weight")
         if spec.decoder.share_embeddings_and_output_weights and head in self.files:
             self._check_tied(head)
-        known = {*used, *self.carried_over(), head}
-        surplus = [n for n in self.files.names() if n not in known and not n.endswith(_BUFFERS)]
-        if surplus:
+        if surplus := [name for name in self._surplus(spec) if name != head]:
             raise WeightsError(
                 f"{self.origin.source.name} has {len(surplus)} weight(s) that the family "
                 f"{spec.family} does not know, such as {surplus[0]}. Check that config.json "
                 "belongs to these files, or set model.route=transformers."
             )
+
+    def _warn_of_surplus_in_layers(self) -> None:
+        """A language model may be taken out of any file, so only its own layers are checked."""
+        layers = f"{self.prefixes['llm']}layers."
+        names = self._surplus(ModelSpec(decoder=self._spec.decoder))
+        if surplus := [name for name in names if name.startswith(layers)]:
+            log.warning(
+                "%s has %d weight(s) that its config.json has no place for, such as %s. They are "
+                "left out of training and of exports.",
+                *(self.origin.source.name, len(surplus), surplus[0]),
+            )
+
+    def _surplus(self, spec: ModelSpec) -> list[str]:
+        """List the stored weights that a model of this spec neither reads nor carries over."""
+        shapes = list_weights(spec, Vocabulary(size=spec.decoder.vocab_size)).all()
+        known = set(self.carried_over()) | {
+            self._stored_name(mapping.name)
+            for key, shape in shapes.items()
+            for mapping in hf_rows(spec, key, shape[0])
+        }
+        return [n for n in self.files.names() if n not in known and not n.endswith(_BUFFERS)]
 
     def _check_tied(self, head: str) -> None:
         embedding = self._stored_name("model.embed_tokens.weight")

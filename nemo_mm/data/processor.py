@@ -317,9 +317,10 @@ class Processor:
         )
         compact, repeats = np.array(ids, np.int64), np.ones(len(ids), np.int64)
         runs = [(p, end - 1) for (p, _), end in zip(media, bounds[len(side_ends) :], strict=True)]
+        zeroes_patches = self.template.zero_patch_id and not self.spec.published
         for piece, position in runs:
             repeats[position] = piece.repeat
-            if self.template.zero_patch_id and piece.text == self.spec.marks.patch:
+            if zeroes_patches and piece.text == self.spec.marks.patch:
                 compact[position] = 0
         moved = [0, *repeats.cumsum().tolist()]
         lengths = [moved[b] - moved[a] for a, b in pairwise([0, *bounds[: len(side_ends)]])]

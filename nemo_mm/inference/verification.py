@@ -1,6 +1,7 @@
 """Run `nemo-mm verify`: the same few chats through our model and through transformers'."""
 
 import gc
+import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,13 +20,17 @@ from nemo_mm.config.data_schema import SourceOptions
 from nemo_mm.config.model_spec import ModelSpec
 from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.conversation import PLACEHOLDERS, Conversation, Message
+from nemo_mm.data.processor import Processor
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.sample import IGNORE_INDEX, MediaItem, Pixels, Sample
-from nemo_mm.errors import ConfigError
+from nemo_mm.data.text.render import text_of
+from nemo_mm.data.text.templates import BOS, EOS
+from nemo_mm.errors import ConfigError, DataError, first_line
 from nemo_mm.inference.trained_model import TrainedModel
 from nemo_mm.models.family import family_of
 from nemo_mm.models.published.processor import video_metadata
 
+log = logging.getLogger(__name__)
 _QUESTION, _ANSWER = "What is shown here?", "Patches of many colours, side by side."
 _DEFAULTS = ("trainer.precision=32", "model.data.do_image_splitting=auto")
 _PIXEL_TOLERANCE = 1e-4
@@ -46,6 +51,8 @@ class _Ours:
     """This holds what our side made of one chat, so that our model can be freed."""
 
     title: str
+    text: str
+    """The chat as our template writes it, with the placeholders that a processor expands."""
     sample: Sample
     frames: list[list[Image.Image]]
     pixels: list[Pixels]
@@ -65,7 +72,7 @@ def verify(location: str, images: Sequence[Path], overrides: Sequence[str]) -> I
                 raise ConfigError(f"{location} has {lacking}, which plain transformers cannot run.")
             with tempfile.TemporaryDirectory() as folder:
                 chats = _chats(model.processor.media.kinds, spec, images, Path(folder))
-                results = [_run_ours(model, *chat) for chat in chats.items()]
+                results = list(_run_all(model, chats))
         with_pillow = not spec.published and model.config.model.data.resize_with == "pillow"
         device, dtype, end = model.device, model.dtype, model.processor.tokenizer.eos_id
         del model
@@ -87,7 +94,7 @@ def _chats(
 
     def chat(kind: str = "image", media: Sequence[Any] = ()) -> Conversation:
         parts = (*[PLACEHOLDERS[kind]] * len(media), _QUESTION)
-        question = Message("user", "".join(parts), parts=parts if media else ())
+        question = Message("user", "\n".join(parts), parts=parts if media else ())
         given: dict[str, Any] = {f"{kind}s": list(media)}
         return Conversation(prompt=[question], response=[Message("assistant", _ANSWER)], **given)
 
@@ -101,6 +108,17 @@ def _chats(
     return chats
 
 
+def _run_all(model: TrainedModel, chats: dict[str, Conversation]) -> Iterator[_Ours]:
+    for title, chat in chats.items():
+        try:
+            yield _run_ours(model, title, chat)
+        except DataError as error:
+            if not chat.videos:
+                raise
+            # A model for images often comes with a video processor of default settings.
+            log.warning("Video is not compared, and training would refuse it: %s.", error)
+
+
 def _run_ours(model: TrainedModel, title: str, chat: Conversation) -> _Ours:
     processor = model.processor
     library = processor.library(SourceOptions(), Path())
@@ -109,7 +127,16 @@ def _run_ours(model: TrainedModel, title: str, chat: Conversation) -> _Ours:
     pixels = [library.load(item) for item in sample.media]
     logits = model.logits(replace(collate([(0, sample)], alignment=1), pixels=pixels))
     frames = [library.frames(item) for item in sample.media]
-    return _Ours(title, sample, frames, pixels, logits.float().cpu())
+    text = _unexpanded(processor, chat) if sample.media else ""
+    return _Ours(title, text, sample, frames, pixels, logits.float().cpu())
+
+
+def _unexpanded(processor: Processor, chat: Conversation) -> str:
+    tokenizer, text = processor.tokenizer.pretrained, text_of(processor.render(chat, []))
+    theirs = {PLACEHOLDERS[kind]: spelt for kind, spelt in processor.media.spellings.items()}
+    for ours, spelt in (theirs | {BOS: tokenizer.bos_token, EOS: tokenizer.eos_token}).items():
+        text = text.replace(ours, spelt or "")
+    return text
 
 
 class _Theirs:
@@ -155,8 +182,6 @@ class _Theirs:
         processor, media = self._processor, ours.sample.media
         if not processor.chat_template and not media:
             return None
-        if not processor.chat_template:
-            raise ConfigError("The model's processor has no chat template to compare with.")
 
         def content(text: str, items: Sequence[MediaItem] = ()) -> Any:
             parts = [*({"type": item.kind} for item in items), {"type": "text", "text": text}]
@@ -166,7 +191,8 @@ class _Theirs:
             {"role": "user", "content": content(_QUESTION, media)},
             {"role": "assistant", "content": content(_ANSWER)},
         ]
-        text = processor.apply_chat_template(chat, tokenize=False)
+        has_template = bool(processor.chat_template)
+        text = processor.apply_chat_template(chat, tokenize=False) if has_template else ours.text
         options: dict[str, Any] = {"add_special_tokens": False}
         if media and media[0].times:
             metadata = [video_metadata(media[0].times)]
@@ -177,11 +203,17 @@ class _Theirs:
             }
         elif media:
             options["images"] = [[frames[0] for frames in ours.frames]]
-        if self._spec.tower:
+        if self._spec.tower and has_template:
             # As in a processor's own `apply_chat_template`, the tokenizer adds a missing start.
             start = processor.tokenizer.bos_token
             options["add_special_tokens"] = not (start and text.startswith(start))
-        return dict(processor(text=[text], return_tensors="pt", **options))
+        try:
+            return dict(processor(text=[text], return_tensors="pt", **options))
+        except ValueError as error:
+            raise ConfigError(
+                f"transformers' own processor fails on {ours.title}: {first_line(error)}. Check "
+                "that the model's chat template writes that kind of media."
+            ) from error
 
     def _given_our_ids(self, sample: Sample) -> dict[str, Any]:
         tokens = torch.tensor(sample.tokens, dtype=torch.long)[None]

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from nemo_mm.errors import UserError
 from tests.support import models
+from tests.support.commands import nemo_mm
 from tests.support.models import logits, restored, saved_tensors
 from tests.support.ranks import FROZEN_LLM, FROZEN_TOWER, LORA, PP2, TP2, curve, roll_back, train
 
@@ -125,3 +126,11 @@ def test_a_missing_weight_is_named(question):
     save_file({name: t for name, t in load_file(path).items() if "linear_2.bias" not in name}, path)
     with pytest.raises(UserError, match=r"projector\.2\.bias is missing from .*llava"):
         logits("llava", question)
+
+
+def test_a_weight_in_a_decoder_layer_that_has_no_place_is_reported():
+    models.save_decoder("llm")
+    assert "no place" not in nemo_mm("export", "llm", "clean").err
+    stray = {"model.layers.1.self_attn.sinks": torch.ones(4)}
+    save_file(load_file("llm/model.safetensors") | stray, "llm/model.safetensors")
+    assert "such as model.layers.1.self_attn.sinks" in nemo_mm("export", "llm", "out").err

@@ -60,6 +60,16 @@ def test_a_family_that_computes_otherwise_fails(change, differs):
     assert findings(output)[differs] == "DIFFERS" and findings(output)["text", "ids"] == "ok"
 
 
+@pytest.mark.parametrize("name", ["qwen2_vl", "llava_onevision"])
+@pytest.mark.slow
+def test_a_base_model_without_a_chat_template_passes_and_so_does_its_export(name):
+    Path(tiny_families.save(name), "chat_template.jinja").unlink()
+    output = nemo_mm("verify", name)
+    assert "has no chat template" in output.err and findings(output)["a video", "ids"] == "ok"
+    nemo_mm("export", name, "out")
+    assert findings(nemo_mm("verify", "out"))["a video", "logits"] == "ok"
+
+
 def test_another_template_fails_at_the_ids():
     models.save_llava("llava")
     output = nemo_mm("verify", "llava", "model.data.conv_template=llama_3", status=1)

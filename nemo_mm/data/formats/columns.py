@@ -38,8 +38,11 @@ _ASKING = ("messages", "prompt", "query", "chosen")
 _ANSWERS = ("response", "chosen", "rejected")
 _LISTS = ("messages", "history", "images", "videos", "audios", "choices")
 # Under other names, a text that looks like a message is still a text.
-_MAY_BE_MESSAGES = ("prompt", "completion", "chosen", "rejected")
-_MAY_BE_MESSAGES += (*RARE_NAMES["chosen"], *RARE_NAMES["rejected"])
+_MAY_BE_MESSAGES = (
+    *("prompt", "completion", "chosen", "rejected"),
+    *RARE_NAMES["chosen"],
+    *RARE_NAMES["rejected"],
+)
 
 
 class RecordColumns:

@@ -87,11 +87,11 @@ def _role(speaker: str, columns: Columns) -> str:
     for role in _SPELLINGS:
         if speaker == getattr(columns, f"{role}_tag"):
             return role
-    if (role := ROLES.get(speaker.strip().lower())) is None:
+    if (usual := ROLES.get(speaker.strip().lower())) is None:
         raise DataError(
             f"unknown role {speaker!r}; name it in model.data.user_tag or assistant_tag"
         )
-    return role
+    return usual
 
 
 def _read_message(role: str, fields: Fields, keys: tuple[str, ...], reading: Reading) -> Said:

@@ -14,7 +14,8 @@ _BODY = """
   {%- set content = message.content -%}
   {%- set parts = [{'type': 'text', 'text': content}] if content is string else content -%}
   {%- for part in parts -%}
-    {%- set piece = part.text if part.type == 'text' else t.image -%}
+    {%- set medium = t.video if part.type == 'video' else t.image -%}
+    {%- set piece = part.text if part.type == 'text' else medium -%}
     {%- if only_media -%}
       {%- set s.text = s.text ~ t.image * piece.count(t.image) -%}
     {%- else -%}
@@ -61,10 +62,12 @@ _BODY = """
 """
 
 
-def jinja_template(renderer: Renderer, tokenizer: Any, image: str, leading_space: bool) -> str:
+def jinja_template(
+    renderer: Renderer, tokenizer: Any, image: str, leading_space: bool, video: str | None = None
+) -> str:
     """Return the Jinja source of the renderer's template.
 
-    `image` is what a processor expands. Tools and records' SteerLM labels are left out.
+    `image` and `video` are what a processor expands. Tools and SteerLM labels are left out.
     """
     template: Template = renderer.template
 
@@ -79,6 +82,7 @@ def jinja_template(renderer: Renderer, tokenizer: Any, image: str, leading_space
     texts = {
         "leading_space": " " if leading_space else "",
         "image": image,
+        "video": video or image,
         "default_system": template.default_system,
         **{name: spelt(getattr(template, name)) for name in ("start", "separator", "end")},
         **{name: around(getattr(template, name)) for name in ("system", "user", "answer")},

@@ -238,7 +238,7 @@ class Renderer:
 
 def pair_sides(conversation: Conversation) -> list[list[Message]]:
     """Return, for each last answer, all messages that follow the prompt."""
-    branches = conversation.branches or [[] for _ in conversation.response]
+    branches = conversation.branches or [list[Message]() for _ in conversation.response]
     return [[*branch, last] for branch, last in zip(branches, conversation.response, strict=False)]
 
 

@@ -14,7 +14,7 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import DecoderSpec, ImageTokens, ModelSpec, ProjectorSpec
 from nemo_mm.data.media.processor import MediaProcessor
 from nemo_mm.data.processor import Processor
-from nemo_mm.data.text.templates import BOS, CONTENT, TEMPLATES, Template
+from nemo_mm.data.text.templates import Template
 from nemo_mm.engine.shards import Shape
 from nemo_mm.errors import ConfigError, first_line
 from nemo_mm.models.family import PLAIN, LanguageFamily
@@ -53,7 +53,6 @@ class PlainFamily(PublishedFamily, LanguageFamily):
             decoder=sizes.decoder_sizes(model),
             tower=sizes.tower_sizes(config) if has_media else None,
             projector=ProjectorSpec(linear_layers=2),
-            # The module finds an image by its ids, so no template may zero them as NeVA's do.
             marks=ImageTokens(patch="", start=[], end=[], keeps_ends=False),
             published=replace(published, generation=generation),
             extra={"decoder_start": _decoder_start(model, generation)} if is_seq2seq else {},
@@ -93,11 +92,7 @@ class PlainFamily(PublishedFamily, LanguageFamily):
             yield "no balancing loss acts on the experts, whatever model.moe_aux_loss_coeff is"
 
     def default_template(self, spec: ModelSpec, tokenizer: Any) -> Template | None:
-        if _is_seq2seq(spec):
-            return BARE
-        if tokenizer.encode("")[:1] == [tokenizer.bos_token_id]:  # the model never saw text without
-            return replace(TEMPLATES["v1"], name="v1_with_bos", start=BOS, system=BOS + CONTENT)
-        return TEMPLATES["v1"]
+        return BARE if _is_seq2seq(spec) else super().default_template(spec, tokenizer)
 
     def processor_class(self, spec: ModelSpec) -> type[Processor]:
         return Seq2SeqProcessor if _is_seq2seq(spec) else PlainProcessor

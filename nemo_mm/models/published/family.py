@@ -9,6 +9,7 @@ from torch import nn
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.config.model_spec import ImageTokens, ModelSpec, ProjectorSpec, VisionSpec
 from nemo_mm.data.media.processor import MediaProcessor
+from nemo_mm.data.text.templates import BOS, CONTENT, TEMPLATES, Template
 from nemo_mm.errors import ConfigError
 from nemo_mm.models.encoders.cost import tower_cost
 from nemo_mm.models.family import (
@@ -83,6 +84,11 @@ class PublishedFamily(ModelFamily):
                     f"out images. Remove the key. This family takes {others or 'no such key'}."
                 )
         return spec
+
+    def default_template(self, spec: ModelSpec, tokenizer: Any) -> Template | None:
+        if tokenizer.encode("")[:1] == [tokenizer.bos_token_id]:  # the model never saw text without
+            return replace(TEMPLATES["v1"], name="v1_with_bos", start=BOS, system=BOS + CONTENT)
+        return TEMPLATES["v1"]
 
     def media_processor(self, spec: ModelSpec, data: DataConfig) -> MediaProcessor:
         return self.Processor(spec, data)

@@ -16,7 +16,8 @@ _REWRITE_MESSAGES = """
   {%- if parts and (nemo_mm.joins_text or (nemo_mm.joins_media and has_media)) -%}
     {%- set rewritten.text = '' -%}
     {%- for part in parts -%}
-      {%- set piece = part.text if part.type == 'text' else nemo_mm.image -%}
+      {%- set medium = nemo_mm.video if part.type == 'video' else nemo_mm.image -%}
+      {%- set piece = part.text if part.type == 'text' else medium -%}
       {%- set apart = rewritten.text[-1:] in '\\n' or piece[:1] in '\\n' -%}
       {%- set rewritten.text = rewritten.text ~ ('' if apart else '\\n') ~ piece -%}
     {%- endfor -%}
@@ -45,10 +46,12 @@ def fits_as_it_is(renderer: JinjaRenderer, has_media: bool) -> bool:
     return not has_media or renderer.dialect.style.traits.content.image == PLACEHOLDERS["image"]
 
 
-def exported_source(renderer: JinjaRenderer, eos: str, image: str | None, lead: str = "") -> str:
+def exported_source(
+    renderer: JinjaRenderer, eos: str, image: str | None, lead: str = "", video: str | None = None
+) -> str:
     """Return the template, with the run's variables and system text as its defaults.
 
-    `image` is what a processor expands, if the template does not write that by itself.
+    `image` and `video` are what a processor expands, if the template does not write it by itself.
     """
     template, style = renderer.template, renderer.dialect.style
     form, source = style.traits.content, template.source
@@ -62,6 +65,7 @@ def exported_source(renderer: JinjaRenderer, eos: str, image: str | None, lead: 
     texts = {
         "system": template.default_system and form.message("system", template.default_system),
         "image": image or PLACEHOLDERS["image"],
+        "video": video or image or PLACEHOLDERS["image"],
         "joins_text": not form.takes_parts,
         "joins_media": form.image is None and not form.prefers_parts,
         "media_in_front": style.sep_image_conv_front,

@@ -58,7 +58,7 @@ class Dialect:
         if not writer.placeholders:
             return text
         content = self.style.traits.content
-        for kind, spelling in (content.own or {"image": content.image}).items():
+        for kind, spelling in (content.own or {"image": content.image or ""}).items():
             text = text.replace(spelling, PLACEHOLDERS[kind]) if spelling else text
         stretches = PLACEHOLDER.split(text.replace(sentinels.MEDIA, PLACEHOLDERS["image"]))
         if (count := len(stretches) // 2) != len(writer.placeholders):
