@@ -51,15 +51,18 @@ class Comparison:
         self._options, self._work, self._folder = options, work, folder
         folder.mkdir()
         self._model, shape = folder.parent / "model", qwen_shapes.SHAPES.get(options.model)
-        recipe, sizes = ["+conf=smol"], [(640, 480)]
+        recipe, sizes, scale = ["+conf=smol"], [(640, 480)], 1.0
         if shape:
             if not self._model.exists():
                 _say("Writing the weights that both start from")
                 qwen_shapes.write_model(shape, self._model)
             recipe, sizes = [f"model.restore_from_path={self._model}"], shape.photo_sizes()
+            scale = shape.width  # the texts shrink as the photos do, and so keep their share
         elif options.model != "smol":
             recipe = workloads.model_settings(options.model, folder)
-        data = options.data or workloads.write_data(folder, options.samples, work == "dpo", sizes)
+        data = options.data or workloads.write_data(
+            folder, options.samples, work == "dpo", sizes, scale
+        )
         config = load_config(
             [
                 *recipe,

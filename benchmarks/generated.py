@@ -76,11 +76,15 @@ def write_tar(path: Path, count: int, distinct: int = 64, side: int = 640) -> Pa
     return path
 
 
-def records(count: int, pictures: int, pairs: bool = False) -> Iterator[dict[str, Any]]:
+def records(
+    count: int, pictures: int, pairs: bool = False, scale: float = 1
+) -> Iterator[dict[str, Any]]:
+    """Each text has `scale` times its usual number of words."""
     rng = random.Random(0)
 
     def said(speaker: str, words: tuple[int, int]) -> dict[str, str]:
-        return {"from": speaker, "value": " ".join(rng.choices(_WORDS, k=rng.randint(*words)))}
+        length = max(round(scale * rng.randint(*words)), 1)
+        return {"from": speaker, "value": " ".join(rng.choices(_WORDS, k=length))}
 
     for number in range(count):
         kind = _KINDS[2] if pairs else rng.choices(_KINDS, [kind[0] for kind in _KINDS])[0]

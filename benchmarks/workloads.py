@@ -41,7 +41,11 @@ def model_settings(name: str, folder: Path) -> list[str]:
 
 
 def write_data(
-    folder: Path, count: int, pairs: bool = False, sizes: Sequence[tuple[int, int]] = ((640, 480),)
+    folder: Path,
+    count: int,
+    pairs: bool = False,
+    sizes: Sequence[tuple[int, int]] = ((640, 480),),
+    scale: float = 1,
 ) -> Path:
     """Write records with LLaVA's lengths. Each has a file of its own, so that none is shared."""
     distinct = min(count, 8)
@@ -49,7 +53,7 @@ def write_data(
         (folder / f"{number}.jpg").write_bytes(generated.photo(number, *sizes[number % len(sizes)]))
     for number in range(distinct, count):
         os.link(folder / f"{number % distinct}.jpg", folder / f"{number}.jpg")
-    return generated.write_json(folder / "data.json", generated.records(count, count, pairs))
+    return generated.write_json(folder / "data.json", generated.records(count, count, pairs, scale))
 
 
 def job_settings(name: str, folder: Path, samples: int) -> list[str]:
