@@ -157,7 +157,8 @@ def test_smolvlm_has_tiles_only_when_asked():
 def test_smolvlm_takes_the_frames_that_its_processor_samples_and_writes_their_times():
     frames = [noise_image(at, 56, 40) for at in range(26)]
     write_video("clip.mkv", frames, 8, "ffv1")
-    chat = [user([{"type": "video", "video": "clip.mkv"}]), answer("Fog.")]
+    parts = [{"type": "video", "video": "clip.mkv"}, {"type": "text", "text": "Fog."}]
+    chat = [user(parts[:1]), answer(parts[1:])]
     (sample,) = samples_of([{"messages": chat}], *describe("smolvlm"), TILES)
     theirs = t.AutoProcessor.from_pretrained("smolvlm")
     inputs = theirs(
