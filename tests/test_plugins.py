@@ -53,6 +53,7 @@ def _follows_one_process_and_resumes(data, *options):
     return alone
 
 
+@pytest.mark.slow
 def test_an_objective_trains_under_any_layout(pair_data):
     assert len(Path("simpo.py").read_text().splitlines()) < 60
     options = ("model.objective_options.beta=2.5", "model.objective_options.margin=0")
@@ -86,6 +87,7 @@ def test_an_objectives_loss_is_the_one_that_transformers_gives(question):
     assert found == pytest.approx(np.logaddexp(0, 0.5 - 2 * (means[0] - means[1])), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_family_trains_under_any_layout_and_agrees_with_transformers(mixed_data, question):
     models.save_llava("vip", model_type="vipllava", vision_feature_layer=[-2, 1, 0])
     refused = nemo_mm("generate", "vip", "--prompt=Why?", "model.route=megatron", status=1)

@@ -87,6 +87,7 @@ def _graphs_of_the_head():
     return checked, graphs.total()
 
 
+@pytest.mark.slow
 def test_no_count_of_targets_compiles_anew():
     """Among them are last chunks of one row, and counts that equal another size."""
     assert run_ranks(1, _graphs_of_the_head) == [(3, 3)]

@@ -35,6 +35,7 @@ def test_it_answers_from_the_picture(demo):
     )
 
 
+@pytest.mark.slow
 def test_its_output_is_short_and_plain(demo):
     lines = (demo[1].out + demo[1].err).splitlines()
     own = (
@@ -56,6 +57,7 @@ def test_its_output_is_short_and_plain(demo):
     assert "\x1b" not in demo[1].err and "tokens/s" in demo[1].err
 
 
+@pytest.mark.slow
 def test_the_runs_folder(demo):
     metrics = read_metrics(demo[0] / "metrics.jsonl")
     steps = [line for line in metrics if "loss" in line]
@@ -71,6 +73,7 @@ def draw(name, colour, shape):
     synthetic.draw_shape(random.Random(name), colour, shape, 8, 16).save(name)
 
 
+@pytest.mark.slow
 def test_generate(demo):
     draw("new.png", "purple", "triangle")
     assert (
@@ -81,6 +84,7 @@ def test_generate(demo):
     )
 
 
+@pytest.mark.slow
 def test_a_file_of_prompts_is_answered_in_batches(demo):
     prompts = []
     for colour in synthetic.COLOURS:
@@ -109,6 +113,7 @@ def test_a_file_of_prompts_is_answered_in_batches(demo):
         (["--prompt=Why?", "--top-p=2"], "top_p must lie"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_with_generate(demo, arguments, words):
     Path("page.png").write_text("<html>")
     (line,) = nemo_mm("generate", demo[0], *arguments, status=1).err.splitlines()
