@@ -38,7 +38,10 @@ def exported_tokenizer(processor: Processor, family: ModelFamily) -> Any:
     if isinstance(renderer, JinjaRenderer):
         if fits_as_it_is(renderer, has_media) and not lead:
             tokenizer = copy(original)
-            tokenizer.chat_template = exported_source(renderer, original.eos_token, image=None)
+            # A template that ends no answer is wrapped, so that it writes the EOS that we added.
+            is_open = has_media and not renderer.dialect.endings.answer.earlier
+            same = PLACEHOLDERS["image"] if is_open else None
+            tokenizer.chat_template = exported_source(renderer, original.eos_token, same)
             return tokenizer
     elif template.name == "auto" and (template.image or not has_media):
         return original  # an older checkpoint's record, which was derived from this template
