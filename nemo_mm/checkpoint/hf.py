@@ -34,7 +34,7 @@ _COMPARED_ROWS = 64
 
 def hf_rows(spec: ModelSpec, key: str, rows: int) -> list[RowMapping]:
     """Return the row mappings of one of our weights, by the names that a `WeightMap` takes."""
-    if part_of(key.replace(".lora.", ".")) == "llm":
+    if part_of(key) == "llm":
         return language_family_of(spec.decoder).decoder_rows(spec.decoder, key, rows)
     return whole_tensor(key, rows)
 
@@ -44,10 +44,14 @@ def hf_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     """Turn our whole weights into transformers' tensors, by the names that a `WeightMap` takes."""
     for key, tensor in tensors:
-        mappings = hf_rows(spec, key, len(tensor))
-        for name in dict.fromkeys(mapping.name for mapping in mappings):
-            ranges = (mapping for mapping in mappings if mapping.name == name)
-            yield name, torch.cat([tensor.narrow(0, m.our_start, m.rows) for m in ranges])
+        yield from split_rows(tensor, hf_rows(spec, key, len(tensor)))
+
+
+def split_rows(tensor: Tensor, mappings: list[RowMapping]) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor that the mappings name, cut out of one of ours."""
+    for name in dict.fromkeys(mapping.name for mapping in mappings):
+        ranges = (mapping for mapping in mappings if mapping.name == name)
+        yield name, torch.cat([tensor.narrow(0, m.our_start, m.rows) for m in ranges])
 
 
 class TransformersReader(Reader):

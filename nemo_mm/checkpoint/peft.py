@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_mm.checkpoint.hf import TransformersReader, hf_tensors
-from nemo_mm.checkpoint.weight_files import Slices, WeightFiles
+from nemo_mm.checkpoint.hf import TransformersReader, hf_rows, split_rows
+from nemo_mm.checkpoint.weight_files import Slices, WeightFiles, check_shape
 from nemo_mm.config.model_spec import LoraSpec, ModelSpec, Vocabulary, part_of
 from nemo_mm.engine.shards import Shape
 from nemo_mm.errors import ConfigError
@@ -56,13 +56,8 @@ def peft_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     """Turn our adapters, and any whole weights beside them, into PEFT's tensors."""
     for key, tensor in tensors:
-        if part_of(key) != "adapter":
-            yield from hf_tensors(spec, [(key, tensor)])
-            continue
-        mappings = sorted(_peft_rows(spec, key, len(tensor)))
-        for name in dict.fromkeys(row.name for row in mappings):
-            rows = sorted((row for row in mappings if row.name == name), key=lambda row: row[2])
-            yield name, torch.cat([tensor.narrow(0, row.our_start, row.rows) for row in rows])
+        rows_of = _peft_rows if part_of(key) == "adapter" else hf_rows
+        yield from split_rows(tensor, rows_of(spec, key, len(tensor)))
 
 
 class _StoredNames:
@@ -103,9 +98,8 @@ class PeftReader(TransformersReader):
             rows = [row for row in mappings if row.name == name]
             its_shape = (sum(row.rows for row in rows), shape[1])
             stored = self._adapter_name(name)
-            tensor = self.files.gather(
-                [RowMapping(stored, 0, 0, its_shape[0])], its_shape, (slice(0, its_shape[0]),)
-            )
+            check_shape(stored, self.files.shape(stored), its_shape, self.files.origin)
+            tensor = self.files.read(stored)
             whole = whole.to(tensor.dtype)
             for _, ours, theirs, count in rows:
                 whole[ours : ours + count] = tensor[theirs : theirs + count]

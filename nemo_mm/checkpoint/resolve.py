@@ -101,11 +101,6 @@ def _apply_settings(model: ModelConfig, base: ModelSpec, origin: str) -> ModelSp
         raise _conflict("use_im_start_end", origin)
     if spec.published and (spec.decoder != base.decoder or spec.lita):
         raise _conflict("use_lita, or model.seq_len_interpolation_factor,", origin)
-    if spec.published and spec.audio:
-        raise ConfigError(
-            f"{origin} keeps its own processor, which takes no audio encoder of ours. Remove "
-            "model.mm_cfg.audio_encoder."
-        )
     check_projector(spec)
     check_lita(spec, model)
     return spec

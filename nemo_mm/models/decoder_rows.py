@@ -28,12 +28,6 @@ LLAMA_NAMES: LayerNames = {
     "mlp.experts.N.linear_fc1.": ["mlp.experts.N.gate_proj.", "mlp.experts.N.up_proj."],
     "mlp.experts.N.linear_fc2.": ["mlp.experts.N.down_proj."],
 }
-_KINDS = {
-    "weight": "weight",
-    "bias": "bias",
-    "lora.down": "lora_A.weight",
-    "lora.up": "lora_B.weight",
-}
 
 
 def row_mappings(decoder: DecoderSpec, key: str, rows: int, table: LayerNames) -> list[RowMapping]:
@@ -41,18 +35,18 @@ def row_mappings(decoder: DecoderSpec, key: str, rows: int, table: LayerNames) -
 
     Megatron joins q, k and v per query group, and puts the gate on top of the up matrix.
     """
-    module, kind = re.findall(f"(.*?)({'|'.join(_KINDS)})$", key)[0]
+    module, kind = re.findall("(.*?)(weight|bias)$", key)[0]
     if module in _ENDS:
         return whole_tensor(_ENDS[module] + kind, rows)
     layer, inner = re.findall(r"decoder\.layers\.(\d+)\.(.*)", module)[0]
     expert = "".join(re.findall(r"\.\d+\.", inner)) or ".N."
     names = [
-        f"model.layers.{layer}.{name.replace('.N.', expert)}{_KINDS[kind]}"
+        f"model.layers.{layer}.{name.replace('.N.', expert)}{kind}"
         for name in table[inner.replace(expert, ".N.")]
     ]
     names = names[1:] if len(names) == 2 and not decoder.gated else names
-    if kind == "lora.down" or len(names) == 1:  # joined layers share the down matrix
-        return [RowMapping(name, 0, 0, rows) for name in names]
+    if len(names) == 1:
+        return whole_tensor(names[0], rows)
     if len(names) == 2:
         return interleave(names, [rows // 2] * 2, groups=1)
     width, heads = decoder.kv_channels, decoder.num_attention_heads // decoder.num_query_groups
