@@ -13,9 +13,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nemo_mm.errors import DataError, UserError
+import xxhash
+
+from nemo_mm.errors import DataError, JobError, UserError
 
 _POLL_SECONDS = 0.2
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+# What we store is checked against damage, not forgery, so the checksum is a fast one.
+new_checksum = xxhash.xxh3_128
+checksum = xxhash.xxh3_128_hexdigest
 
 
 def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
@@ -30,6 +37,19 @@ def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
             "Set model.data.cache_dir or NEMO_MM_CACHE to a folder that you can write to."
         ) from error
     return folder
+
+
+@contextmanager
+def naming_full_disk(folder: Path, way_out: str) -> Iterator[None]:
+    """Report a write below `folder` that finds no room as a UserError, which offers `way_out`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise JobError(
+            f"The disk of {folder} is full ({error.strerror}). Make room, or {way_out}."
+        ) from error
 
 
 def sync(path: Path) -> None:
