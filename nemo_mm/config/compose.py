@@ -19,12 +19,17 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_mm.config import foreign_keys
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.schema import Config
+from nemo_mm.config.spelling import (
+    spelt_override,
+    takes_only_text,
+    with_typed_text,
+    yaml_scalars_as_text,
+)
 from nemo_mm.config.typed import all_keys, build, flatten, nearest_key, nest
 from nemo_mm.errors import ConfigError, first_line, suggest
 
@@ -54,25 +59,34 @@ def load_config(overrides: Sequence[str], base: Config | None = None) -> Config:
     groups = {key: _name(settings.pop(key)) for key in list(settings) if (RECIPES / key).is_dir()}
     try:
         given = dict(_recipe(recipe, groups))
-        values = dict(flatten(asdict(base or Config()))) | given
+        values = _flat(asdict(base or Config())) | given
         for key, text in settings.items():
             if text is None:
                 defaults = _defaults_under(key)
                 values, given = _without(values, key) | defaults, _without(given, key)
             else:
-                given |= flatten({key: _parse(text)})
+                given |= _flat({key: _override(key, text)})
                 values |= given
         if "${" in str(values) or "???" in values.values():
             resolved = OmegaConf.to_container(
                 OmegaConf.create(nest(values)), resolve=True, throw_on_missing=True
             )
-            values = dict(flatten(resolved))
+            values = _flat(resolved)
     except (HydraException, OmegaConfBaseException) as error:
         place = getattr(error, "full_key", None) or recipe or "the overrides"
         raise ConfigError(f"Cannot compose {place}: {first_line(error)}") from error
     config = build(Config, nest(_resolve_foreign_keys(values)))
     _keep_from_planner(config.model, given)
     return config
+
+
+def _flat(tree: Any) -> dict[str, Any]:
+    """Flatten settings. An empty section sets nothing, but any other `{}` is left to be judged."""
+    return {
+        key: value
+        for key, value in flatten(tree)
+        if value != {} or not (key in _SECTIONS or key in _MAPPINGS or foreign_keys.is_known(key))
+    }
 
 
 def _without(flat: dict[str, Any], key: str) -> dict[str, Any]:
@@ -103,7 +117,7 @@ def _split(override: str) -> tuple[str, str | None]:
 
 def _name(text: str | None) -> str | None:
     """Return a recipe's or group's name without Hydra's quotes, and never as a number or a list."""
-    return str(_parse(text)) if text and text[0] in "'\"" else text
+    return str(_parse(text)[0]) if text and text[0] in "'\"" else text
 
 
 def _defaults_under(key: str) -> dict[str, Any]:
@@ -113,25 +127,40 @@ def _defaults_under(key: str) -> dict[str, Any]:
     return defaults if defaults or key.startswith(_MAPPINGS) else {key: None}
 
 
-@lru_cache(maxsize=1024)
-def _parse(text: str) -> Any:
-    """Parse a value by Hydra's grammar.
+def _override(key: str, text: str) -> Any:
+    value, spelt = _parse(text)
+    # A setting that takes nothing but text may look like a list, as the prompt [INST] does.
+    if isinstance(value, list | dict) and takes_only_text(key):
+        return text
+    return with_typed_text(key, value, spelt)
 
-    A path that it would refuse or read as a sweep stays text.
+
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> tuple[Any, Any]:
+    """Parse a value by Hydra's grammar, and once more with its numbers and flags as text.
+
+    A path that the grammar would refuse or read as a sweep stays text.
     """
     try:
         override = OverridesParser.create().parse_override(f"key={text}")
     except HydraException:
         if text.startswith("[") and text.endswith("]"):
-            return [item.strip(" '\"") for item in text[1:-1].split(",")]
-        return text
-    return text if override.is_sweep_override() else override.value()
+            return [item.strip(" '\"") for item in text[1:-1].split(",")], None
+        return text, None
+    if override.is_sweep_override():
+        return text, None
+    return override.value(), spelt_override(text)
 
 
 def _recipe(recipe: str | None, groups: dict[str, str | None]) -> dict[str, Any]:
     """Compose a recipe. The built-in ones are cached, as Hydra is slow and they do not change."""
-    is_ours = recipe is None or recipe in recipe_names()
-    return (_compose if is_ours else _compose.__wrapped__)(recipe, tuple(groups.items()))
+    choices = tuple(groups.items())
+    if recipe is None or recipe in recipe_names():
+        return _compose(recipe, choices)
+    values = _compose.__wrapped__(recipe, choices)
+    with yaml_scalars_as_text():
+        spelt = _compose.__wrapped__(recipe, choices)
+    return {key: with_typed_text(key, value, spelt.get(key)) for key, value in values.items()}
 
 
 @lru_cache
@@ -149,7 +178,7 @@ def _compose(recipe: str | None, groups: tuple[tuple[str, str | None], ...]) -> 
             compose(name, search, return_hydra_config=True).hydra.runtime.choices if groups else {}
         )
         choices = [_group_choice(group, choice, group in chosen) for group, choice in groups]
-        return dict(flatten(OmegaConf.to_container(compose(name, search + choices))))
+        return _flat(OmegaConf.to_container(compose(name, search + choices)))
 
 
 @contextmanager
@@ -184,7 +213,7 @@ def _read_user_file(path: Path) -> DictConfig:
         raise ConfigError(f"{path} is over 1 MiB, too large for settings. Is it a data file?")
     content = path.read_bytes()
     try:
-        tree = _parse_yaml(content.decode(json.detect_encoding(content)))
+        tree = OmegaConf.create(content.decode(json.detect_encoding(content)))
     except UnicodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     except (yaml.YAMLError, RecursionError, OSError, AssertionError) as error:
@@ -193,18 +222,6 @@ def _read_user_file(path: Path) -> DictConfig:
     if not isinstance(tree, DictConfig) or not tree:
         raise ConfigError(f"{path} holds no settings. Expected keys such as `model:`.")
     return OmegaConf.create(_without_empty_sections(tree))
-
-
-def _parse_yaml(text: str) -> Any:
-    """Parse as OmegaConf does, but keep 1:00:00:00 as text: YAML 1.1 reads it in base 60."""
-    loader = get_yaml_loader()
-    loader.add_constructor(
-        "tag:yaml.org,2002:int",
-        lambda self, node: (
-            node.value if node.value.count(":") > 1 else self.construct_yaml_int(node)
-        ),
-    )
-    return OmegaConf.create(yaml.load(text, loader) or {})
 
 
 def _without_empty_sections(tree: DictConfig) -> dict[str, Any]:

@@ -115,3 +115,9 @@ def is_ignored(key: str, value: Any) -> bool:
     if ours := RENAMED.get(key.rpartition(".")[2]):
         raise ConfigError(f"{key} is another tool's name. Here it is {ours}.")
     return any(fnmatchcase(key, pattern) for pattern in WITHOUT_EFFECT)
+
+
+def is_known(key: str) -> bool:
+    """Return whether NeVA's files have this key, or a section of this name."""
+    known = (*FIXED, *WITHOUT_EFFECT, *COPIES)
+    return any(fnmatchcase(key, pattern) or pattern.startswith(f"{key}.") for pattern in known)

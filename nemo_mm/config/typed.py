@@ -56,7 +56,7 @@ def build(kind: type[T], values: object, key: str = "") -> T:
     """Build the dataclass `kind` from plain values. `key` is its place in the configuration."""
     if not isinstance(values, dict):
         raise ConfigError(f"{key} is a group of settings, but was given {values!r}.")
-    hints, arguments = _hints(cast(type, kind)), {}
+    hints, arguments = type_hints(cast(type, kind)), {}
     for name, value in values.items():
         path = f"{key}.{name}" if key else str(name)
         if name not in hints:
@@ -78,7 +78,7 @@ def build(kind: type[T], values: object, key: str = "") -> T:
 
 def check_attributes(settings: Any, key: str = "") -> None:
     """Refuse an attribute that a script has set on a group of settings but that is no setting."""
-    names = _hints(cast(type, type(settings)))
+    names = type_hints(cast(type, type(settings)))
     for name in getattr(settings, "__dict__", names):
         path = f"{key}.{name}" if key else name
         if name not in names:
@@ -91,7 +91,7 @@ def check_attributes(settings: Any, key: str = "") -> None:
 
 def all_keys(kind: Any, prefix: str = "") -> Iterator[str]:
     """Yield the dotted name of every setting in a dataclass."""
-    for name, hint in _hints(kind).items():
+    for name, hint in type_hints(kind).items():
         path = f"{prefix}.{name}" if prefix else name
         yield from all_keys(hint, path) if dataclasses.is_dataclass(hint) else [path]
 
@@ -120,7 +120,7 @@ def describe(hint: Any) -> str:
 
 
 @cache
-def _hints(kind: type) -> dict[str, Any]:
+def type_hints(kind: type) -> dict[str, Any]:
     return get_type_hints(kind, include_extras=True)
 
 
@@ -201,10 +201,10 @@ def check_agreement(key: str, settings: Any, found: Any, names: Iterable[str], o
 
 
 def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield dotted keys with their values. A dataset's group stays one value."""
+    """Yield dotted keys with their values. A dataset's group, or an empty one, stays one value."""
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, dict) and not key.endswith(("data_path", "val_dataset")):
+        if isinstance(value, dict) and value and not key.endswith(("data_path", "val_dataset")):
             yield from flatten(value, f"{key}.")
         else:
             yield key, value

@@ -183,3 +183,58 @@ def test_nevas_own_files_compose_with_one_notice(name, caplog, monkeypatch):
     assert (config.model.global_batch_size, config.trainer.precision) == (64, "bf16")
     assert config.model.optim.lr == float(values["model.optim.lr"])
     assert len(caplog.records) == 1 and "model.megatron_amp_O2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text", ["1.10", "2024_01", "007", "1e5", "0x1F", "no", "True", "12:30", "Open at 09:00:00"]
+)
+def test_text_that_looks_like_a_number_stays_as_typed(text):
+    Path("base.yaml").write_text(f"exp_manager:\n  name: {text}\n")
+    Path("own.yaml").write_text(
+        f"defaults: [base]\nmodel:\n  seed: 0x10\n  data:\n    default_system: {text}\n"
+        f"    data_path:\n    - {text}\n    - path: {text}\n      max_samples: 1_000\n"
+    )
+    typed = [
+        f"exp_manager.name={text}",
+        "model.seed=16",
+        f"model.data.default_system={text}",
+        f"model.data.data_path=[{text}, {{path:{text}, max_samples:1_000}}]",
+    ]
+    for config in map(load_config, (["+conf=own.yaml"], typed)):
+        data = config.model.data
+        assert config.exp_manager.run_folder.name == data.default_system == text
+        assert [(one.path, one.max_samples) for one in data.training_sets()] == [
+            (text, None),
+            (text, 1000),
+        ]
+        assert config.model.seed == 16
+
+
+@pytest.mark.parametrize("text", ["[INST]", "{name:value}", "{}"])
+def test_a_prompt_may_look_like_a_list_or_a_group(text):
+    assert load_config([f"model.data.default_system={text}"]).model.data.default_system == text
+
+
+def test_free_form_options_keep_their_types():
+    options = "{thinks: false, depth: 2, opens: 10:00:00, extra: {}}"
+    Path("own.yaml").write_text(f"model:\n  data:\n    chat_template_kwargs: {options}")
+    found = load_config(["+conf=own.yaml"]).model.data.chat_template_kwargs
+    assert found == {"thinks": False, "depth": 2, "opens": "10:00:00", "extra": {}}
+
+
+@pytest.mark.parametrize(
+    ("key", "words"),
+    [("model.nonsense", "Unknown key model.nonsense"), ("model.seed", "model.seed must be")],
+)
+def test_an_empty_group_is_judged_like_any_value(key, words):
+    Path("own.yaml").write_text(yaml.safe_dump(nest({key: {}})))
+    for overrides in ([f"++{key}={{}}"], ["+conf=own.yaml"]):
+        with pytest.raises(ConfigError, match=words):
+            load_config(overrides)
+
+
+def test_an_empty_section_sets_nothing():
+    empty = [
+        f"{key}={{}}" for key in ("model.optim", "model.nsys_profile", "model.objective_options")
+    ]
+    assert load_config(["+conf=demo", *empty]) == load_config(["+conf=demo"])
