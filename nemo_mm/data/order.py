@@ -1,14 +1,15 @@
 """Order samples into an endless stream that is a pure function of the seed and the position."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nemo_mm.data.sample import Ids
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=4)
 def permutation(size: int, seed: int, stream: int, epoch: int = 0) -> Ids:
     # NumPy promises the same raw bits in every release, but not the same shuffles.
     bits = np.random.PCG64([seed, stream + 1, epoch]).random_raw(size)
@@ -28,25 +29,46 @@ class SampleOrder:
         self._streams = list(datasets) if weights else [np.concatenate(datasets)]
         self._shares = np.array(weights or [1.0]) / sum(weights or [1.0])
         self._seed, self._shuffle = seed, shuffle
+        self._latest: dict[int, tuple[int, Ids]] = {}  # each stream's epoch, and its permutation
 
     def take(self, position: int, count: int) -> Ids:
         """Return `count` samples from `position` on, continuing across the end of an epoch."""
-        spans = zip(self._drawn(position), self._drawn(position + count), strict=True)
-        return np.concatenate([self._from_stream(at, *span) for at, span in enumerate(spans)])
+        starts, stops = (drawn(self._shares, at).tolist() for at in (position, position + count))
+        parts = [
+            part
+            for stream, (start, stop) in enumerate(zip(starts, stops, strict=True))
+            for part in self._from_stream(stream, start, stop)
+        ]
+        return np.concatenate(parts) if parts else self._streams[0][:0]
 
-    def _drawn(self, position: int) -> list[int]:
-        """Count the samples each stream has given. Its draw n is due at (n + ½) / share."""
-        counts = np.maximum((position * self._shares).astype(np.int64) - len(self._shares), 0)
-        with np.errstate(divide="ignore"):
-            for _ in range(position - counts.sum()):
-                counts[np.argmin((counts + 0.5) / self._shares)] += 1
-        return counts.tolist()
-
-    def _from_stream(self, stream: int, start: int, stop: int) -> Ids:
+    def _from_stream(self, stream: int, start: int, stop: int) -> Iterator[Ids]:
+        """Yield a stream's draws from `start` to `stop`, an epoch's part at a time."""
         items = self._streams[stream]
-        epochs, indices = np.divmod(np.arange(start, stop), len(items))
-        if self._shuffle:
-            for epoch in np.unique(epochs).tolist():
-                order = permutation(len(items), self._seed, stream, epoch)
-                indices[epochs == epoch] = order[indices[epochs == epoch]]
-        return items[indices]
+        while start < stop:
+            epoch, offset = divmod(start, len(items))
+            span = slice(offset, offset + stop - start)
+            part = items[self._permutation(stream, epoch)[span] if self._shuffle else span]
+            start += len(part)
+            yield part
+
+    def _permutation(self, stream: int, epoch: int) -> Ids:
+        if stream not in self._latest or self._latest[stream][0] != epoch:
+            size = len(self._streams[stream])
+            self._latest[stream] = epoch, permutation(size, self._seed, stream, epoch)
+        return self._latest[stream][1]
+
+
+def drawn(shares: NDArray[np.float64], total: int) -> Ids:
+    """Count how many of the first `total` draws each stream gives.
+
+    A stream's draw n is due at (n + ½) / share. Of draws that are due together, the earlier
+    stream's comes first.
+    """
+    # Rounding moves each count by less than one, so the last draw is due within len(shares) of
+    # `total`. Only the draws that are due about then have to be sorted.
+    certain = np.maximum(((total - len(shares)) * shares).astype(np.int64) - 1, 0)
+    possible = np.where(shares, ((total + len(shares)) * shares).astype(np.int64) + 2, 0)
+    streams = np.repeat(np.arange(len(shares)), possible - certain)
+    numbers = certain[streams] + np.arange(len(streams)) - streams.searchsorted(streams)
+    earliest = np.argsort((numbers + 0.5) / shares[streams], kind="stable")[: total - certain.sum()]
+    return certain + np.bincount(streams[earliest], minlength=len(shares))

@@ -70,6 +70,30 @@ def test_a_blend_keeps_to_its_weights_at_every_step(seed):
             assert max(counts) - min(counts) <= 1
 
 
+@pytest.mark.parametrize("count", [3, 65, 500])
+def test_a_blend_of_many_datasets_draws_each_sample_when_it_is_due(count):
+    weights = np.random.default_rng(count).integers(0, 9, count) + np.eye(count)[0]
+    due = [
+        ((draw + 0.5) / (weight / weights.sum()), dataset)
+        for dataset, weight in enumerate(weights)
+        for draw in range(int(3000 * weight / weights.sum()))
+    ]
+    expected = [dataset for _, dataset in sorted(due)]
+    order = SampleOrder(np.arange(count)[:, None], list(weights), 0, shuffle=True)
+    for start in range(0, 2000, 125):
+        assert order.take(start, 125).tolist() == sorted(expected[start : start + 125])
+
+
+@pytest.mark.parametrize("ranks", [1, 8, 16_384])
+def test_a_huge_step_is_packed_tightly(ranks):
+    lengths = np.random.default_rng(0).integers(1, 2000, 16_384)
+    plan = plan_step(lengths, lengths % 3, BatchLimits(ranks=ranks, tokens=4096))
+    packs = [pack for rank in plan for pack in rank]
+    assert sorted(at for pack in packs for at in pack) == list(range(16_384))
+    assert max(lengths[pack].sum() for pack in packs) <= 4096
+    assert len(plan[0]) <= np.ceil(1.01 * lengths.sum() / 4096 / ranks)
+
+
 def test_micro_batches_are_aligned_and_hold_each_picture_once(mixed_data):
     corpus = datasets.run_data(mixed_data).corpus
     step = BatchLoader(corpus, BatchLimits(tokens=100_000))(np.arange(30))
