@@ -353,8 +353,8 @@ class ModelConfig:
 
     @property
     def pair_limits(self) -> PairLimits:
-        """Return how pairs are cut and stored. These keys of `model.dpo` hold for any objective."""
-        return self.dpo
+        """Return how pairs are cut and stored. Only DPO has settings for that."""
+        return self.dpo if self.objective == "dpo" else PairLimits()
 
     def planned_keys(self) -> list[PlannedKey]:
         """List the keys whose values the planner is to choose."""

@@ -13,7 +13,9 @@ from nemo_mm.data.inspection.excerpts import describe_sample
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.models.build import LocalModel
 from nemo_mm.models.family import family_of
+from nemo_mm.objectives.base import OBJECTIVES, Objective
 from nemo_mm.training.setup import TrainSetup
+from nemo_mm.utils.files import changed_fields
 
 log = logging.getLogger(__name__)
 _EXAMPLE_WIDTH = 240
@@ -23,8 +25,7 @@ def announce(
     setup: TrainSetup, runtime: Runtime, model: LocalModel, saved: Checkpoint | None
 ) -> None:
     """Log the run's summary on rank 0. All ranks call this."""
-    local_counts = model.count_parameters() if runtime.is_first_replica else Counter()
-    counts: Counter[tuple[str, bool]] = sum(runtime.gather(local_counts), Counter())
+    counts: Counter[tuple[str, bool]] = sum(runtime.gather(model.count_parameters()), Counter())
     if not runtime.is_rank_zero:
         return
     split = f", layers per stage {setup.layers}" if setup.dims.pp > 1 else ""
@@ -43,6 +44,9 @@ def announce(
     ]
     if varying := _layout_dependence(setup, runtime):
         rows.append(("Note", f"The result depends on the layout through {' and '.join(varying)}."))
+    if idle := list(_other_objectives_keys(setup)):
+        objective = setup.config.model.objective
+        rows.append(("Note", f"Without effect under the objective {objective}: {', '.join(idle)}."))
     log.info("%s", "\n".join(f"{name:<11}{text}" for name, text in rows))
 
 
@@ -85,6 +89,14 @@ def _data(setup: TrainSetup) -> Iterator[tuple[str, str]]:
     part, item = data.corpus.locate(int(data.training[0][0]))
     for name, text in describe_sample(part.samples(item)[0], setup.processor.tokenizer):
         yield name, textwrap.shorten(text, _EXAMPLE_WIDTH, placeholder=" ...")
+
+
+def _other_objectives_keys(setup: TrainSetup) -> Iterator[str]:
+    """Yield the keys that are set for an objective other than the run's."""
+    sections = {kind.options_key for kind in OBJECTIVES.values()}
+    for section in sorted(sections - {setup.objective.options_key, Objective.options_key}):
+        changed = changed_fields(getattr(setup.config.model, section))
+        yield from (f"model.{section}.{name}" for name in changed)
 
 
 def _layout_dependence(setup: TrainSetup, runtime: Runtime) -> list[str]:

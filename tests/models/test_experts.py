@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support import models
+from tests.support.commands import said, start_training
 from tests.support.ranks import (
     EP2,
     EXPERTS,
@@ -75,14 +76,10 @@ def test_a_checkpoint_moves_between_layouts(mixed_data):
     assert found == pytest.approx(expected, rel=1e-4)
 
 
-def test_frozen_experts_are_saved_from_every_rank(mixed_data):
-    train(
-        "run",
-        mixed_data,
-        *EXPERTS,
-        EP2,
-        "model.mm_cfg.llm.freeze=true",
-        "trainer.max_steps=1",
-        ranks=2,
-    )
-    assert "decoder.layers.0.mlp.experts.3.linear_fc2.weight" in models.saved_tensors("run")
+def test_frozen_experts_are_counted_and_saved_from_every_rank(mixed_data):
+    options = (*EXPERTS, EP2, "model.mm_cfg.llm.freeze=true", "trainer.max_steps=1")
+    assert start_training(2, settings("run", mixed_data, *options)).outcomes() == [0, 0]
+    saved = models.saved_tensors("run")
+    assert "decoder.layers.0.mlp.experts.3.linear_fc2.weight" in saved
+    sizes = [saved[key].numel() for key in saved if key.startswith(("decoder", "embed", "output"))]
+    assert f"{sum(sizes):,} frozen parameters" in said()
