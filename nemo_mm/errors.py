@@ -1,7 +1,9 @@
 """Errors that a user can fix. The command line shows them without a traceback."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 from typing import TypeVar
 
 __all__ = ["ConfigError", "DataError", "JobError", "UserError", "WeightsError"]
@@ -25,8 +27,34 @@ class WeightsError(UserError):
     """A pretrained model or a checkpoint cannot be read or written."""
 
 
+class DamagedError(WeightsError):
+    """A checkpoint's file is not as it was written. The arguments are the folder and the fault."""
+
+    @property
+    def finding(self) -> str:
+        folder, fault = self.args
+        return f"{folder} is not whole: {fault}."
+
+    def __str__(self) -> str:
+        return f"{self.finding} Restore the file, or give an earlier checkpoint's folder."
+
+
 class JobError(UserError):
     """The job cannot go on: a rank is lost, the folder is in use, or training diverged."""
+
+
+@contextmanager
+def reading_checkpoint(folder: Path, name: str) -> Iterator[None]:
+    """Tell a missing file, which is damage, from a failure to read one, which may pass."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise DamagedError(folder, f"{name} is missing") from error
+    except OSError as error:
+        raise WeightsError(
+            f"Cannot read {folder / name}: {error.strerror}. Check its permissions and its disk, "
+            "and try again."
+        ) from error
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

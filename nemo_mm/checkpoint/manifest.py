@@ -1,26 +1,33 @@
 """The folders of checkpoints and exports, and the manifests that say what they hold."""
 
+import json
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary
 from nemo_mm.config.schema import Config
 from nemo_mm.config.typed import build
-from nemo_mm.errors import WeightsError
-from nemo_mm.utils.files import read_json, sync, write_json
+from nemo_mm.errors import DamagedError, WeightsError, reading_checkpoint
+from nemo_mm.utils.files import checksum, sync, write_text
 from nemo_mm.utils.hub import ModelFiles
 
 log = logging.getLogger(__name__)
 
 # Format 2 added settings. Format 3 and export format 2 added a model's `family` and `extra`.
+# Format 3 also added checksums. A later format must keep the way that the manifest's own is made.
 FORMAT = 3
 EXPORT_FORMAT = 2
 MANIFEST = "checkpoint.json"
 EXPORT_MANIFEST = "nemo_mm.json"
 _FOLDER = re.compile(r"step_(\d+)")
+_SET_ASIDE = re.compile(r"(damaged|diverged)_step_(\d+)_\d+")
+_BLANK = "0" * 32
+"""What stands in the place of a manifest's own checksum while that is computed."""
 
 
 def folder_for(run: Path, step: int) -> Path:
@@ -33,23 +40,25 @@ class Checkpoint:
     manifest: dict[str, Any]
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
-        """Open a checkpoint. Raise `IncompleteError` unless every file has its recorded size."""
-        try:
-            manifest = read_json(folder / MANIFEST)
-            if manifest["format"] > FORMAT:
-                raise WeightsError(
-                    f"{folder} has checkpoint format {manifest['format']}, and this nemo_mm reads "
-                    f"up to {FORMAT}. Upgrade nemo_mm."
-                )
-            for name, size in manifest["files"].items():
-                if (actual := (folder / name).stat().st_size) != size:
-                    raise IncompleteError(
-                        f"{folder} is not whole: {name} has {actual} of {size} bytes."
-                    )
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise IncompleteError(f"{folder} is not whole: {error}.") from error
+    def listed(cls, folder: Path) -> "Checkpoint":
+        """Read only the manifest. Raise `DamagedError` unless every file has its recorded size."""
+        manifest = _read_manifest(folder)
+        for name, size in manifest["files"].items():
+            with reading_checkpoint(folder, name):
+                actual = (folder / name).stat().st_size
+            if actual != size:
+                raise DamagedError(folder, f"{name} has {actual} of {size} bytes")
         return cls(folder, manifest)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        """Open a checkpoint, and verify all files but the shards, which are verified as read."""
+        saved = cls.listed(folder)
+        for name, expected in saved.manifest.get("file_checksums", {}).items():
+            with reading_checkpoint(folder, name):
+                if checksum((folder / name).read_bytes()) != expected:
+                    raise DamagedError(folder, f"{name} is damaged (its checksum differs)")
+        return saved
 
     @property
     def step(self) -> int:
@@ -74,53 +83,113 @@ class Checkpoint:
         return Vocabulary(**values | {"trained_ids": tuple(values["trained_ids"])})
 
 
-class IncompleteError(WeightsError):
-    """A checkpoint's files are missing or cut short."""
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    with reading_checkpoint(folder, MANIFEST):
+        data = (folder / MANIFEST).read_bytes()
+    try:
+        manifest = json.loads(data)
+        own = manifest.get("checksum", "")
+        # A flipped bit in the format's digit does not make a later format.
+        as_ours = re.sub(rb'"format": \d,', b'"format": %d,' % FORMAT, data, count=1)
+        if manifest["format"] > FORMAT and not _has_checksum(as_ours, own):
+            raise WeightsError(
+                f"{folder} has checkpoint format {manifest['format']}, and this nemo_mm reads "
+                f"up to {FORMAT}. Upgrade nemo_mm."
+            )
+        # Either key shows that there must be a checksum, so damage to one name hides nothing.
+        if (own or "file_checksums" in manifest) and not _has_checksum(data, own):
+            raise ValueError("its checksum differs")
+        if lacking := {"files", "progress", "config", "architecture"} - manifest.keys():
+            raise ValueError(f"it lacks {min(lacking)}")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedError(folder, f"{MANIFEST} is damaged ({error})") from error
+    return manifest
+
+
+def _has_checksum(data: bytes, own: str) -> bool:
+    return checksum(data.replace(own.encode(), _BLANK.encode(), 1)) == own
 
 
 def seal(partial: Path, folder: Path, manifest: dict[str, Any]) -> None:
-    """Record every file's size and rename the folder. Only then is it a checkpoint."""
-    files = [path for path in sorted(partial.rglob("*")) if path.is_file()]
-    for path in files:
+    """Record the files' sizes and checksums and rename the folder. Only then is it a checkpoint.
+
+    The shards' checksums are in `.metadata`, so no rank reads what another has written.
+    """
+    paths = [path for path in sorted(partial.rglob("*")) if path.is_file()]
+    sizes, checksums = {}, {}
+    for path in paths:
         sync(path)
-    sizes = {str(path.relative_to(partial)): path.stat().st_size for path in files}
-    write_json(partial / MANIFEST, manifest | {"files": sizes})
+        name = str(path.relative_to(partial))
+        sizes[name] = path.stat().st_size
+        if path.suffix != ".distcp":
+            checksums[name] = checksum(path.read_bytes())
+    content = {"checksum": _BLANK, **manifest, "files": sizes, "file_checksums": checksums}
+    text = json.dumps(content, indent=1) + "\n"
+    write_text(partial / MANIFEST, text.replace(_BLANK, checksum(text.encode()), 1))
     sync(partial)
-    if folder.exists():  # it was passed over as damaged
-        folder.rename(folder.with_name(f"damaged_{folder.name}_{folder.stat().st_mtime_ns}"))
     partial.rename(folder)
     sync(folder.parent)
 
 
+def set_aside(folder: Path, reason: Literal["damaged", "diverged"]) -> Path:
+    """Give a checkpoint a name under which it is neither resumed nor pruned, and return that."""
+    names = (folder.with_name(f"{reason}_{folder.name}_{number}") for number in count(1))
+    try:
+        return folder.rename(next(name for name in names if not name.exists()))
+    except OSError as error:
+        raise WeightsError(
+            f"Cannot set the {reason} checkpoint {folder} aside: {error.strerror}. Move it away."
+        ) from error
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.partition("step_")[2].partition("_")[0])
+
+
 def checkpoint_folders(run: Path) -> list[Path]:
     """Return the run's checkpoint folders, the newest first."""
-    folders = [path for path in run.glob("checkpoints/*") if _FOLDER.fullmatch(path.name)]
-    return sorted(folders, key=lambda path: -int(path.name.removeprefix("step_")))
+    return _folders(run, _FOLDER)
+
+
+def folders_set_aside(run: Path) -> list[Path]:
+    return _folders(run, _SET_ASIDE)
+
+
+def _folders(run: Path, pattern: re.Pattern[str]) -> list[Path]:
+    folders = []
+    # A folder that cannot be listed must not pass for an empty one, as it would with `glob`.
+    with suppress(DamagedError), reading_checkpoint(run, "checkpoints"):
+        folders = [path for path in (run / "checkpoints").iterdir() if pattern.fullmatch(path.name)]
+    return sorted(folders, key=step_of, reverse=True)
 
 
 def newest_checkpoint(run: Path) -> Checkpoint | None:
-    folders = checkpoint_folders(run)
-    for folder in folders:
-        try:
-            return Checkpoint.open(folder)
-        except IncompleteError as error:
-            log.warning("Passing over a checkpoint. %s", error)
-    if folders:
-        raise WeightsError(
-            f"No checkpoint in {run} is whole. Restore one, or move them away to start afresh."
-        )
-    return None
+    """Open a run's newest checkpoint. No earlier one stands in for it if it is damaged."""
+    if not (folders := checkpoint_folders(run)):
+        return None
+    if later := [one for one in folders_set_aside(run) if step_of(one) > step_of(folders[0])]:
+        log.warning("Taking %s, as a later checkpoint was set aside: %s", folders[0], later[0])
+    return Checkpoint.open(folders[0])
 
 
 def is_run(location: str | Path) -> bool:
     path = Path(location).expanduser()
-    return any((path / name).exists() for name in (MANIFEST, "checkpoints", "metrics.jsonl"))
+    return _is_checkpoint(path) or any(
+        (path / name).exists() for name in ("checkpoints", "metrics.jsonl")
+    )
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Return whether this is a checkpoint's folder, even one that has lost its manifest."""
+    return (path / MANIFEST).exists() or (
+        (path / ".metadata").exists() and (path / "tokenizer").exists()
+    )
 
 
 def find_checkpoint(location: str | Path) -> Checkpoint:
     """Open the checkpoint in this folder, or the newest one if it is a run's folder."""
     path = Path(location).expanduser()
-    if (path / MANIFEST).exists() or _FOLDER.fullmatch(path.name):
+    if _is_checkpoint(path) or _FOLDER.fullmatch(path.name):
         return Checkpoint.open(path)
     if (newest := newest_checkpoint(path)) is None:
         cause = "holds no checkpoint" if path.exists() else "does not exist"

@@ -103,6 +103,7 @@ class Optimizer:
         self._megatron.step_with_ready_grads()
         self._updates += applies
         rescaled = self._scaler.update(~norm.isfinite()) if self._scaler else applies.new_zeros(())
+        rescaled = rescaled & loss.isfinite()  # no scale cures the forward pass
         return torch.stack([norm, applies.double(), rescaled.double()])
 
     def shards(self, with_copies: bool) -> list[Shard]:
@@ -114,6 +115,17 @@ class Optimizer:
             for name, prefix in _PREFIXES.items()
             for shard in self._placements[parameter].shards(states[name], start, prefix)
         ]
+
+    def peaks(self) -> Tensor:
+        """Fetch the largest magnitudes [parameters, 3] in this rank's weights and two moments."""
+        ends = [
+            end
+            for _, _, states in self._flat_ranges()
+            for name in _PREFIXES
+            for end in states[name].detach().aminmax()
+        ]
+        values = torch.stack(ends).cpu() if ends else torch.empty(0)
+        return values.view(-1, len(_PREFIXES), 2).abs().amax(2)
 
     def counters(self) -> dict[str, Any]:
         """Return the state that is not in `shards`. It is the same on every rank."""

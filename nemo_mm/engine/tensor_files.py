@@ -5,8 +5,9 @@ optimizer's state on every rank, and with torch's AdamW it cannot resume.
 """
 
 import dataclasses
+import io
 import pickle
-import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,8 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from nemo_mm.engine.shards import Shape, Shard
-from nemo_mm.errors import WeightsError, first_line
+from nemo_mm.engine.stored_chunks import ChunkWriter, read_chunk, verified_bytes
+from nemo_mm.errors import DamagedError, WeightsError, first_line, reading_checkpoint
 from nemo_mm.utils.files import write_json
 
 _MEGATRON_HEADER = {
@@ -33,6 +35,10 @@ _MEGATRON_HEADER = {
 
 def _chunk(shard: Shard) -> meta.ChunkStorageMetadata:
     return meta.ChunkStorageMetadata(torch.Size(shard.offsets), shard.data.shape)
+
+
+def _slices(offsets: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
@@ -59,27 +65,9 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return self._shards[write_item.index.fqn, tuple(write_item.index.offset or ())].data
 
 
-class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        super().__init__()
-        self._shards = {(shard.key, shard.offsets): shard for shard in shards}
-
-    def plan(self, stored: dict[str, Any]) -> planner.LoadPlan:
-        items = []
-        for shard in self._shards.values():
-            items += create_read_items_for_chunk_list(shard.key, stored[shard.key], [_chunk(shard)])
-        return planner.LoadPlan(items)
-
-    def resolve_tensor(self, read_item: planner.ReadItem) -> Tensor:
-        index = read_item.dest_index
-        return self.transform_tensor(
-            read_item, self._shards[index.fqn, tuple(index.offset or ())].data
-        )
-
-
 def write_shards(folder: Path, shards: Sequence[Shard], group: Any) -> None:
     """Write this rank's shards. All ranks of `group` call this, and all fail if one does."""
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer = ChunkWriter(folder)
     try:
         dcp.save({}, storage_writer=writer, planner=_SavePlanner(shards), process_group=group)
     except CheckpointException as error:
@@ -130,9 +118,10 @@ class StoredTensors:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        with reading_checkpoint(folder, ".metadata"):
+            pickled = (folder / ".metadata").read_bytes()
         try:
-            with (folder / ".metadata").open("rb") as file:
-                self._metadata = _MetadataUnpickler(file).load()
+            self._metadata = _MetadataUnpickler(io.BytesIO(pickled)).load()
             self._tensors = {
                 key: entry
                 for key, entry in self._metadata.state_dict_metadata.items()
@@ -141,7 +130,7 @@ class StoredTensors:
             if any("/" in place.relative_path for place in self._metadata.storage_data.values()):
                 raise ValueError("it names files outside its folder")
         except Exception as error:  # a damaged pickle raises almost anything
-            raise WeightsError(f"{folder}/.metadata is damaged: {first_line(error)}") from error
+            raise DamagedError(folder, f".metadata is damaged ({first_line(error)})") from error
         self.shapes: dict[str, Shape] = {
             key: tuple(entry.size) for key, entry in self._tensors.items()
         }
@@ -158,17 +147,27 @@ class StoredTensors:
                 raise WeightsError(
                     f"In the checkpoint {self._folder}, the weight {shard.key} {cause}."
                 )
-        reader = dcp.FileSystemReader(self._folder)
-        loader = _LoadPlanner(shards)
-        reader.set_up_storage_reader(self._metadata, is_coordinator=False)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                reader.read_data(loader.plan(self._tensors), loader).wait()
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise WeightsError(
-                f"The checkpoint {self._folder} is damaged ({first_line(error)}). "
-                "Move it away to use an earlier one."
-            ) from error
+        wanted = defaultdict(list)
+        for shard in shards:
+            stored = self._tensors[shard.key]
+            for item in create_read_items_for_chunk_list(shard.key, stored, [_chunk(shard)]):
+                target = shard.data.detach()[_slices(item.dest_offsets, item.lengths)]
+                wanted[item.storage_index].append((target, item.storage_offsets))
+        for index, targets in wanted.items():
+            values = read_chunk(self._folder, self._metadata.storage_data[index])
+            for target, offsets in targets:
+                target.copy_(values[_slices(offsets, target.shape)])
+
+    def verify(self, rank: int, ranks: int) -> None:
+        """Check one of `ranks` equal shares of the stored bytes, whichever layout wrote them."""
+        places = sorted(
+            self._metadata.storage_data.values(), key=lambda at: (at.relative_path, at.offset)
+        )
+        total, position = sum(place.length for place in places), 0
+        for place in places:
+            if position * ranks // total == rank:
+                verified_bytes(self._folder, place)
+            position += place.length
 
     def names(self) -> list[str]:
         return list(self.shapes)

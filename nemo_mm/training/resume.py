@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_mm.checkpoint.manifest import Checkpoint, find_checkpoint, newest_checkpoint
+from nemo_mm.checkpoint.manifest import Checkpoint, find_checkpoint
 from nemo_mm.checkpoint.saved_model import processor_of
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary
 from nemo_mm.config.schema import Config
@@ -28,9 +28,9 @@ _NOTED = (
 )
 
 
-def choose_checkpoint(config: Config) -> Checkpoint | None:
+def choose_checkpoint(config: Config, newest: Checkpoint | None) -> Checkpoint | None:
+    """Choose between `newest`, the run's own newest sound checkpoint, and one that is named."""
     manager, run = config.exp_manager, config.exp_manager.run_folder
-    newest = newest_checkpoint(run)
     if newest and not manager.resume_if_exists:
         raise ConfigError(
             f"{run} holds a run, and exp_manager.resume_if_exists is false. {_FRESH_START}"

@@ -35,6 +35,7 @@ from nemo_mm.training.dataloader import StepLoader
 from nemo_mm.training.feature_migration import format_2_features, format_2_tower
 from nemo_mm.training.reference_scorer import ReferenceScorer
 from nemo_mm.training.setup import TrainSetup
+from nemo_mm.training.sound_checkpoint import newest_sound_checkpoint
 from nemo_mm.training.state import Ending, TrainState
 from nemo_mm.training.stopping import STOP_REASONS, StopRequests
 from nemo_mm.training.summary import announce
@@ -65,8 +66,9 @@ def run_session(
         with runtime.raise_on_all_ranks():
             if runtime.is_rank_zero:
                 _claim(run, stack)
+        newest = newest_sound_checkpoint(config, runtime)
         with runtime.raise_on_all_ranks():
-            if saved := resume.choose_checkpoint(config):
+            if saved := resume.choose_checkpoint(config, newest):
                 resume.compare_with(saved, setup)
         state = TrainState(**saved.manifest["progress"]) if saved else TrainState()
         is_done = state.step >= setup.schedule.steps

@@ -1,6 +1,5 @@
 """Fetch the results of queued steps from the device, and turn them into metrics."""
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,15 +10,12 @@ from torch import Tensor
 
 from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.data.sample import Ids
-from nemo_mm.data.verdict import list_problems
 from nemo_mm.engine.runtime import Runtime
-from nemo_mm.errors import JobError
+from nemo_mm.training.divergence import DivergenceGuard, StepOutcome
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.training.speed import peak_flops
 from nemo_mm.training.state import TrainState
 from nemo_mm.training.totals import BATCH_STATS, StepTotals
-
-log = logging.getLogger(__name__)
 
 
 class _QueuedStep(NamedTuple):
@@ -30,12 +26,18 @@ class _QueuedStep(NamedTuple):
 
 
 class StepMeter:
-    """Times the steps between two readings, and ends a run whose updates keep being skipped."""
+    """Times the steps between two readings, and tells the guard how each has gone."""
 
     def __init__(
-        self, setup: TrainSetup, runtime: Runtime, totals: StepTotals, state: TrainState
+        self,
+        setup: TrainSetup,
+        runtime: Runtime,
+        totals: StepTotals,
+        state: TrainState,
+        guard: DivergenceGuard,
     ) -> None:
         self._setup, self._runtime, self._totals, self._state = setup, runtime, totals, state
+        self._guard = guard
         self._unread: list[_QueuedStep] = []
         self.restart()
 
@@ -62,7 +64,10 @@ class StepMeter:
             stats = BatchStats(*totals[BATCH_STATS].tolist())
             flops += setup.flops.total(stats)
             if stats.targets:
-                self._count_skipped(step, bool(applied), bool(rescaled))
+                loss = float(totals["loss"].sum() / max(totals["weight"].sum(), 1))
+                self._guard.add(
+                    StepOutcome(step.number, step.items, loss, bool(applied), bool(rescaled))
+                )
         tokens = [int(setup.data.corpus.lengths[step.items].sum()) for step in steps]
         peak = peak_flops(self._runtime.machine.device)
         return self._totals.metrics(totals) | {
@@ -80,25 +85,3 @@ class StepMeter:
             **({"mfu": flops / seconds / (peak * setup.ranks.size)} if peak else {}),
             "peak_memory_gib": peak_memory / 2**30,
         }
-
-    def _count_skipped(self, step: _QueuedStep, applied: bool, rescaled: bool) -> None:
-        """Count a skipped update, and raise after too many in a row.
-
-        A step that was skipped only to lower the fp16 loss scale is no sign of divergence.
-        """
-        state, corpus = self._state, self._setup.data.corpus
-        state.skipped_steps += not applied
-        state.skipped_in_a_row = 0 if applied or rescaled else state.skipped_in_a_row + 1
-        if not state.skipped_in_a_row:
-            return
-        log.warning(
-            "Step %d has a non-finite loss or gradient; its update is skipped.", step.number
-        )
-        if state.skipped_in_a_row >= self._setup.config.trainer.max_skipped_steps:
-            samples = [corpus.problem(item, f"in step {step.number}") for item in step.items]
-            raise JobError(
-                f"{state.skipped_in_a_row} steps in a row had a non-finite loss or gradient. "
-                f"The last held these samples:\n{list_problems(samples, limit=256)}\n"
-                "Lower model.optim.lr, or look at the samples with `nemo-mm data show`; then "
-                "start again, from the last checkpoint."
-            )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nemo_mm.checkpoint.manifest import Checkpoint
 from nemo_mm.data.batches.loader import StepBatch
+from nemo_mm.data.sample import Ids
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.head_output import HeadOutput
 from nemo_mm.engine.optimizer import Optimizer
@@ -21,6 +22,7 @@ from nemo_mm.models.build import LocalModel
 from nemo_mm.training.callback import Callback, TrainerContext
 from nemo_mm.training.context import ObjectiveContext
 from nemo_mm.training.dataloader import StepLoader
+from nemo_mm.training.divergence import DivergenceGuard
 from nemo_mm.training.reference_scorer import ReferenceScorer
 from nemo_mm.training.setup import TrainSetup, relative_rate
 from nemo_mm.training.speed import peak_memory
@@ -67,7 +69,8 @@ class Trainer:
         model.chunks[0].config.grad_scale_func = self.optimizer.scale_loss
         self.objective.setup(ObjectiveContext(setup, runtime, self.chunks))
         self.totals = StepTotals(setup, runtime)
-        self.meter = StepMeter(setup, runtime, self.totals, self.state)
+        self.guard = DivergenceGuard(setup, runtime, self.state, self.optimizer, self._loss_of)
+        self.meter = StepMeter(setup, runtime, self.totals, self.state, self.guard)
         self._context = TrainerContext(setup.config, setup.ranks.rank, setup.schedule.steps, 0)
         self._callbacks: Sequence[Callback] = ()
         self._has_user_callbacks = False
@@ -84,6 +87,7 @@ class Trainer:
         self._has_user_callbacks = bool(self.runtime.all_reduce_max([len(users)])[0])
         self._context.step = self.state.step
         self._notify("on_train_start")
+        self.guard.start()
         self.meter.restart()
         batch, stop_reason, any_broken = self._next(batches), None, None
         while batch is not None and not stop_reason:
@@ -123,9 +127,7 @@ class Trainer:
         return torch.cat([update, totals])
 
     def validate(self) -> dict[str, float]:
-        vectors = [self._forward_backward(batch, train=False) for batch in self.loader.validation()]
-        summed = self.runtime.all_reduce_sum(torch.stack(vectors)).cpu().numpy()
-        metrics = self.totals.metrics(self.totals.on_host(list(summed)))
+        metrics = self._evaluate(self.loader.validation())
         return {
             ("val_" if name.startswith("loss") else "eval_") + name: value
             for name, value in metrics.items()
@@ -151,6 +153,15 @@ class Trainer:
         StoredTensors(saved.folder).fill(self.optimizer.shards(with_copies=True))
         self.optimizer.restore_counters(saved.manifest["optimizer"])
         self.objective.load_state_dict(saved.manifest["objective"])
+        self.guard.had_finite_validation = "val_loss" in saved.manifest["metrics"]
+
+    def _evaluate(self, batches: Iterator[StepBatch]) -> dict[str, float]:
+        vectors = [self._forward_backward(batch, train=False) for batch in batches]
+        summed = self.runtime.all_reduce_sum(torch.stack(vectors)).cpu().numpy()
+        return self.totals.metrics(self.totals.on_host(list(summed)))
+
+    def _loss_of(self, items: Ids) -> float:
+        return self._evaluate(self.loader.once(items))["loss"]
 
     def _forward_backward(self, step: StepBatch, train: bool) -> Tensor:
         """Run this rank's micro-batches, and return its terms of the step's totals."""
@@ -186,12 +197,14 @@ class Trainer:
         if validates and len(self.setup.validation_items()):
             self._watchdog.now(f"validating step {step}")
             metrics = metrics | (scores := self.validate())
+            self.guard.check(scores)  # a callback could not sample from diverged weights
             self._notify("on_validation", scores)
         if self._has_user_callbacks:  # they may have answered the metrics with a request
             signals = self._all_reduce_signals(upcoming, step_seconds=0)
             stop_reason = stop_reason or STOP_REASONS[int(signals.stop)]
         if validates or signals.checkpoint or stop_reason:
             self._watchdog.now(f"saving step {step}", is_slow=True)
+            self.guard.check(metrics)
             self._notify("on_checkpoint", metrics)
             self._context.checkpoint_requested = False
         self.meter.restart()

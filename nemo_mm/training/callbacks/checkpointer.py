@@ -1,4 +1,4 @@
-"""Save checkpoints while training goes on, and prune old ones once a newer one is whole."""
+"""Save checkpoints while training goes on, and prune old ones once a newer one is trusted."""
 
 import logging
 import math
@@ -44,11 +44,15 @@ class CheckpointManager(Callback):
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._last_save = time.monotonic()
+        self._untrusted: list[int] = []
+        """The steps that this job has saved, and that have not yet pushed out older ones."""
+        trainer.guard.wait_for_saves = self._wait
         if self._runtime.is_rank_zero:
             for leftover in self._run.glob(f"checkpoints/{_UNFINISHED}*"):
                 shutil.rmtree(leftover)
 
     def on_step_end(self, run: TrainerContext) -> None:
+        self._prune_if_trusted()
         every, interval = self._settings.every_n_train_steps, self._settings.train_time_interval
         by_time = interval is not None and time.monotonic() - self._last_save >= seconds(interval)
         # A save that has failed is raised on all ranks as the next one begins.
@@ -57,6 +61,7 @@ class CheckpointManager(Callback):
             run.request_checkpoint()
 
     def on_checkpoint(self, run: TrainerContext, metrics: Mapping[str, float]) -> None:
+        self._prune_if_trusted()
         self._wait()
         shards = self._trainer.shards() + self._frozen_shards()
         if self._settings.async_save:
@@ -64,11 +69,13 @@ class CheckpointManager(Callback):
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         content = self._common | self._trainer.state_dict() | {"metrics": finite}
         self._writing = self._thread.submit(self._write, run.step, shards, content)
+        self._untrusted.append(run.step)
         self._last_save = time.monotonic()
         if not self._settings.async_save:
             self._wait()
 
     def on_train_end(self, run: TrainerContext) -> None:
+        self._prune_if_trusted()
         self._wait()
 
     def close(self) -> None:
@@ -81,6 +88,22 @@ class CheckpointManager(Callback):
         if writing is not None:
             with self._runtime.raise_on_all_ranks():
                 writing.result()
+
+    def _prune_if_trusted(self) -> None:
+        """Have older checkpoints pruned, after the save that is under way."""
+        trusted = self._trainer.guard.trusted_step
+        if self._untrusted and self._untrusted[0] <= trusted:
+            self._untrusted = [step for step in self._untrusted if step > trusted]
+            self._writing = self._thread.submit(self._prune, self._writing, trusted)
+
+    def _prune(self, writing: Future[None] | None, trusted: int) -> None:
+        if writing is not None:
+            writing.result()
+        if self._runtime.is_rank_zero:
+            try:
+                prune(self._run, self._settings, trusted)
+            except OSError as error:
+                log.warning("Cannot delete an old checkpoint: %s", error)
 
     def _frozen_shards(self) -> list[Shard]:
         """Return the frozen weights that no persistent file holds, such as random ones."""
@@ -99,7 +122,6 @@ class CheckpointManager(Callback):
             if self._runtime.is_rank_zero:
                 save_tokenizer(self._setup.processor.tokenizer.pretrained, partial / "tokenizer")
                 manifest.seal(partial, folder, content)
-                prune(self._run, self._settings, step)
                 write_text(
                     self._run / "README.md",
                     model_card(self._setup.config, self._setup.spec, step),
@@ -113,14 +135,15 @@ class CheckpointManager(Callback):
             ) from error
 
 
-def prune(run: Path, settings: CheckpointConfig, latest: int) -> None:
-    """Delete all checkpoints but the latest and the best `save_top_k`."""
+def prune(run: Path, settings: CheckpointConfig, trusted: int) -> None:
+    """Of the checkpoints up to the step `trusted`, keep the latest and the best `save_top_k`."""
     if settings.save_top_k == -1:
         return
     whole = []
     for folder in manifest.checkpoint_folders(run):
         try:
-            whole.append(manifest.Checkpoint.open(folder))
+            if manifest.step_of(folder) <= trusted:
+                whole.append(manifest.Checkpoint.listed(folder))
         except WeightsError:
             continue  # left for the user to look at
     sign = 1 if settings.mode == "min" else -1
@@ -130,7 +153,7 @@ def prune(run: Path, settings: CheckpointConfig, latest: int) -> None:
         return math.inf if value is None else sign * value, -saved.step
 
     for saved in sorted(whole, key=rank)[settings.save_top_k :]:
-        if saved.step != latest:  # renamed first, so that no half-deleted checkpoint is ever seen
+        if saved is not whole[0]:  # renamed first, so that no half-deleted checkpoint is ever seen
             shutil.rmtree(
                 saved.folder.rename(saved.folder.with_name(_UNFINISHED + saved.folder.name))
             )
