@@ -33,6 +33,14 @@ def write_records(path, records):
     return path
 
 
+def flip_bit(path, bit):
+    with Path(path).open("r+b") as file:
+        file.seek(bit // 8)
+        (byte,) = file.read(1)
+        file.seek(bit // 8)
+        file.write(bytes([byte ^ 1 << bit % 8]))
+
+
 def write_mixed(folder, count=30):
     rng, records = random.Random(0), []
     for number in range(12):
