@@ -12,6 +12,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
 import torch
 from tqdm import tqdm
@@ -30,6 +31,7 @@ def restoring_process_state() -> Iterator[None]:
         patches.enter_context(torch.random.fork_rng(devices=gpus))
         patches.callback(_restore_environment, dict(os.environ))
         patches.callback(_unhide_modules, hidden)
+        patches.callback(_drop_stored_tracebacks, set(sys.modules))
         patches.callback(
             resource.setrlimit, resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)
         )
@@ -51,6 +53,22 @@ def _restore_environment(earlier: dict[str, str]) -> None:
     for name in os.environ.keys() - earlier.keys():
         del os.environ[name]
     os.environ.update(earlier)
+
+
+def _drop_stored_tracebacks(imported_earlier: set[str]) -> None:
+    """Free the frames that newly imported modules hold through the import errors that they keep.
+
+    Megatron keeps one, whose frames lead to the first run's model and process groups.
+    """
+    modules = [sys.modules.get(name) for name in sys.modules.keys() - imported_earlier]
+    values = [
+        value for one in modules if isinstance(one, ModuleType) for value in vars(one).values()
+    ]
+    errors = [value for value in values if issubclass(type(value), BaseException)]
+    for error in errors:
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+    if errors:
+        release_training_resources()
 
 
 def _hidden_modules() -> set[str]:

@@ -1,8 +1,9 @@
-"""Prefetch this rank's batches, and tell all ranks about media files that turn out broken."""
+"""Prefetch this rank's batches, and tell all ranks about broken media files and lost workers."""
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -20,10 +21,12 @@ from nemo_mm.models.flops import batch_limits
 from nemo_mm.training.feature_writer import FeatureWriter
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.training.state import TrainState
-from nemo_mm.utils.workers import Prefetcher
+from nemo_mm.utils.workers import Prefetcher, WorkerError
 
 log = logging.getLogger(__name__)
 _CPU_ALIGNMENT = 8  # a CPU's products have no tiles to fill, so more padding is only more work
+_WHOLE_BATCH = -1  # the item that `StepBatch.broken` names when a worker has been lost
+_STOPPING_SECONDS = 5.0  # how long a run that has been told to stop waits for its next batch
 
 
 class StepLoader:
@@ -55,12 +58,19 @@ class StepLoader:
             tp_size=dims.tp,
         )
         self._workers = min(model.data.num_workers, setup.ranks.own_cpus() if decodes else 1)
+        self._prefetchers: list[Prefetcher[Ids, StepBatch]] = []
 
-    def training(self) -> Prefetcher[Ids, StepBatch]:
-        """Prefetch the training batches, from the run's present position to its last step."""
+    def training(
+        self, is_stopping: Callable[[], object] = lambda: False
+    ) -> AbstractContextManager[Iterator[StepBatch]]:
+        """Prefetch the training batches, from the run's present position to its last step.
+
+        Once `is_stopping` is true, a worker that hangs no longer keeps the run from its save.
+        """
         size, start = self._setup.config.model.global_batch_size, self.state.consumed_samples
         steps = range(self._setup.schedule.steps - self.state.step)
-        return self._load(self._setup.order.take(start + step * size, size) for step in steps)
+        items = (self._setup.order.take(start + step * size, size) for step in steps)
+        return self._load(items, is_stopping)
 
     def validation(self) -> Iterator[StepBatch]:
         return self.once(self._setup.validation_items())
@@ -124,13 +134,39 @@ class StepLoader:
             for of_rank in self._runtime.gather(batch.broken)
             for item, why in of_rank.items()
         }
+        if _WHOLE_BATCH in broken:
+            raise DataError(broken[_WHOLE_BATCH])
         self._count(broken)
         return replace(
             batch, micro_batches=[micro.without(broken) for micro in batch.micro_batches]
         )
 
-    def _load(self, steps: Iterable[Ids]) -> Prefetcher[Ids, StepBatch]:
-        return Prefetcher(self._loader, steps, self._workers)
+    @contextmanager
+    def _load(
+        self, steps: Iterable[Ids], is_stopping: Callable[[], object] = lambda: False
+    ) -> Iterator[Iterator[StepBatch]]:
+        def gives_up(seconds: float) -> bool:
+            is_overdue = seconds >= self._setup.config.trainer.timeout_seconds
+            return is_overdue or (seconds >= _STOPPING_SECONDS and bool(is_stopping()))
+
+        with Prefetcher(self._loader, steps, self._workers, gives_up) as batches:
+            self._prefetchers.append(batches)
+            try:
+                yield self._until_a_worker_is_lost(batches)
+            finally:
+                self._prefetchers.remove(batches)
+
+    def _until_a_worker_is_lost(self, batches: Iterator[StepBatch]) -> Iterator[StepBatch]:
+        """Pass a worker's loss on as a broken batch, so that all ranks raise it at one place."""
+        try:
+            for batch in batches:
+                for prefetcher in self._prefetchers:  # those of training idle during validation
+                    prefetcher.check()
+                yield batch
+        except WorkerError as error:
+            ranks = self._setup.ranks
+            where = f" It belonged to rank {ranks.rank}." if ranks.size > 1 else ""
+            yield StepBatch(np.empty(0, np.int64), [], {_WHOLE_BATCH: f"{error}{where}"})
 
     def _count(self, broken: dict[int, str]) -> None:
         known, data = self.state.broken_records, self._setup.data

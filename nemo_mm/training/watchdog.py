@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,11 +15,13 @@ import torch.distributed as dist
 from nemo_mm.config.schema import TrainerConfig
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import JobError
+from nemo_mm.utils.workers import being_read
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
 _ROLL_CALL_SECONDS = 8 * _POLL_SECONDS
+_MARGIN_SECONDS = 3 * _POLL_SECONDS  # a loader that gives up its worker raises on all ranks first
 _ROLL_CALL = "roll call"
 _RESUME = "The same command resumes the run from its last checkpoint."
 
@@ -28,6 +31,8 @@ class _Place(NamedTuple):
     """All ranks pass the same places in the same order, so the lowest holds up the others."""
     doing: str
     patience: float
+    data: str = ""
+    """What the rank was reading when the roll was called."""
 
 
 class Watchdog:
@@ -38,8 +43,14 @@ class Watchdog:
     """
 
     def __init__(
-        self, store: Any, ranks: Ranks, trainer: TrainerConfig, may_exit: bool = False
+        self,
+        store: Any,
+        ranks: Ranks,
+        trainer: TrainerConfig,
+        may_exit: bool = False,
+        before_exit: Callable[[str], None] = lambda cause: None,
     ) -> None:
+        self._before_exit = before_exit
         self._store, self._ranks, self._trainer, self._may_exit = store, ranks, trainer, may_exit
         self._place = _Place(0, "starting", trainer.startup_timeout_seconds)
         self._idle_seconds = 0.0  # counted, not measured: a suspended job is not stuck
@@ -83,7 +94,7 @@ class Watchdog:
     def _watch(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
             self._idle_seconds += _POLL_SECONDS
-            if self._idle_seconds > self._place.patience or self._alarm.is_set():
+            if self._idle_seconds > self._place.patience + _MARGIN_SECONDS or self._alarm.is_set():
                 self._sound_alarm()
                 return
 
@@ -93,7 +104,8 @@ class Watchdog:
                 if self._closed.wait(_POLL_SECONDS):
                     return
             self._alarm.set()
-            self._store.append(_ROLL_CALL, json.dumps([self._ranks.rank, *self._place]) + "\n")
+            place = self._place._replace(data=being_read())
+            self._store.append(_ROLL_CALL, json.dumps([self._ranks.rank, *place]) + "\n")
             time.sleep(3 * _POLL_SECONDS)
             answers = map(json.loads, self._store.get(_ROLL_CALL).splitlines())
             self._answers = {rank: _Place(*place) for rank, *place in answers}
@@ -102,10 +114,13 @@ class Watchdog:
     def _sound_alarm(self) -> None:
         self._alarm.set()
         self._listener.join(_ROLL_CALL_SECONDS)
+        if self._closed.is_set():  # the run has ended meanwhile, and has said why
+            return
         if not self._may_exit:
             log.warning("%s", self._diagnosis(), extra={"every_rank": True})
             return
         log.error("%s %s", self._diagnosis(), _RESUME)
+        self._before_exit(self._diagnosis())
         os._exit(1)
 
     def _diagnosis(self) -> str:
@@ -115,13 +130,15 @@ class Watchdog:
         if silent := [rank for rank in range(ranks.size) if rank not in answers]:
             return f"{_named(silent)} died or does not answer. Its own log may tell why."
         last = min(answers.values())
-        behind = sorted(rank for rank, place in answers.items() if place == last)
+        behind = sorted(rank for rank, place in answers.items() if place.number == last.number)
+        if readers := [rank for rank in behind if answers[rank].data]:
+            cause = f"{_named(readers)} got stuck while {last.doing}, at {answers[readers[0]].data}"
+        else:
+            cause = f"{_named(behind)} got stuck while {last.doing}"
+            cause += ", or lost the network" if ranks.size > 1 else ""
         is_slow = last.patience != self._trainer.timeout_seconds
         key = "startup_timeout_seconds" if is_slow else "timeout_seconds"
-        return (
-            f"{_named(behind)} got stuck while {last.doing}, or lost the network. If that takes "
-            f"over {last.patience:g} s, raise trainer.{key}."
-        )
+        return f"{cause}. If that takes over {last.patience:g} s, raise trainer.{key}."
 
 
 def _is_lost_peer(error: BaseException | None) -> bool:

@@ -13,8 +13,10 @@ from nemo_mm.data.batches.plan import BatchLimits, plan_step
 from nemo_mm.data.dataset import Corpus
 from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.media.library import MediaLibrary
+from nemo_mm.data.media.store import label
 from nemo_mm.data.sample import Ids, MediaItem, Pixels, Sample
 from nemo_mm.errors import DataError
+from nemo_mm.utils.workers import reading
 
 FormerFeatures = Callable[[MediaItem, MediaLibrary], NDArray[Any] | None]
 """Finds the features that an earlier version cached for an item, if they are still right."""
@@ -69,7 +71,8 @@ class BatchLoader:
                 continue
             library = self.corpus.locate(owners[0])[0].library
             try:
-                batch.pixels.append(self._load(batch, at, library))
+                with reading(str(self.corpus.problem(owners[0], label(batch.media[at].source)))):
+                    batch.pixels.append(self._load(batch, at, library))
             except DataError as error:
                 broken.update(dict.fromkeys(owners, str(error)))
                 batch.pixels.append(library.blank(batch.media[at]))

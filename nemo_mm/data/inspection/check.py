@@ -12,6 +12,7 @@ from nemo_mm.data.batches.micro_batch import ALIGNMENT
 from nemo_mm.data.batches.plan import BatchLimits, plan_step
 from nemo_mm.data.conversation import PLACEHOLDERS
 from nemo_mm.data.dataset import Corpus, judge, open_corpus
+from nemo_mm.data.media.store import label
 from nemo_mm.data.order import SampleOrder
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.records import Problem
@@ -19,7 +20,7 @@ from nemo_mm.data.sample import Ids
 from nemo_mm.data.verdict import notes_on, unread_fields
 from nemo_mm.errors import DataError, UserError
 from nemo_mm.utils.progress import counting
-from nemo_mm.utils.workers import Prefetcher, usable_cpus
+from nemo_mm.utils.workers import Prefetcher, reading, usable_cpus
 
 _ITEMS_PER_TASK = 256
 _PLANNED_STEPS = 200
@@ -100,7 +101,8 @@ def _decode(corpus: Corpus, items: list[int]) -> dict[int, str]:
             ):
                 key = (part, media_item) if isinstance(media_item.source, str) else object()
                 if key not in intact:
-                    part.library.load(media_item)
+                    with reading(str(corpus.problem(item, label(media_item.source)))):
+                        part.library.load(media_item)
                     intact.add(key)
         except DataError as error:
             broken[item] = str(error)

@@ -47,6 +47,7 @@ def _audio_stream(container: Any, name: str) -> Any:
     stream = container.streams.audio[0]
     if stream.codec_context is None:
         raise DataError(f"{name} uses an audio codec that cannot be decoded; encode it as FLAC")
+    stream.codec_context.thread_count = 1  # the loader's workers are the parallelism
     return stream
 
 
@@ -67,9 +68,12 @@ def _frames(container: Any, stream: Any, name: str, not_before: float) -> Iterat
 def _resampled(frames: Iterable[Any], sampling_rate: int) -> Iterator[NDArray[np.float32]]:
     import av
 
+    # The filter graph lasts until garbage is collected. If it had threads and that happened in a
+    # forked process, it would wait for them for ever. Older versions offer no choice.
+    options: dict[str, Any] = {"threads": 1} if hasattr(av.AudioResampler, "threads") else {}
     # Recordings that were joined may change their rate or their channels midway.
     for _, alike in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
-        resampler = av.AudioResampler(format="fltp", rate=sampling_rate)
+        resampler = av.AudioResampler(format="fltp", rate=sampling_rate, **options)
         for frame in chain(alike, [None]):
             # The mean of the channels: FFmpeg's own mix is louder, and leaves the range -1 to 1.
             yield from (part.to_ndarray().mean(axis=0) for part in resampler.resample(frame))

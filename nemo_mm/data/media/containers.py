@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from nemo_mm.errors import DataError, first_line
+from nemo_mm.utils.workers import reading
 
 TIME_LIMIT_SECONDS = 300.0
 # FFmpeg also knows playlists, which would make it open other files and addresses.
@@ -36,9 +37,12 @@ def opened(file: BinaryIO, name: str) -> Iterator[Any]:
         options = {"format_whitelist": _FORMATS}
         # Before version 19, a title that is not UTF-8 is an error by default.
         lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-        with av.open(
-            file, "r", container_options=options, timeout=TIME_LIMIT_SECONDS, **lenient
-        ) as container:
+        with (
+            reading(name),
+            av.open(
+                file, "r", container_options=options, timeout=TIME_LIMIT_SECONDS, **lenient
+            ) as container,
+        ):
             yield container
     except av.FFmpegError as error:
         raise DataError(

@@ -1,8 +1,10 @@
 """Read videos with the optional decord, in a process of its own, since some files hang it."""
 
 import importlib.util
-import multiprocessing
-from multiprocessing.connection import Connection
+import pickle
+from contextlib import closing
+from functools import partial
+from socket import socket
 from typing import BinaryIO
 
 from PIL import Image
@@ -11,6 +13,8 @@ from nemo_mm.data.media import animation, video
 from nemo_mm.data.media.containers import Deadline
 from nemo_mm.data.media.timeline import WHOLE, TimeRange
 from nemo_mm.errors import ConfigError, DataError, first_line
+from nemo_mm.utils.forking import forking
+from nemo_mm.utils.workers import receive, send
 
 
 def require() -> None:
@@ -29,31 +33,27 @@ def decode(
     deadline = Deadline(name)
     timeline = video.probe(file, name)  # refuses broken files, and counts as the index did
     indices = sampling.within(timeline, times, name)
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_read, args=(file, indices, sender))
-    child.start()
-    sender.close()
-    try:
-        if not receiver.poll(deadline.remaining()):
-            raise deadline.error()
-        frames = receiver.recv()
-    except EOFError:
-        frames = "the reader crashed"
-    finally:
-        child.kill()
-        child.join()
-        receiver.close()
+    with forking() as fork:
+        child = fork(partial(_read, file, indices))
+    with closing(child):
+        try:
+            child.socket.settimeout(deadline.remaining())
+            frames = pickle.loads(receive(child.socket))
+        except TimeoutError:
+            raise deadline.error() from None
+        except ConnectionError:
+            frames = f"the reader was ended {child.fate()}"
     if isinstance(frames, str):
         raise DataError(f"decord cannot read {name} ({frames}); use model.data.video_reader=pyav")
     return [Image.fromarray(frame) for frame in frames]
 
 
-def _read(file: BinaryIO, indices: list[int], sender: Connection) -> None:
+def _read(file: BinaryIO, indices: list[int], connection: socket) -> None:
     try:
         import decord
 
         file.seek(0)
-        sender.send(decord.VideoReader(file, num_threads=1).get_batch(indices).asnumpy())
+        frames = decord.VideoReader(file, num_threads=1).get_batch(indices).asnumpy()
     except Exception as error:  # decord raises several kinds
-        sender.send(first_line(error))
+        frames = first_line(error)
+    send(connection, pickle.dumps(frames))
