@@ -60,12 +60,12 @@ class StopRequests:
         reasons = [
             name for name, end in self._deadlines.items() if time.time() + step_seconds >= end
         ]
+        if self._launcher and os.getppid() != self._launcher:  # SIGUSR1 kills torchrun alone
+            reasons.append("the end of the launcher")
         if self._signalled:
             reasons.append(self._signalled[0])
         if self._file and self._file.exists():
             reasons.append("the stop file")
-        if self._launcher and os.getppid() != self._launcher:  # SIGUSR1 kills torchrun alone
-            reasons.append("the end of the launcher")
         if is_requested:
             reasons.append("a callback's request")
         return STOP_REASONS.index(reasons[0]) if reasons else 0
