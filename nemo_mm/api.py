@@ -24,6 +24,7 @@ from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.launcher import ranks_to_start
 from nemo_mm.training.run import train_rank
 from nemo_mm.training.spawn import train_in_new_ranks
+from nemo_mm.training.status import RunStatus
 from nemo_mm.utils.console import DEBUG, log_to_console
 from nemo_mm.utils.files import cache_folder
 from nemo_mm.utils.patching import Patches
@@ -67,11 +68,14 @@ def train(
             f"`callbacks` takes instances of nemo_mm.Callback, not {strays[0]!r:.80}."
         )
     with _borrowed_process():
-        settings = _with_records(_checked(config), data, val_data)
-        load_plugins(settings.model.data.plugins)
+        settings = _checked(config)
         folder = settings.exp_manager.run_folder.resolve()
+        with RunStatus(folder).recording_failure():
+            settings = _with_records(settings, data, val_data)
+            load_plugins(settings.model.data.plugins)
+            count = ranks_to_start(settings)
         try:
-            if count := ranks_to_start(settings):
+            if count:
                 ending = train_in_new_ranks(settings, callbacks, count)
             else:
                 ending = train_rank(settings, callbacks)

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 from nemo_mm.checkpoint import adapters, nemo, pretrained_parts, whole_models
 from nemo_mm.checkpoint.manifest import Checkpoint
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 def resolve_model(model: ModelConfig, resumed: Checkpoint | None = None) -> ModelSpec:
     """Resolve every null key. A resumed run does not need the run that it once started from."""
     load_plugins(model.data.plugins)
-    if resumed and any(starts := _starts(model)) and starts == _starts(resumed.config.model):
+    if resumed and _starts_as_before(model, resumed):
         tokenizer = ModelFiles(str(resumed.folder / "tokenizer"))
         base = replace(resumed.spec, tokenizer=tokenizer)
         spec = _apply_settings(model, base, str(resumed.folder))
@@ -42,6 +43,23 @@ def resolve_model(model: ModelConfig, resumed: Checkpoint | None = None) -> Mode
     spec = _with_adapters(model, _apply_settings(model, base, origin), origin)
     extra = whole_models.projector_origins(model) + adapters.adapter_origins(model, spec)
     return replace(spec, origins=extra + spec.origins)
+
+
+def _starts_as_before(model: ModelConfig, resumed: Checkpoint) -> bool:
+    """Return whether the settings restore a model, and from where the checkpoint's run did."""
+    names = list(filter(None, _starts(model)))
+    if not names or _sources(model) != _sources(resumed.config.model):
+        return False
+    # The same words lead elsewhere once a link or the working directory has changed.
+    known = [Path(origin.source.name) for origin in resumed.spec.origins]
+    paths = [Path(name).expanduser().resolve() for name in names if Path(name) not in known]
+    strays = [path for path in paths if not any(one.is_relative_to(path) for one in known)]
+    return not strays or not all(path.exists() for path in paths)
+
+
+def _sources(model: ModelConfig) -> list[str | None]:
+    parts = (model.mm_cfg.llm, model.mm_cfg.vision_encoder, model.mm_cfg.audio_encoder)
+    return [*_starts(model), *(part.from_pretrained for part in parts)]
 
 
 def _starts(model: ModelConfig) -> list[str | None]:

@@ -18,10 +18,14 @@ def train(options: argparse.Namespace, overrides: list[str]) -> int:
     """
     from nemo_mm.config import load_config
     from nemo_mm.training.launcher import launch, ranks_to_start
+    from nemo_mm.training.status import RunStatus
 
     config = load_config(overrides)
-    if count := ranks_to_start(config):
-        return launch([sys.executable, "-m", "nemo_mm", "train", *overrides], count)
+    run = config.exp_manager.run_folder
+    with RunStatus(run).recording_failure():
+        count = ranks_to_start(config)
+    if count:
+        return launch([sys.executable, "-m", "nemo_mm", "train", *overrides], count, run)
     from nemo_mm.training.run import train_rank
 
     train_rank(config, owns_process=True)

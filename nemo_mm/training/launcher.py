@@ -8,14 +8,18 @@ import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 
 from nemo_mm.config.schema import Config
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import JobError
+from nemo_mm.training.status import RunStatus
+from nemo_mm.utils.forking import end_with_parent
 from nemo_mm.utils.patching import Patches
 
+_LAUNCHER = "NEMO_MM_LAUNCHER_PID"
 _FORWARDED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _GRACE_SECONDS = 15.0  # for the other ranks to finish a save, and to say what went wrong
 
@@ -37,14 +41,27 @@ def ranks_to_start(config: Config) -> int:
     return count
 
 
-def launch(command: Sequence[str], processes: int) -> int:
-    """Run `command` once per rank, and return the job's exit status."""
+def launch(command: Sequence[str], processes: int, run: Path) -> int:
+    """Run `command` once per rank, and return the job's exit status.
+
+    If the ranks end without recording why in the folder `run`, this process does it.
+    """
+    record = RunStatus(run)
+    with record.recording_failure():
+        status = _run_ranks(command, processes)
+    if record.was_left_running():
+        record.fail(f"A rank ended with the status {status}. Its output may tell why.")
+    return status
+
+
+def _run_ranks(command: Sequence[str], processes: int) -> int:
     shared = os.environ | {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(processes),
         "LOCAL_WORLD_SIZE": str(processes),
         "TORCHELASTIC_RUN_ID": str(os.getpid()),
+        _LAUNCHER: str(os.getpid()),
     }
     # In sessions of their own, the ranks get a Ctrl-C once, from us.
     ranks = [
@@ -68,6 +85,12 @@ def launch(command: Sequence[str], processes: int) -> int:
         for process in ranks:
             process.kill()
             process.wait()
+
+
+def end_with_launcher() -> None:
+    """If `launch` has started this rank, take the launcher's end as a SIGTERM, in any phase."""
+    if launcher := os.environ.pop(_LAUNCHER, None):
+        end_with_parent(int(launcher), signal.SIGTERM)
 
 
 def free_port() -> int:

@@ -1,39 +1,43 @@
-"""Choose the checkpoint to resume from, and say how this job differs from the one that saved it."""
+"""Decide where a job starts, whether it may, and what its checkpoints say of the run's past."""
 
 import logging
-from collections.abc import Iterator
+import uuid
+from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
+import yaml
 
+from nemo_mm.checkpoint.base_weights import BaseWeights
 from nemo_mm.checkpoint.manifest import Checkpoint, find_checkpoint
-from nemo_mm.checkpoint.saved_model import processor_of
-from nemo_mm.config.model_spec import ModelSpec, Vocabulary
 from nemo_mm.config.schema import Config
-from nemo_mm.data.dataset import Corpus
+from nemo_mm.config.typed import build
 from nemo_mm.errors import ConfigError
-from nemo_mm.objectives.base import Objective
+from nemo_mm.training.callbacks.jsonl import MetricsFile, read_metrics
+from nemo_mm.training.callbacks.plot import LossPlot
+from nemo_mm.training.callbacks.settings_record import CONFIG, write_settings
+from nemo_mm.training.changed_settings import changes_as_given
+from nemo_mm.training.changes import (
+    FRESH_START,
+    changes_since,
+    check_same_model,
+    check_same_reference,
+)
+from nemo_mm.training.inputs import describe_inputs
 from nemo_mm.training.setup import TrainSetup
-from nemo_mm.utils.files import fingerprint
+from nemo_mm.training.status import read_status, writing_to
 
 log = logging.getLogger(__name__)
-_FRESH_START = "To start afresh, choose another folder with exp_manager.explicit_log_dir."
-_INSPECTED_SAMPLES = 200
-# Settings that change what later steps do, and so are worth a warning.
-_NOTED = (
-    "model.seed model.global_batch_size model.encoder_seq_length model.optim.lr model.optim.sched "
-    "model.data.concat_sampling_probabilities model.data.dataloader_type trainer.max_steps "
-    "trainer.max_epochs model.data.image_aspect_ratio"
-)
 
 
 def choose_checkpoint(config: Config, newest: Checkpoint | None) -> Checkpoint | None:
     """Choose between `newest`, the run's own newest sound checkpoint, and one that is named."""
     manager, run = config.exp_manager, config.exp_manager.run_folder
-    if newest and not manager.resume_if_exists:
+    if not manager.resume_if_exists and (newest or _logged_steps(run)):
         raise ConfigError(
-            f"{run} holds a run, and exp_manager.resume_if_exists is false. {_FRESH_START}"
+            f"{run} holds a run, and exp_manager.resume_if_exists is false. {FRESH_START}"
         )
     if manager.resume_from_checkpoint:
         named = find_checkpoint(manager.resume_from_checkpoint)
@@ -52,101 +56,72 @@ def choose_checkpoint(config: Config, newest: Checkpoint | None) -> Checkpoint |
     return newest
 
 
-def data_identity(setup: TrainSetup) -> dict[str, Any]:
-    """Describe the data for a checkpoint, so that a resume can tell what has changed."""
-    corpus = setup.data.corpus
-    return {
-        "files": [[part.name, part.digest, len(part)] for part in corpus.parts],
-        "training_samples": setup.order.epoch_size,
-        "tokens": int(corpus.lengths.sum(dtype="int64")),
-        "tolerated": setup.data.was_tolerated,
-    }
+def admit(setup: TrainSetup, saved: Checkpoint | None, dtype: torch.dtype) -> dict[str, Any]:
+    """Refuse a job that would make the folder tell of another run. Rank 0 calls this.
+
+    Return the run's provenance: the entries of a manifest by which a later job is judged.
+    """
+    inputs, weights = describe_inputs(setup), BaseWeights(setup.spec, setup.cache)
+    if saved is None:
+        _check_steps_without_checkpoint(setup.config)
+        history = [_history_entry(1, [], setup.config)]
+        began = {"base_weights": weights.identities(), "lineage": uuid.uuid4().hex}
+        return inputs | began | {"history": history}
+    check_same_model(saved, setup)
+    identities = weights.checked_against(saved, FRESH_START)
+    check_same_reference(saved, setup)
+    changes, history = changes_since(saved, setup, inputs, dtype), _history(saved)
+    if saved.step >= setup.schedule.steps:
+        if changes.of_the_task:
+            raise ConfigError(
+                f"{saved.folder} has reached step {saved.step} already, and was trained otherwise: "
+                f"{'; '.join(changes.of_the_task)}. {FRESH_START} To train on with these changes, "
+                "raise trainer.max_steps or max_epochs."
+            )
+    elif named := [*changes.of_the_task, *changes.of_the_means]:
+        log.warning("Changed since step %d: %s.", saved.step, "; ".join(named))
+        history.append(_history_entry(saved.step + 1, named, setup.config))
+    lineage = saved.manifest.get("lineage") or uuid.uuid4().hex
+    return inputs | {"base_weights": identities, "lineage": lineage, "history": history}
 
 
-def compare_with(saved: Checkpoint, setup: TrainSetup) -> None:
-    """Refuse to resume with another model or objective. Other changes only get a warning."""
-    before = _model_identity(saved.config, saved.spec, saved.vocabulary)
-    now = _model_identity(setup.config, setup.spec, setup.vocabulary)
-    before["tokenizer"], now["tokenizer"] = (
-        fingerprint(processor.tokenizer.pretrained.get_vocab())[:8]
-        for processor in (processor_of(saved, saved.config), setup.processor)
-    )
-    if refused := list(_differences(before, now)):
-        raise ConfigError(
-            f"{saved.folder} belongs to another model or objective: {'; '.join(refused)}. "
-            f"{_FRESH_START}"
-        )
-    was, is_now = (_noted(config, setup.objective) for config in (saved.config, setup.config))
-    changes = [
-        *_differences(was, is_now),
-        *_data_changes(saved, setup),
-        *(_corrected_readings(setup.data.corpus) if saved.reads_fewer_fields else ()),
-    ]
+def mend_finished_record(run: Path, saved: Checkpoint) -> None:
+    """Make the folder agree with its last checkpoint, if a job was lost or went astray after it."""
+    status = read_status(run)
+    if (status.get("state"), status.get("step")) != ("finished", saved.step):
+        write_settings(run, saved.manifest["config"], _history(saved))
+        with writing_to(run):
+            MetricsFile(run, saved.step)
+        LossPlot(run).close()
+
+
+def _history(saved: Checkpoint) -> list[dict[str, Any]]:
+    """Return which settings held from which step. An older checkpoint knows only its own."""
+    return list(saved.manifest.get("history") or [_history_entry(None, [], saved.config)])
+
+
+def _history_entry(step: int | None, changes: list[str], config: Config) -> dict[str, Any]:
+    return {"from_step": step, "changes": changes, "config": asdict(config)}
+
+
+def _check_steps_without_checkpoint(config: Config) -> None:
+    """Keep other settings from replacing a finished run of which only the record is left."""
+    run = config.exp_manager.run_folder
+    if not (steps := _logged_steps(run)):
+        return
+    changes = []
+    if read_status(run).get("state") == "finished":
+        with suppress(OSError, yaml.YAMLError, ConfigError):  # then there is nothing to compare
+            before = build(Config, yaml.safe_load((run / CONFIG).read_bytes()))
+            changes = list(changes_as_given(before, config))
     if changes:
-        log.warning("Changed since step %d: %s.", saved.step, "; ".join(changes))
+        raise ConfigError(
+            f"{run} holds a finished run without checkpoints, which was trained otherwise: "
+            f"{'; '.join(changes)}. {FRESH_START}"
+        )
+    log.warning("%s has logged step %d but holds no checkpoint, so it starts again.", run, steps)
 
 
-def _model_identity(config: Config, spec: ModelSpec, vocabulary: Vocabulary) -> dict[str, Any]:
-    # A weight source may move; the hash of its weights is checked when they are read.
-    specs = asdict(spec.without_sources())
-    # The processor's settings only change the data, which is compared by itself.
-    specs["published"] = spec.published and fingerprint(spec.published.config)[:8]
-    specs["decoder"] |= {"max_positions": None}
-    specs["tower"] = specs["tower"] and specs["tower"] | {"aspect": None}
-    return specs | {
-        "vocabulary": asdict(vocabulary) | {"multiple": None},
-        "model.objective": config.model.objective,
-        "what trains": ", ".join(sorted(spec.trained_parts(config.model))),
-    }
-
-
-def _noted(config: Config, objective: Objective) -> dict[str, Any]:
-    options = f"model.{objective.options_key}"
-    values: dict[str, Any] = dict.fromkeys([*_NOTED.split(), options], asdict(config))
-    for key in values:
-        for name in key.split("."):
-            values[key] = values[key][name]
-    return values
-
-
-def _data_changes(saved: Checkpoint, setup: TrainSetup) -> Iterator[str]:
-    before, now = dict(saved.manifest["data"]), data_identity(setup)
-    files_before, files_now = before.pop("files"), now.pop("files")
-    del now["tolerated"]
-    for verb, these, others in (
-        ("is new or changed", files_now, files_before),
-        ("is gone", files_before, files_now),
-    ):
-        for name, digest, _ in these:
-            was_edited = verb == "is gone" and any(name == other[0] for other in others)
-            if not was_edited and all(digest != other[1] for other in others):
-                yield f"the data in {name} {verb}"
-    yield from _differences({"data": before}, {"data": now})
-    yield from _differences(
-        {"template": saved.manifest["template"]["name"]},
-        {"template": setup.processor.template.name},
-    )
-
-
-def _corrected_readings(corpus: Corpus) -> Iterator[str]:
-    for name, count in corpus.counts("extra_fields").items():
-        yield f"the data's field {name} is now read ({count:,} record(s))"
-    for text, count in corpus.counts("corrections").items():
-        yield f"in the data, now {text} ({count:,} time(s))"
-    # Opening every file would delay the start, so a sample must do.
-    with_media = np.flatnonzero(corpus.frames)
-    for item in with_media[:: len(with_media) // _INSPECTED_SAMPLES + 1]:
-        part, local = corpus.locate(int(item))
-        media = (media_item for sample in part.samples(local) for media_item in sample.media)
-        if any(map(part.library.colour_was_corrected, media)):
-            yield f"the colours of media in {part.name} now follow their profile or bit depth"
-            return
-
-
-def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in now.items():
-        old = before.get(name)
-        if isinstance(value, dict) and isinstance(old, dict):
-            yield from _differences(old, value, f"{prefix}{name}.")
-        elif value != old:
-            yield f"{prefix}{name} was {old} and is {value}"
+def _logged_steps(run: Path) -> int:
+    with writing_to(run):
+        return max((line["step"] for line in read_metrics(run / "metrics.jsonl")), default=0)

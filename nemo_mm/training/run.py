@@ -10,17 +10,26 @@ from nemo_mm.engine.rendezvous import Rendezvous
 from nemo_mm.models.family import family_of
 from nemo_mm.training.auto_layout import with_planned_layout
 from nemo_mm.training.callback import Callback
+from nemo_mm.training.launcher import end_with_launcher
 from nemo_mm.training.setup import check_layout, prepare_setup
 from nemo_mm.training.state import Ending
+from nemo_mm.training.status import RunStatus
 
 
 def train_rank(
     config: Config, callbacks: Sequence[Callback] = (), owns_process: bool = False
 ) -> Ending:
-    """The cheapest checks come first, and Megatron is imported only once all have passed.
+    """In a process that it owns, a run may hide the GPUs, and end the process if a rank hangs."""
+    end_with_launcher()
+    status = RunStatus(config.exp_manager.run_folder)
+    with status.recording_failure():
+        return _check_and_train(config, callbacks, owns_process, status)
 
-    In a process that it owns, a run may hide the GPUs, and may end the process if a rank hangs.
-    """
+
+def _check_and_train(
+    config: Config, callbacks: Sequence[Callback], owns_process: bool, status: RunStatus
+) -> Ending:
+    """The cheapest checks come first, and Megatron is imported only once all have passed."""
     if owns_process and config.trainer.accelerator == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     ranks = Ranks.from_environment()
@@ -37,4 +46,4 @@ def train_rank(
 
     from nemo_mm.training.session import run_session
 
-    return run_session(setup, machine, rendezvous, callbacks, owns_process)
+    return run_session(setup, machine, rendezvous, callbacks, owns_process, status)

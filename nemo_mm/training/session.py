@@ -1,14 +1,14 @@
 """Build one rank's model, trainer and callbacks, train, and take all down again."""
 
 import logging
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
 import torch
-import yaml
 
 from nemo_mm.checkpoint.load import OmittedWeights, load_weights
 from nemo_mm.checkpoint.manifest import Checkpoint
@@ -16,7 +16,6 @@ from nemo_mm.checkpoint.weights import WeightLoader
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.rendezvous import Rendezvous
 from nemo_mm.engine.runtime import Runtime
-from nemo_mm.errors import JobError
 from nemo_mm.models.build import LocalModel, build_model
 from nemo_mm.models.family import family_of
 from nemo_mm.models.self_check import check_kernels
@@ -29,6 +28,7 @@ from nemo_mm.training.callbacks.jsonl import MetricsFile
 from nemo_mm.training.callbacks.plot import LossPlot
 from nemo_mm.training.callbacks.profiler import Profiler
 from nemo_mm.training.callbacks.sample_generations import SampleGenerations
+from nemo_mm.training.callbacks.settings_record import SettingsRecord
 from nemo_mm.training.callbacks.tensorboard import TensorBoard
 from nemo_mm.training.callbacks.wandb import Wandb
 from nemo_mm.training.dataloader import StepLoader
@@ -37,12 +37,13 @@ from nemo_mm.training.reference_scorer import ReferenceScorer
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.training.sound_checkpoint import newest_sound_checkpoint
 from nemo_mm.training.state import Ending, TrainState
+from nemo_mm.training.status import RunStatus, writing_to
 from nemo_mm.training.stopping import STOP_REASONS, StopRequests
 from nemo_mm.training.summary import announce
 from nemo_mm.training.trainer import Trainer
 from nemo_mm.training.watchdog import Watchdog
 from nemo_mm.utils.code_identity import code_identity
-from nemo_mm.utils.files import fingerprint, locked, write_json, write_text
+from nemo_mm.utils.files import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -53,32 +54,50 @@ def run_session(
     rendezvous: Rendezvous,
     callbacks: Sequence[Callback],
     owns_process: bool,
+    status: RunStatus,
 ) -> Ending:
     config, run = setup.config, setup.config.exp_manager.run_folder
     with ExitStack() as stack:
         runtime = stack.enter_context(
             Runtime(setup.ranks, setup.dims, machine, config.trainer, rendezvous)
         )
+        # A failure is recorded while the folder is locked, and before other ranks feel it.
+        lock = stack.enter_context(ExitStack())
+        stack.enter_context(status.recording_failure())
+        store = runtime.store.clone()
         watchdog = stack.enter_context(
-            Watchdog(runtime.store.clone(), setup.ranks, config.trainer, owns_process)
+            Watchdog(store, setup.ranks, config.trainer, owns_process, status.fail)
         )
         check_ranks_agree(setup, runtime)
         with runtime.raise_on_all_ranks():
             if runtime.is_rank_zero:
-                _claim(run, stack)
+                lock.enter_context(status.claimed())
         newest = newest_sound_checkpoint(config, runtime)
         with runtime.raise_on_all_ranks():
-            if saved := resume.choose_checkpoint(config, newest):
-                resume.compare_with(saved, setup)
+            saved = resume.choose_checkpoint(config, newest)
+            facts = resume.admit(setup, saved, machine.dtype) if runtime.is_rank_zero else {}
         state = TrainState(**saved.manifest["progress"]) if saved else TrainState()
-        is_done = state.step >= setup.schedule.steps
-        reason = (
-            None if is_done else _train(setup, runtime, watchdog, saved, state, callbacks, stack)
-        )
+        is_done, reason = state.step >= setup.schedule.steps, None
+        if not is_done:
+            _take_over_status(status, runtime, state, stack)
+            reason = _train(setup, runtime, watchdog, saved, state, facts, callbacks, stack)
         with runtime.raise_on_all_ranks():  # so no rank returns before the folder is up to date
-            _write_status(setup, "stopped" if reason else "finished", state, reason)
+            if runtime.is_rank_zero:
+                if saved and is_done:
+                    resume.mend_finished_record(run, saved)
+                status.end(state.step, reason)
     _log_ending(run, state.step, reason, saved if is_done else None)
     return Ending(state.step, reason)
+
+
+def _take_over_status(
+    status: RunStatus, runtime: Runtime, state: TrainState, stack: ExitStack
+) -> None:
+    job = runtime.broadcast(uuid.uuid4().hex, source=0)
+    with runtime.raise_on_all_ranks():
+        if runtime.is_rank_zero:
+            stack.enter_context(status.running(job, state))
+    status.join(job, state)
 
 
 def _log_ending(run: Path, step: int, reason: str | None, done_already: Checkpoint | None) -> None:
@@ -97,6 +116,7 @@ def _train(
     watchdog: Watchdog,
     saved: Checkpoint | None,
     state: TrainState,
+    facts: dict[str, Any],
     callbacks: Sequence[Callback],
     stack: ExitStack,
 ) -> str | None:
@@ -111,12 +131,12 @@ def _train(
     loader = StepLoader(
         setup, runtime, state, tower and _feature_key(setup, runtime, tower), former
     )
-    batches = stack.enter_context(loader.training())  # workers fork while memory is small
+    # The workers fork while memory is small.
+    batches = stack.enter_context(loader.training(is_stopping=lambda: stops.reason(0)))
     model, omitted = _filled_model(setup, runtime, saved)
     for chunk in model.chunks:
         chunk.register_forward_pre_hook(lambda *_: watchdog.tick())
     announce(setup, runtime, model, saved)
-    _write_status(setup, "running", state)
 
     def stop_reason() -> str | None:
         watchdog.tick()
@@ -130,9 +150,11 @@ def _train(
         with runtime.raise_on_all_ranks():
             if saved:
                 trainer.restore(saved)
-            built_in = [
-                stack.enter_context(closing(one)) for one in _built_in(trainer, omitted, tower)
-            ]
+            with writing_to(config.exp_manager.run_folder):
+                built_in = [
+                    stack.enter_context(closing(one))
+                    for one in _built_in(trainer, omitted, facts | {"tower": tower})
+                ]
             users = [
                 stack.enter_context(closing(one))
                 for one in (*(kind() for kind in CALLBACKS.values()), *callbacks)
@@ -142,12 +164,15 @@ def _train(
     return reason
 
 
-def _built_in(trainer: Trainer, omitted: OmittedWeights, tower: str | None) -> Iterator[Callback]:
+def _built_in(
+    trainer: Trainer, omitted: OmittedWeights, facts: dict[str, Any]
+) -> Iterator[Callback]:
     setup, step = trainer.setup, trainer.state.step
     manager = setup.config.exp_manager
     if manager.profile_steps:
         yield Profiler(manager.profile_steps)
     if trainer.runtime.is_rank_zero:
+        yield SettingsRecord(asdict(setup.config), facts["history"])
         yield MetricsFile(manager.run_folder, step)
         yield LossPlot(manager.run_folder)
         if manager.create_wandb_logger:
@@ -158,7 +183,7 @@ def _built_in(trainer: Trainer, omitted: OmittedWeights, tower: str | None) -> I
     if setup.objective.logs_generations:
         yield SampleGenerations(trainer)
     if manager.create_checkpoint_callback:
-        yield CheckpointManager(trainer, omitted, tower)
+        yield CheckpointManager(trainer, omitted, facts)
 
 
 def _cached_tower(setup: TrainSetup, saved: Checkpoint | None) -> tuple[str, str] | None:
@@ -178,24 +203,6 @@ def _feature_key(setup: TrainSetup, runtime: Runtime, tower: str) -> str:
     return fingerprint([tower, runtime.machine.dtype, setup.spec.extra, family])
 
 
-def _claim(run: Path, stack: ExitStack) -> None:
-    """Lock the run's folder until `stack` closes."""
-
-    def refuse() -> NoReturn:
-        raise JobError(
-            f"Another job is running in {run}. Stop it, or choose another "
-            "exp_manager.explicit_log_dir."
-        )
-
-    try:
-        stack.enter_context(locked(run / ".lock", refuse))
-    except OSError as error:
-        raise JobError(
-            f"Cannot use {run} as the run's folder: {error.strerror}. Set "
-            "exp_manager.explicit_log_dir."
-        ) from error
-
-
 def _filled_model(
     setup: TrainSetup, runtime: Runtime, saved: Checkpoint | None
 ) -> tuple[LocalModel, OmittedWeights]:
@@ -213,13 +220,3 @@ def _filled_model(
     for digests in runtime.gather(omitted.digests):
         omitted.digests |= digests
     return model, omitted
-
-
-def _write_status(
-    setup: TrainSetup, status: str, state: TrainState, reason: str | None = None
-) -> None:
-    """Write the settings and `status.json`, by which batch scripts decide on a requeue."""
-    if setup.ranks.rank == 0:
-        run = setup.config.exp_manager.run_folder
-        write_text(run / "config.yaml", yaml.safe_dump(asdict(setup.config), sort_keys=False))
-        write_json(run / "status.json", {"state": status, "step": state.step, "reason": reason})

@@ -79,13 +79,16 @@ def check_layout(config: Config, ranks: Ranks) -> tuple[ParallelDims, ModelSpec]
 
 
 def _resumable(config: Config) -> Checkpoint | None:
-    """Return a readable checkpoint in the run's folder, if there is one.
+    """Return a readable checkpoint in the run's folder, or else the one that is to be resumed.
 
     Whether the run does resume is resolved, and logged, after the rendezvous.
     """
     for folder in checkpoint_folders(config.exp_manager.run_folder):
         with suppress(WeightsError):
             return Checkpoint.open(folder)
+    if named := config.exp_manager.resume_from_checkpoint:
+        with suppress(WeightsError):
+            return find_checkpoint(named)
     return None
 
 
@@ -122,8 +125,7 @@ def _open_data(config: Config, processor: Processor, takes_pairs: bool) -> RunDa
     try:
         return open_run_data(config.model, processor, takes_pairs)
     except DataError as refusal:
-        named = config.exp_manager.resume_from_checkpoint
-        saved = _resumable(config) or (find_checkpoint(named) if named else None)
+        saved = _resumable(config)
         if not saved or not (saved.reads_fewer_fields or saved.manifest["data"].get("tolerated")):
             raise
         data = open_tolerantly(config.model, processor, takes_pairs)

@@ -22,6 +22,7 @@ from nemo_mm.training.callback import Callback
 from nemo_mm.training.launcher import launch
 from nemo_mm.training.run import train_rank
 from nemo_mm.training.state import Ending
+from nemo_mm.training.status import RunStatus, read_status
 from nemo_mm.utils.console import set_up_logging
 from nemo_mm.utils.files import read_json, write_json
 from nemo_mm.utils.plugins import load_plugins, script_registrations
@@ -29,13 +30,9 @@ from nemo_mm.utils.plugins import load_plugins, script_registrations
 
 def train_in_new_ranks(config: Config, callbacks: Sequence[Callback], count: int) -> Ending:
     """Wait for the ranks, and raise the error that ended them, if one did."""
-    try:
-        payload = cloudpickle.dumps((config, callbacks, script_registrations))
-    except Exception as error:  # pickling raises whatever the held values do
-        raise ConfigError(
-            f"A callback or a registered class cannot be sent to the {count} ranks "
-            f"({first_line(error)}). Open files and connections in `on_train_start`, not before."
-        ) from error
+    run = config.exp_manager.run_folder
+    with RunStatus(run).recording_failure():
+        payload = _pickled(config, callbacks, count)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job.pickle").write_bytes(payload)
@@ -44,14 +41,25 @@ def train_in_new_ranks(config: Config, callbacks: Sequence[Callback], count: int
         )
         # The package itself may be on this process's path only.
         start = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import main; main()"
-        status = launch([sys.executable, "-c", start, str(Path(__file__).parents[2]), name], count)
+        command = [sys.executable, "-c", start, str(Path(__file__).parents[2]), name]
+        status = launch(command, count, run)
         if failures := sorted(folder.glob("error_*.json")):
             kind, message = read_json(failures[0])
             raise getattr(errors, kind)(message)
     if status:
         raise JobError(f"A rank ended with the status {status}. Its output above tells why.")
-    recorded = read_json(config.exp_manager.run_folder / "status.json")
+    recorded = read_status(run)
     return Ending(recorded["step"], recorded["reason"])
+
+
+def _pickled(config: Config, callbacks: Sequence[Callback], count: int) -> bytes:
+    try:
+        return cloudpickle.dumps((config, callbacks, script_registrations))
+    except Exception as error:  # pickling raises whatever the held values do
+        raise ConfigError(
+            f"A callback or a registered class cannot be sent to the {count} ranks "
+            f"({first_line(error)}). Open files and connections in `on_train_start`, not before."
+        ) from error
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ def announce(
             + (f", resumed from {saved.folder}" if saved else ""),
         ),
     ]
-    if varying := _layout_dependence(setup, runtime):
+    if varying := layout_dependence(setup, runtime.machine.dtype):
         rows.append(("Note", f"The result depends on the layout through {' and '.join(varying)}."))
     if idle := list(_other_objectives_keys(setup)):
         objective = setup.config.model.objective
@@ -99,13 +99,14 @@ def _other_objectives_keys(setup: TrainSetup) -> Iterator[str]:
         yield from (f"model.{section}.{name}" for name in changed)
 
 
-def _layout_dependence(setup: TrainSetup, runtime: Runtime) -> list[str]:
+def layout_dependence(setup: TrainSetup, dtype: torch.dtype) -> list[str]:
+    """List what makes this run's result depend on its layout."""
     model = setup.config.model
     causes = {
         "dropout": model.hidden_dropout
         or model.attention_dropout
         or (setup.spec.lora and model.peft.lora_tuning.adapter_dropout),
-        "rounding below float32": runtime.machine.dtype != torch.float32,
+        "rounding below float32": dtype != torch.float32,
         "the experts' balancing loss": setup.spec.decoder.num_moe_experts
         and model.moe_aux_loss_coeff,
     }

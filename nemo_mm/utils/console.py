@@ -1,5 +1,6 @@
 """Set up console logging: only rank 0 logs, and each error is printed once per node."""
 
+import fcntl
 import hashlib
 import logging
 import os
@@ -17,7 +18,8 @@ from nemo_mm.utils.patching import Patches
 
 DEBUG = "NEMO_MM_DEBUG"
 """Set this variable for tracebacks, libraries' warnings and the log of every rank."""
-_CLAIM_SECONDS = 120
+# A process's start is known exactly only on this clock.
+_SINCE_BOOT = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 # They warn of missing extras and of their own future, on every rank.
 _TALKATIVE = ("megatron", "torch.utils.cpp_extension", "huggingface_hub", "datasets")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -98,7 +100,7 @@ def _say_error(message: str) -> None:
 
 
 def _is_first_to_say(message: str) -> bool:
-    """Return whether this rank is the first on its node to report `message`.
+    """Return whether this rank is the first of its job on this node to report `message`.
 
     Most mistakes show before the rendezvous, so the ranks of a node agree through a file.
     """
@@ -107,9 +109,27 @@ def _is_first_to_say(message: str) -> bool:
     job = [os.getppid(), *map(os.environ.get, ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"))]
     name = hashlib.sha256(f"{job}{message}".encode(errors="replace")).hexdigest()[:16]
     claim = Path(tempfile.gettempdir()) / f"nemo_mm_said_{name}"
-    with suppress(OSError):
-        try:
-            claim.touch(exist_ok=False)
-        except FileExistsError:
-            return time.time() - claim.stat().st_mtime > _CLAIM_SECONDS
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    with suppress(OSError), os.fdopen(os.open(claim, flags, 0o600), "r+") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        if _is_of_this_job(file.read()):
+            return False
+        file.seek(0)
+        file.truncate()
+        file.write(f"{_rank()} {os.getpid()} {time.clock_gettime(_SINCE_BOOT)}")
     return True
+
+
+def _is_of_this_job(claim: str) -> bool:
+    """Return whether another rank wrote this claim, and has lived beside this process.
+
+    A shell gives the same parent and port to one job after another.
+    """
+    import psutil
+
+    try:
+        rank, pid, moment = map(float, claim.split())
+    except ValueError:  # the file is new
+        return False
+    began = psutil.Process().create_time() - psutil.boot_time()
+    return rank != _rank() and (moment > began or psutil.pid_exists(int(pid)))

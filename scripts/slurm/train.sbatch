@@ -28,6 +28,7 @@ srun_options+=(--kill-on-bad-exit "--cpus-per-task=${SLURM_CPUS_PER_TASK:-1}")
 srun "${srun_options[@]}" nemo-mm train "$@" "exp_manager.explicit_log_dir=$run"
 
 # Slurm requeues a job that it pre-empts. One that ran out of time asks for it here.
-if grep --quiet --extended-regexp 'Slurm allocation|max_time|SIGUSR1' "$run/status.json"; then
+reasons='the end of the Slurm allocation|trainer.max_time|SIGUSR1'
+if grep --quiet --extended-regexp "\"reason\": \"($reasons)\"" "$run/status.json"; then
   scontrol requeue "$SLURM_JOB_ID"
 fi

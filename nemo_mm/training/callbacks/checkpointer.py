@@ -19,7 +19,6 @@ from nemo_mm.engine.shards import Shard
 from nemo_mm.engine.tensor_files import write_shards
 from nemo_mm.errors import WeightsError, first_line
 from nemo_mm.training.callback import Callback, TrainerContext
-from nemo_mm.training.resume import data_identity
 from nemo_mm.training.trainer import Trainer
 from nemo_mm.utils.files import write_text
 
@@ -28,8 +27,8 @@ _UNFINISHED = "partial_"
 
 
 class CheckpointManager(Callback):
-    def __init__(self, trainer: Trainer, omitted: OmittedWeights, tower: str | None) -> None:
-        """Prepare to save. `tower` identifies a frozen tower whose output is cached."""
+    def __init__(self, trainer: Trainer, omitted: OmittedWeights, facts: dict[str, Any]) -> None:
+        """Prepare to save. `facts` are further entries for each manifest, which rank 0 writes."""
         self._trainer, self._runtime = trainer, trainer.runtime
         self._setup = setup = trainer.setup
         self._run = setup.config.exp_manager.run_folder
@@ -37,9 +36,8 @@ class CheckpointManager(Callback):
         self._omitted = omitted.keys
         self._common = describe_run(setup.config, setup.processor, setup.vocabulary) | {
             "referred": omitted.digests,
-            "data": data_identity(setup),
             "precision": str(self._runtime.machine.dtype).removeprefix("torch."),
-            "tower": tower,
+            **facts,
         }
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None

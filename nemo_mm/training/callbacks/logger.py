@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from nemo_mm.errors import JobError
 from nemo_mm.training.callback import Callback, TrainerContext
+from nemo_mm.training.status import writing_to
 
 
 class MetricsLogger(Callback):
@@ -11,12 +11,7 @@ class MetricsLogger(Callback):
         raise NotImplementedError
 
     def on_log(self, run: TrainerContext, metrics: Mapping[str, float]) -> None:
-        try:
+        with writing_to(run.folder):
             self.write(run.step, metrics)
-        except OSError as error:
-            raise JobError(
-                f"Cannot write to {run.folder}: {error.strerror}. Earlier checkpoints are "
-                "untouched: make room and start the job again."
-            ) from error
 
     on_validation = on_log

@@ -1,8 +1,8 @@
 """Draw a run's loss curves as an image, without a plotting library."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from nemo_mm.training.callback import Callback, TrainerContext
 from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.utils.files import atomic_path
 
+log = logging.getLogger(__name__)
 _SIZE, _LEFT, _TOP, _RIGHT, _BOTTOM = (1600, 900), 120, 90, 1550, 800  # drawn at twice the size
 _CURVES = {"loss": ("training loss", "#2563eb"), "val_loss": ("validation loss", "#ea580c")}
 _MOST_POINTS = 1000
@@ -29,8 +30,11 @@ class LossPlot(Callback):
         self._draw()
 
     def _draw(self) -> None:
-        with suppress(OSError):  # a chart is no reason to end a run
-            plot_losses(read_metrics(self._run / "metrics.jsonl"), self._run / "loss.png")
+        path = self._run / "loss.png"
+        try:
+            plot_losses(read_metrics(self._run / "metrics.jsonl"), path)
+        except OSError as error:  # a chart is no reason to end a run
+            log.warning("Cannot write %s: %s.", path, error.strerror or error)
 
 
 def plot_losses(records: Sequence[dict[str, Any]], path: Path) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 
 from nemo_mm.training.callback import Callback, TrainerContext
+from nemo_mm.training.status import writing_to
 from nemo_mm.utils.files import atomic_path
 
 
@@ -21,9 +22,8 @@ class Profiler(Callback):
     def on_step_end(self, run: TrainerContext) -> None:
         if profile := self._profile:
             self.close()
-            with atomic_path(
-                run.folder / "profile" / f"step_{run.step}_rank_{run.rank}.json"
-            ) as path:
+            trace = run.folder / "profile" / f"step_{run.step}_rank_{run.rank}.json"
+            with writing_to(run.folder), atomic_path(trace) as path:
                 profile.export_chrome_trace(str(path))
 
     def close(self) -> None:

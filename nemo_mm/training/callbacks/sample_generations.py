@@ -24,6 +24,7 @@ from nemo_mm.inference.generation import Sampling, generate, generate_singly
 from nemo_mm.models.build import own_generation
 from nemo_mm.training.callback import Callback, TrainerContext
 from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.training.status import writing_to
 from nemo_mm.training.trainer import Trainer
 from nemo_mm.utils.files import write_text
 
@@ -63,7 +64,8 @@ class SampleGenerations(Callback):
             with trainer.reference.model.in_place_of(trainer.chunks) as chunks:
                 columns["Ref Model"] = answers(chunks)
         if run.is_rank_zero:
-            _write(run.folder / "game_log.jsonl", run.step, columns)
+            with writing_to(run.folder):
+                _write(run.folder / "game_log.jsonl", run.step, columns)
 
     def _prompts(self, step: int) -> tuple[MediaLibrary, list[Sample]]:
         """Draw prompts from one file, so that they find their media in the same place."""

@@ -1,0 +1,131 @@
+"""Describe what a run reads beside its settings and weights, and say what of that has changed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nemo_mm.checkpoint.manifest import Checkpoint
+from nemo_mm.config.data_schema import DataConfig
+from nemo_mm.data.dataset import Corpus, Part
+from nemo_mm.data.sample import MediaItem
+from nemo_mm.data.text.templates import Template
+from nemo_mm.errors import DataError
+from nemo_mm.training.changed_settings import differences
+from nemo_mm.training.setup import TrainSetup
+from nemo_mm.utils.files import checksum
+from nemo_mm.utils.plugins import import_plugin
+
+# Opening every media file would delay the start, so a sample of them must do.
+_INSPECTED_SAMPLES = 200
+_HASHED_FILES = 64
+_HASHED_BYTES = 1 << 16  # at each end of a file
+_MOST_NAMES = 5
+
+
+def describe_inputs(setup: TrainSetup) -> dict[str, Any]:
+    """Return the entries of a checkpoint's manifest by which a resume tells what has changed."""
+    corpus = setup.data.corpus
+    data = {
+        "files": [[part.name, part.digest, len(part)] for part in corpus.parts],
+        "training_samples": setup.order.epoch_size,
+        "tokens": int(corpus.lengths.sum(dtype="int64")),
+        "tolerated": setup.data.was_tolerated,
+    }
+    media = dict(islice(_media_checksums(corpus), _HASHED_FILES))
+    return {"data": data, "media": media, "code": _code_digests(setup.config.model.data)}
+
+
+def data_changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    """Compare the data files and the media of two descriptions, by their content."""
+    old, new = ({digest: name for name, digest, _ in of["data"]["files"]} for of in (before, now))
+    names = set(new.values())
+    if added := [name for digest, name in new.items() if digest not in old]:
+        yield f"the data in {_listed(added)} is new or changed"
+    if gone := [name for digest, name in old.items() if digest not in new and name not in names]:
+        yield f"the data in {_listed(gone)} is gone"
+    if old.keys() == new.keys() and list(old) != list(new):
+        yield "the data files come in another order"
+    known = before.get("media", {})
+    if edited := [key for key, value in now["media"].items() if known.get(key, value) != value]:
+        yield f"media such as {_listed([key.partition(' ')[2] for key in edited])} have changed"
+
+
+def size_changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    """Compare how many samples and tokens the data gives."""
+    names = ("training_samples", "tokens")
+    return differences(
+        *({name: of["data"][name] for name in names} for of in (before, now)), "data."
+    )
+
+
+def code_changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    known = before.get("code", {})
+    for name, digest in now["code"].items():
+        if known.get(name, digest) != digest:
+            yield f"the code of {name} has changed"
+
+
+def template_changes(saved: Checkpoint, now: Template) -> Iterator[str]:
+    before = Template.from_record(saved.manifest["template"])
+    # Templates have gained fields since the older formats, so there only the names can tell.
+    is_comparable = not saved.reads_fewer_fields
+    if is_comparable and replace(before, name="") == replace(now, name=""):
+        return
+    if before.name != now.name:
+        yield f"the template was {before.name} and is {now.name} (model.data.conv_template)"
+    elif is_comparable:
+        yield f"the text of the template {now.name} has changed (model.data.conv_template)"
+
+
+def corrected_readings(corpus: Corpus) -> Iterator[str]:
+    """Say what is read otherwise than by the versions that wrote formats 1 and 2."""
+    for name, count in corpus.counts("extra_fields").items():
+        yield f"the data's field {name} is now read ({count:,} record(s))"
+    for text, count in corpus.counts("corrections").items():
+        yield f"in the data, now {text} ({count:,} time(s))"
+    for part, item in _some_media(corpus, _INSPECTED_SAMPLES):
+        if part.library.colour_was_corrected(item):
+            yield f"the colours of media in {part.name} now follow their profile or bit depth"
+            return
+
+
+def _some_media(corpus: Corpus, samples: int) -> Iterator[tuple[Part, MediaItem]]:
+    """Yield the media of at most this many samples, spread evenly over the corpus."""
+    with_media = np.flatnonzero(corpus.frames)
+    for number in with_media[:: len(with_media) // samples + 1]:
+        part, local = corpus.locate(int(number))
+        yield from ((part, item) for sample in part.samples(local) for item in sample.media)
+
+
+def _media_checksums(corpus: Corpus) -> Iterator[tuple[str, str]]:
+    """Hash some media files. Media that lie within a data file count towards its own digest."""
+    for part, item in _some_media(corpus, _HASHED_FILES):
+        store = part.library.stores["video" if item.is_soundtrack else item.kind]
+        with suppress(DataError, OSError):  # the step that needs the file reports it
+            name = next(iter(store.frames_of(item.source)), item.source)
+            if isinstance(name, str):
+                with store.open(name) as file:
+                    head, size = file.read(_HASHED_BYTES), file.seek(0, os.SEEK_END)
+                    file.seek(max(size - _HASHED_BYTES, 0))
+                    ends = b"%d %b %b" % (size, head, file.read())
+                yield f"{part.digest[:8]} {name}", checksum(ends)
+
+
+def _code_digests(data: DataConfig) -> dict[str, str]:
+    hook = (data.pre_tokenization_hook or "").rpartition(":")[0]
+    names = filter(None, [*(data.plugins or ()), hook])
+    return {
+        os.path.normpath(name): checksum(Path(import_plugin(name).__file__ or "").read_bytes())
+        for name in names
+    }
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
