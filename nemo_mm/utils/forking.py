@@ -26,7 +26,6 @@ from socket import SHUT_RDWR, socket, socketpair
 # Terminals and Slurm send these to the whole job. The parent decides what follows.
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
-_OMP_PAUSE_SOFT = 1
 _EXIT_SECONDS = 2.0  # a process that waits for a lost file server outlasts even SIGKILL
 _set_aside: list[object] = []  # in a child: what it must neither use nor destroy
 
@@ -79,7 +78,6 @@ class Child:
 @contextmanager
 def forking() -> Iterator[Callable[[Callable[[socket], None]], Child]]:
     """Yield the means to start children, each of which calls a function with its socket."""
-    _end_openmp_threads()
     collects = gc.isenabled()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)  # until a child ignores them
     gc.disable()
@@ -146,25 +144,24 @@ def _release(descriptor: int) -> None:
     os.close(substitute)
 
 
-def _end_openmp_threads() -> None:
-    """End the idle threads of each copy of GNU OpenMP, which starts new ones when it needs them.
-
-    Arrow, OpenBLAS, fsspec and other makers' OpenMP notice a fork by themselves.
-    """
-    maps = Path("/proc/self/maps")
-    mapped = os.fsdecode(maps.read_bytes()) if maps.exists() else ""
-    for library in set(re.findall(r" (/.*/libgomp[^/\n]*)$", mapped, re.MULTILINE)):
-        with suppress(OSError, AttributeError):  # it has been deleted, or predates OpenMP 5
-            ctypes.CDLL(library).omp_pause_resource_all(_OMP_PAUSE_SOFT)
-
-
 def _avoid_inherited_pools() -> None:
+    """Keep libraries from their pools. Arrow, OpenBLAS and fsspec notice a fork by themselves."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
+    for library in _copies_of_gnu_openmp():
+        with suppress(OSError):  # its file has been deleted
+            ctypes.CDLL(library).omp_set_num_threads(1)
     # PyAV keeps a scaler, with threads of its own, for each thread that has converted a frame.
     if frames := sys.modules.get("av.video.frame"):
         for value in vars(frames).values():
             if isinstance(value, threading.local):
                 _set_aside.append(vars(value).copy())
                 vars(value).clear()
+
+
+def _copies_of_gnu_openmp() -> set[str]:
+    """Return the loaded files. Many wheels bring their own, and only GNU's overlooks a fork."""
+    maps = Path("/proc/self/maps")
+    mapped = os.fsdecode(maps.read_bytes()) if maps.exists() else ""
+    return set(re.findall(r" (/.*/libgomp[^/\n]*)$", mapped, re.MULTILINE))

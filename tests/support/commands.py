@@ -87,6 +87,14 @@ def wait_for(condition, seconds=300):
     return result
 
 
+def is_gone(pid):
+    """A container's first process may leave an orphan's entry in the table for good."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def last_step(run):
     return max((line["step"] for line in read_metrics(Path(run) / "metrics.jsonl")), default=0)
 

@@ -1,5 +1,6 @@
 """Workers beside libraries' threads, and workers that die or hang. No model is involved."""
 
+import faulthandler
 import fcntl
 import gc
 import os
@@ -21,17 +22,9 @@ import torch
 from nemo_mm.data import open_media
 from nemo_mm.errors import DataError
 from nemo_mm.utils.workers import Prefetcher, reading
-from tests.support.commands import wait_for
+from tests.support.commands import is_gone, wait_for
 from tests.support.ranks import run_alone
 from tests.support.samples import write_audio
-
-
-def is_gone(pid):
-    """A container's first process may leave an orphan's entry in the table for good."""
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def _collect_in_a_fork_after_decoding_sound():
@@ -57,13 +50,13 @@ def _filter_graph():
 
 
 def _use_thread_pools(_=None):
-    torch.set_num_threads(2)
     frame = av.VideoFrame.from_ndarray(np.zeros((480, 640, 3), np.uint8), "rgb24")
     return frame.reformat(format="yuv420p").to_image().size, int(torch.ones(1 << 20).add(1).sum())
 
 
 def _work_after_a_script_has_used_libraries():
     gc.disable()
+    torch.set_num_threads(2)
     _filter_graph()
     cache, expected = [_filter_graph()], _use_thread_pools()
 
@@ -108,8 +101,6 @@ def _die_while_writing(_):
 
 
 def _crash(_):
-    import faulthandler
-
     faulthandler.disable()
     with reading("harmful.mp4"):
         os.kill(os.getpid(), signal.SIGSEGV)
