@@ -3,6 +3,7 @@
 import faulthandler
 import fcntl
 import gc
+import io
 import os
 import signal
 import socket
@@ -16,7 +17,9 @@ from pathlib import Path
 import av
 import numpy as np
 import psutil
+import pyarrow.csv
 import pytest
+import tokenizers
 import torch
 
 from nemo_mm.data import open_media
@@ -51,11 +54,18 @@ def _filter_graph():
 
 def _use_thread_pools(_=None):
     frame = av.VideoFrame.from_ndarray(np.zeros((480, 640, 3), np.uint8), "rgb24")
-    return frame.reformat(format="yuv420p").to_image().size, int(torch.ones(1 << 20).add(1).sum())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    return (
+        frame.reformat(format="yuv420p").to_image().size,
+        int(torch.ones(1 << 20).add(1).sum()),
+        len(tokenizer.encode_batch(["a"] * 100)),
+        len(pyarrow.csv.read_csv(io.BytesIO(b"a,b\n" * 100))),
+    )
 
 
 def _work_after_a_script_has_used_libraries():
     gc.disable()
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"
     torch.set_num_threads(2)
     _filter_graph()
     cache, expected = [_filter_graph()], _use_thread_pools()
