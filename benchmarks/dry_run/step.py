@@ -121,8 +121,8 @@ def _train(
         return train_step(batch, step)
 
     trainer.train_step = measure_step_2
-    with suppress(_Measured):
-        trainer.train(loader.training(), built_in=())
+    with suppress(_Measured), loader.training() as batches:
+        trainer.train(batches, built_in=())
     return measured[0], checked
 
 
