@@ -24,10 +24,11 @@ from nemo_mm.training.state import TrainState
 
 log = logging.getLogger(__name__)
 
-# These are factors over a value at the job's start, which counts as 1 if it is smaller.
+# These are factors over a weight's peak at the job's start, which counts as 1 if it is smaller.
 _DIVERGED_WEIGHTS = 1000
 _DOUBTFUL_WEIGHTS = 10
-_DOUBTFUL_LOSS = 10
+# This is a factor over the job's first loss, or over that of a blind guess if that is higher.
+_DOUBTFUL_LOSS = 2
 
 
 class StepOutcome(NamedTuple):
@@ -52,15 +53,15 @@ class DivergenceGuard:
     ) -> None:
         self._setup, self._runtime, self._state = setup, runtime, state
         self._optimizer, self._loss_of = optimizer, loss_of
-        self.trusted_step = state.step
-        """The checkpoints up to this step are trusted. So is the one that the job began with."""
+        self.trusted_step = state.step - 1
+        """The checkpoints up to this step are trusted."""
         self.wait_for_saves: Callable[[], None] = lambda: None
         self.had_finite_validation = False
         self._latest: StepOutcome | None = None
         self._last_update: StepOutcome | None = None
         self._loss_limit: float | None = None
         self._first_peaks = torch.empty(0, 3)
-        self._checked_step = state.step
+        self._first_step = self._checked_step = state.step
 
     def start(self) -> None:
         """Note the weights' sizes. A model may come with large values, or NaN in unused rows."""
@@ -73,7 +74,8 @@ class DivergenceGuard:
         state.skipped_in_a_row = 0 if step.applied or step.rescaled else state.skipped_in_a_row + 1
         if step.applied:
             self._last_update = step
-            self._loss_limit = self._loss_limit or _DOUBTFUL_LOSS * max(abs(step.loss), 1)
+            guess = math.log(self._setup.vocabulary.size)
+            self._loss_limit = self._loss_limit or _DOUBTFUL_LOSS * max(abs(step.loss), guess)
             if step.loss <= self._loss_limit:
                 self.trusted_step = step.number - 1
         if not state.skipped_in_a_row:
@@ -161,8 +163,9 @@ class DivergenceGuard:
         raise AssertionError("rank 0 has raised on all ranks")
 
     def _set_aside_untrusted(self) -> None:
+        """Set aside this job's checkpoints that no step has vouched for."""
         for folder in manifest.checkpoint_folders(self._setup.config.exp_manager.run_folder):
-            if manifest.step_of(folder) > self.trusted_step:
+            if manifest.step_of(folder) > max(self.trusted_step, self._first_step):
                 new_name = manifest.set_aside(folder, "diverged").name
                 log.warning("No step went well after %s. It is set aside as %s.", folder, new_name)
 

@@ -116,6 +116,7 @@ def test_a_rank_that_waits_for_a_file_is_named(mixed_data):
     )
     assert start_training(2, options).outcomes() == [None, None]
     assert said().count("Rank 1 got stuck while loading the data of step 1") == 1
+    assert "mixed.json, record" in said() and "network" not in said()
 
 
 @pytest.fixture
@@ -148,6 +149,11 @@ def test_several_in_a_row_stop_the_run_and_name_the_samples(every, poisoned):
 
 
 @pytest.mark.slow
-def test_kills_at_random_moments_change_nothing(tmp_path):
-    report = fault_drill.drill(tmp_path, kills=4, seed=0)
-    assert len(report) == 4 and any("save" in line for line in report)
+def test_one_fault_of_each_kind_changes_no_bit(tmp_path):
+    kinds = list(fault_drill.UNDER_ONE_LAYOUT)
+    fault_drill.drill(tmp_path, kinds, faults=len(kinds), seed=0)
+
+
+@pytest.mark.slow
+def test_restarts_under_other_layouts_change_only_the_rounding(tmp_path):
+    fault_drill.drill(tmp_path, ["layout"], faults=3, seed=0)

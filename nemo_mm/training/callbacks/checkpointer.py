@@ -59,7 +59,6 @@ class CheckpointManager(Callback):
             run.request_checkpoint()
 
     def on_checkpoint(self, run: TrainerContext, metrics: Mapping[str, float]) -> None:
-        self._prune_if_trusted()
         self._wait()
         shards = self._trainer.shards() + self._frozen_shards()
         if self._settings.async_save:
@@ -68,6 +67,7 @@ class CheckpointManager(Callback):
         content = self._common | self._trainer.state_dict() | {"metrics": finite}
         self._writing = self._thread.submit(self._write, run.step, shards, content)
         self._untrusted.append(run.step)
+        self._queue_pruning()
         self._last_save = time.monotonic()
         if not self._settings.async_save:
             self._wait()
@@ -88,11 +88,14 @@ class CheckpointManager(Callback):
                 writing.result()
 
     def _prune_if_trusted(self) -> None:
-        """Have older checkpoints pruned, after the save that is under way."""
+        if self._untrusted and self._untrusted[0] <= self._trainer.guard.trusted_step:
+            self._queue_pruning()
+
+    def _queue_pruning(self) -> None:
+        """Have old checkpoints pruned, once the save that is under way has succeeded."""
         trusted = self._trainer.guard.trusted_step
-        if self._untrusted and self._untrusted[0] <= trusted:
-            self._untrusted = [step for step in self._untrusted if step > trusted]
-            self._writing = self._thread.submit(self._prune, self._writing, trusted)
+        self._untrusted = [step for step in self._untrusted if step > trusted]
+        self._writing = self._thread.submit(self._prune, self._writing, trusted)
 
     def _prune(self, writing: Future[None] | None, trusted: int) -> None:
         if writing is not None:
