@@ -26,7 +26,7 @@ from nemo_mm.training.run import train_rank
 from nemo_mm.training.spawn import train_in_new_ranks
 from nemo_mm.training.status import RunStatus
 from nemo_mm.utils.console import DEBUG, log_to_console
-from nemo_mm.utils.files import cache_folder
+from nemo_mm.utils.files import cache_folder, using_caches
 from nemo_mm.utils.patching import Patches
 from nemo_mm.utils.plugins import load_plugins, plugin_scope
 
@@ -152,7 +152,7 @@ class Model:
 
 @contextmanager
 def _borrowed_process() -> Iterator[None]:
-    with restoring_process_state(), plugin_scope(), Patches() as patches:
+    with restoring_process_state(), plugin_scope(), using_caches(), Patches() as patches:
         if not logging.getLogger("nemo_mm").handlers:  # else the user has set up the log
             log_to_console(patches)
         if DEBUG not in os.environ:

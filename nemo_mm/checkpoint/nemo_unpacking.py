@@ -1,5 +1,6 @@
 """Unpack a `.nemo` archive into the cache, once. Only plain files are written, and only there."""
 
+import gzip
 import re
 import shutil
 import tarfile
@@ -8,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from nemo_mm.errors import WeightsError
-from nemo_mm.utils.files import atomic_path, file_stamp, locked
+from nemo_mm.utils.checked_folders import checked_folder
+from nemo_mm.utils.files import check_stamp, file_stamp
 
 CONFIG = "model_config.yaml"
 _PER_RANK = re.compile(r"(mp|tp)_rank_\d+")
@@ -33,20 +35,22 @@ def _is_weights(name: PurePosixPath) -> bool:
 def _unpack(
     archive: Path, cache: Path, title: str, wanted: Callable[[PurePosixPath], bool]
 ) -> Path:
-    folder = cache / "nemo" / file_stamp(archive) / title
-    done = folder.with_suffix(".done")
-    with locked(folder.with_suffix(".lock")):
+    stamp = file_stamp(archive)
+
+    def fill(folder: Path) -> None:
         try:
-            if not done.exists():
-                _extract(archive, folder, wanted)
-                done.touch()
-        except (tarfile.TarError, EOFError, zlib.error) as error:
+            _extract(archive, folder, wanted)
+        except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise WeightsError(
                 f"{archive} is cut short, or is no tar archive ({error})."
             ) from error
-        except OSError as error:
-            raise WeightsError(f"Cannot unpack {archive} into {folder}: {error}.") from error
-    return folder
+        check_stamp(archive, stamp)
+
+    try:
+        archive.open("rb").close()  # so that any later failure is the cache's
+    except OSError as error:
+        raise WeightsError(f"Cannot read {archive}: {error.strerror}.") from error
+    return checked_folder(cache / "nemo" / stamp / title, fill)
 
 
 def _extract(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool]) -> None:
@@ -54,7 +58,8 @@ def _extract(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool
         for member in tar:
             name = _checked_name(member, archive)
             if member.isfile() and wanted(name) and (content := tar.extractfile(member)):
-                with atomic_path(folder / name) as path, path.open("wb") as file:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / name).open("wb") as file:
                     shutil.copyfileobj(content, file)
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from nemo_mm import __version__
-from nemo_mm.cli import cluster, data, train, use
+from nemo_mm.cli import cache, cluster, data, train, use
 from nemo_mm.utils.console import reporting_mistakes, set_up_logging
 
 __all__ = ["main"]
@@ -27,7 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"nemo_mm {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (train, data, use, cluster):
+    for module in (train, data, use, cluster, cache):
         module.add_commands(commands)
     return parser
 
@@ -39,4 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if unknown := [word for word in overrides if word.startswith("-")]:
         parser.error(f"unknown option {unknown[0]}")
     set_up_logging()
-    return reporting_mistakes(lambda: options.run(options, overrides))
+    from nemo_mm.utils.files import using_caches
+
+    with using_caches():
+        return reporting_mistakes(lambda: options.run(options, overrides))

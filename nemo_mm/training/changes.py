@@ -18,7 +18,7 @@ from nemo_mm.objectives.base import OBJECTIVES, Objective, make_objective
 from nemo_mm.training import inputs
 from nemo_mm.training.changed_settings import LENGTH, differences, layout_changes, setting_changes
 from nemo_mm.training.lr_scheduler import Schedule
-from nemo_mm.training.reference import reference_weights
+from nemo_mm.training.reference import reference_identities
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.training.summary import layout_dependence
 from nemo_mm.utils.files import fingerprint
@@ -59,12 +59,12 @@ def check_same_reference(saved: Checkpoint, setup: TrainSetup) -> None:
     if is_named_alike and not now.model and now.adapter in (None, "default"):
         return  # it is the policy's own start, which has been compared
     try:
-        identity = fingerprint([reference_weights(setup, now).identity(), bool(now.adapter)])
+        identities = reference_identities(setup, now)
     except WeightsError:
         if is_named_alike:  # its files are gone, and the stored scores may do
             return
         raise
-    if identity != recorded:
+    if recorded not in identities:
         raise OtherWeightsError(
             f"The reference model is not the one that this run began with: see {saved.folder}. "
             f"Put back its weights, and keep {now.key}.ref_model and ref_adapter_name as they "

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nemo_mm.data.batches.loader import BatchLoader, FormerFeatures, StepBatch
+from nemo_mm.data.batches.loader import BatchLoader, StepBatch
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
 from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.records import Problem
@@ -36,13 +36,12 @@ class StepLoader:
         runtime: Runtime,
         state: TrainState,
         tower: str | None = None,
-        former_features: FormerFeatures | None = None,
     ) -> None:
         """Set up the loader. `tower` identifies a frozen tower whose output is to be cached."""
         self._setup, self._runtime, self.state = setup, runtime, state
         model, dims, decodes = setup.config.model, setup.dims, runtime.pp_rank == 0
-        limit, writers = model.data.feature_cache_gib * 2**30, dims.dp * dims.tp
-        self._features = FeatureCache(setup.cache, tower, limit, writers) if tower else None
+        limit = model.data.feature_cache_gib * 2**30
+        self._features = FeatureCache(setup.cache, tower, limit) if tower else None
         self._feature_writer = FeatureWriter(self._features) if self._features else None
         alignment = ALIGNMENT if runtime.machine.on_gpu else _CPU_ALIGNMENT
         self._loader = BatchLoader(
@@ -53,7 +52,6 @@ class StepLoader:
             alignment=math.lcm(alignment, dims.token_multiple(model.fp8)),
             share_prefixes=model.data.share_starts and model.pair_limits.shared_prompts,
             features=self._features,
-            former_features=former_features,
             tp_rank=runtime.tp_rank,
             tp_size=dims.tp,
         )

@@ -38,5 +38,4 @@ class FeatureWriter:
     def _write_oldest(self) -> None:
         event, copies = self._copies.popleft()
         event.synchronize()
-        for name, features in copies.items():
-            self._cache.put(name, features.view(torch.uint8).numpy())
+        self._cache.put({name: copy.view(torch.uint8).numpy() for name, copy in copies.items()})

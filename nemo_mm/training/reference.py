@@ -24,6 +24,7 @@ from nemo_mm.models.build import LocalModel, build_model
 from nemo_mm.models.processing import build_processor
 from nemo_mm.objectives.base import ReferenceOptions
 from nemo_mm.training.setup import TrainSetup, typical_sample
+from nemo_mm.utils.files import changed_fields, fingerprint
 
 _PREFIX = "reference."
 _FIRST_ADAPTER = "default"
@@ -40,6 +41,16 @@ def reference_weights(setup: TrainSetup, options: ReferenceOptions) -> WeightLoa
         source = adapter_origin(options.adapter, f"{options.key}.ref_adapter_name", model, spec)
         spec = replace(spec, origins=[source, *spec.origins])
     return WeightLoader(spec, model, setup.cache)
+
+
+def reference_identities(setup: TrainSetup, options: ReferenceOptions) -> list[str]:
+    """Return the hash of the reference, and then any by which earlier versions knew it."""
+    weights = reference_weights(setup, options)
+    values = [weights.identity(), bool(options.adapter)]
+    if not options.model:  # it has the policy's shape
+        return [fingerprint(values)]
+    shape = changed_fields(weights.spec.without_sources())
+    return [fingerprint([*values, shape]), fingerprint(values)]
 
 
 def _other_model(model: ModelConfig, options: ReferenceOptions) -> ModelConfig:

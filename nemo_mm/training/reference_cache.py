@@ -4,11 +4,11 @@ A resumed run may have lost the reference's weights, and then depends on these f
 hold values only, and no name of a class or a module.
 """
 
-import hashlib
 import json
+import logging
 import uuid
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nemo_mm.data.media.library import decoder_versions
 from nemo_mm.data.sample import Ids
-from nemo_mm.errors import DataError
+from nemo_mm.errors import DataError, JobError
 from nemo_mm.models.family import family_of
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.utils.code_identity import code_identity
-from nemo_mm.utils.files import atomic_path, changed_fields, fingerprint
+from nemo_mm.utils.entries import array_chunks, read_array, write_entry
+from nemo_mm.utils.files import (
+    changed_fields,
+    checksum,
+    fingerprint,
+    naming_full_disk,
+    writing_to_cache,
+)
+
+log = logging.getLogger(__name__)
 
 
 class ScoreCache:
@@ -37,43 +47,85 @@ class ScoreCache:
         precision = [str(dtype), setup.config.model.fp8_options()]
         reduction = [self._width, objective.reference_cache_key()]
         key = fingerprint([identity, model, setup.vocabulary.size, precision, reduction])
-        homes = (setup.config.exp_manager.run_folder, setup.cache)
-        self._folders = [home / "reference" / key for home in homes]
-        self._names: dict[int, bytes] = {}
+        # A run keeps its own scores through an upgrade. Others get only what they would compute.
+        code = [decoder_versions(), code_identity(type(objective))]
+        self._own = setup.config.exp_manager.run_folder / "reference" / key
+        self._shared = setup.cache / "reference" / fingerprint([key, code])
+        self._unwritable = set[Path]()
+        self.names: dict[int, bytes] = {}
+        """For the items whose media can be read, the hash of their content."""
 
-    def read(self, items: Ids, reads_stored_scores: bool) -> NDArray[np.float32]:
-        """Return scores [all items of the corpus, their sequences], NaN where none is known."""
-        known = read_scores(self._folders)
-        scores = np.full((len(self._corpus), self._width), np.nan, np.float32)
-        for item in items.tolist():
+    def names_of(self, items: Iterable[int]) -> dict[int, bytes]:
+        """Hash these items' tokens and media. This reads the media's files."""
+        names = {}
+        for item in items:
             part, local = self._corpus.locate(item)
             (sample,) = part.samples(local)
             with suppress(DataError):  # a missing file shows when the sample is loaded
                 media = [part.library.fingerprint(media_item) for media_item in sample.media]
                 described = json.dumps([media, sample.placeholders, sample.answer_starts])
-                content = described.encode() + sample.tokens.tobytes() + sample.labels.tobytes()
-                self._names[item] = score_name(content)
-            stored = sample.ratings if reads_stored_scores else None
-            scores[item] = stored or known.get(self._names.get(item, b""), np.nan)
+                ids = np.concatenate([sample.tokens, sample.labels], dtype="<i8")
+                names[item] = checksum(described.encode() + ids.tobytes()).encode()
+        return names
+
+    def check_unchanged(self, items: list[int]) -> None:
+        """Raise an error if these items' media are not those that they were named by."""
+        now = self.names_of(items)
+        for item in items:
+            if item in self.names and now.get(item) != self.names[item]:
+                problem = self._corpus.problem(item, "its media changed while they were read")
+                raise DataError(f"{problem}. Start again once nothing writes to them.")
+
+    def read(self, items: Ids, reads_stored_scores: bool) -> NDArray[np.float32]:
+        """Return scores [all items of the corpus, their sequences], NaN where none is known."""
+        own, shared = _read(self._own), _read(self._shared)
+        scores = np.full((len(self._corpus), self._width), np.nan, np.float32)
+        borrowed = {}
+        for item in items.tolist():
+            part, local = self._corpus.locate(item)
+            name = self.names.get(item, b"")
+            if reads_stored_scores and (stored := part.samples(local)[0].ratings):
+                scores[item] = stored
+            elif name in own:
+                scores[item] = own[name]
+            elif name in shared:
+                scores[item] = borrowed[name] = shared[name]
+        self.keep(borrowed)  # the cache may be cleared before the run resumes
         return scores
 
     def write(self, items: Sequence[int], scores: NDArray[np.float32]) -> None:
-        entries = np.array(
-            [(self._names[item], scores[item]) for item in items if item in self._names],
-            [("sample", "S32"), ("scores", "<f4", (self._width,))],
-        )
-        for folder in self._folders:
-            with suppress(OSError), atomic_path(folder / f"{uuid.uuid4().hex}.npy") as path:
-                np.save(path, entries)
+        named = {self.names[item]: scores[item] for item in items if item in self.names}
+        self.keep(named)
+        self._write(self._shared, named, writing_to_cache)
+
+    def keep(self, scores: Mapping[bytes, Any]) -> None:
+        """Store scores for this run alone."""
+        self._write(self._own, scores, _writing_to_run)
+
+    def _write(
+        self,
+        folder: Path,
+        scores: Mapping[bytes, Any],
+        writing: Callable[[Path], AbstractContextManager[None]],
+    ) -> None:
+        if not scores or folder in self._unwritable:
+            return
+        rows = np.array([*scores.items()], [("sample", "S32"), ("scores", "<f4", (self._width,))])
+        try:
+            with writing(folder.parent):
+                write_entry(folder / f"{uuid.uuid4().hex}.entry", array_chunks(rows))
+        except (JobError, OSError) as error:
+            self._unwritable.add(folder)
+            log.warning("The reference's scores are not stored. %s", error)
 
 
-def score_name(content: bytes) -> bytes:
-    return hashlib.sha256(content).hexdigest()[:32].encode()
+def _writing_to_run(folder: Path) -> AbstractContextManager[None]:
+    return naming_full_disk(folder, "set exp_manager.explicit_log_dir")
 
 
-def read_scores(folders: Iterable[Path]) -> dict[bytes, Any]:
+def _read(folder: Path) -> dict[bytes, Any]:
     known: dict[bytes, Any] = {}
-    for path in (path for folder in folders for path in folder.glob("[!.]*.npy")):
-        with suppress(OSError, ValueError, EOFError):  # a damaged file's samples are scored again
-            known.update(np.load(path).tolist())
+    for path in sorted(folder.glob("[!.]*.entry")):
+        if (rows := read_array(path, discard=True)) is not None:
+            known.update(rows.tolist())
     return known

@@ -15,20 +15,25 @@ from nemo_mm.engine.pipeline import finish_gathering
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.engine.shards import Shard
 from nemo_mm.engine.tensor_files import StoredTensors
-from nemo_mm.errors import WeightsError
+from nemo_mm.errors import UserError, WeightsError
 from nemo_mm.models.build import LocalModel
 from nemo_mm.objectives.base import ReferenceOptions
 from nemo_mm.training.dataloader import StepLoader
-from nemo_mm.training.reference import OtherModel, Reference, reference_weights
+from nemo_mm.training.reference import (
+    OtherModel,
+    Reference,
+    reference_identities,
+    reference_weights,
+)
 from nemo_mm.training.reference_cache import ScoreCache
 from nemo_mm.training.reference_migration import adopt_format_2_scores
 from nemo_mm.training.setup import TrainSetup
-from nemo_mm.utils.files import fingerprint
 from nemo_mm.utils.progress import counting
 
 log = logging.getLogger(__name__)
 
 _WRITE_SECONDS = 30.0
+_NAMED_AT_ONCE = 256  # by each rank, between two looks at whether to stop
 
 
 class ReferenceScorer:
@@ -96,15 +101,39 @@ class ReferenceScorer:
         return reference
 
     def _check_identity(self) -> str:
-        weights = reference_weights(self._setup, self._options)
-        identity = fingerprint([weights.identity(), bool(self._options.adapter)])
-        if self.identity not in (None, identity):
+        identity, *former = reference_identities(self._setup, self._options)
+        if self.identity not in (None, identity, *former):
             raise WeightsError(
                 "The reference model is not the one that this run began with. Put back the weights "
                 "that it started from, and keep model.seed and the reference's settings."
             )
-        self.identity = identity
-        return identity
+        self.identity = self.identity or identity
+        return self.identity
+
+    def _needs_old_scores(self, saved: Checkpoint) -> bool:
+        """Return whether an earlier version stored the run, and its reference cannot be loaded."""
+        if saved.manifest["format"] > 2:
+            return False
+        try:
+            self._check_identity()
+        except UserError:
+            return True
+        return False
+
+    def _name_samples(
+        self, cache: ScoreCache, items: Ids, stop_reason: Callable[[], str | None]
+    ) -> str | None:
+        """Hash the items, of which each rank reads a share. Return why it gave up, if so."""
+        runtime = self._runtime
+        rank, size = runtime.ranks.rank, runtime.ranks.size
+        for start in range(0, len(items), _NAMED_AT_ONCE * size):
+            with runtime.raise_on_all_ranks():
+                names = cache.names_of(items[start + rank :: size][:_NAMED_AT_ONCE].tolist())
+            for of_rank in runtime.gather(names):
+                cache.names |= of_rank
+            if reason := stop_reason():
+                return reason
+        return None
 
     def _precompute(self, loader: StepLoader, stop_reason: Callable[[], str | None]) -> str | None:
         """Score the samples that the rest of the run needs and the cache lacks."""
@@ -112,8 +141,11 @@ class ReferenceScorer:
         with runtime.raise_on_all_ranks():
             identity, dtype = self.identity or self._check_identity(), runtime.machine.dtype
             cache = ScoreCache(self._setup, identity, dtype)
+        if reason := self._name_samples(cache, items, stop_reason):
+            return reason
+        with runtime.raise_on_all_ranks():
             if runtime.is_rank_zero:
-                if self._saved:
+                if self._saved and self._needs_old_scores(self._saved):
                     adopt_format_2_scores(self._setup, self._saved, dtype, cache)
                 known = cache.read(items, self._options.reads_stored_scores)
         self._scores = runtime.broadcast(known, source=0)
@@ -131,7 +163,7 @@ class ReferenceScorer:
         reference, unwritten, written, reason = self._load(), list[int](), time.monotonic(), None
         with counting("Scoring the reference", unit, is_shown=runtime.is_rank_zero) as advance:
             for step in loader.once(missing):
-                unwritten += self._score(loader, step, reference)
+                unwritten += self._score(loader, step, reference, cache)
                 advance(len(step.items))
                 if reason := stop_reason():
                     break
@@ -142,12 +174,17 @@ class ReferenceScorer:
             cache.write(unwritten, self._scores)
         return reason
 
-    def _score(self, loader: StepLoader, step: StepBatch, reference: Reference) -> list[int]:
+    def _score(
+        self, loader: StepLoader, step: StepBatch, reference: Reference, cache: ScoreCache
+    ) -> list[int]:
         """Score one step's samples, tell all ranks, and return the items that were scored."""
         batches = loader.on_device(step)
         outputs = zip(batches, reference.score(self._policy.chunks, batches), strict=False)
         local = [(self._items(batch), scores.cpu().numpy()) for batch, scores in outputs]
         loader.keep_features(batches)
+        with self._runtime.raise_on_all_ranks():
+            for items, _ in local if self._runtime.reports_metrics else []:
+                cache.check_unchanged(items.tolist())
         scored = []
         for of_rank in self._runtime.gather(local if self._runtime.reports_metrics else []):
             for items, scores in of_rank:

@@ -14,6 +14,7 @@ from nemo_mm.training.launcher import end_with_launcher
 from nemo_mm.training.setup import check_layout, prepare_setup
 from nemo_mm.training.state import Ending
 from nemo_mm.training.status import RunStatus
+from nemo_mm.utils.files import using_caches
 
 
 def train_rank(
@@ -22,7 +23,7 @@ def train_rank(
     """In a process that it owns, a run may hide the GPUs, and end the process if a rank hangs."""
     end_with_launcher()
     status = RunStatus(config.exp_manager.run_folder)
-    with status.recording_failure():
+    with status.recording_failure(), using_caches():
         return _check_and_train(config, callbacks, owns_process, status)
 
 

@@ -4,7 +4,7 @@ import logging
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.rendezvous import Rendezvous
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.models.build import LocalModel, build_model
-from nemo_mm.models.family import family_of
 from nemo_mm.models.self_check import check_kernels
 from nemo_mm.training import resume
 from nemo_mm.training.agreement import check_ranks_agree
@@ -32,7 +31,7 @@ from nemo_mm.training.callbacks.settings_record import SettingsRecord
 from nemo_mm.training.callbacks.tensorboard import TensorBoard
 from nemo_mm.training.callbacks.wandb import Wandb
 from nemo_mm.training.dataloader import StepLoader
-from nemo_mm.training.feature_migration import format_2_features, format_2_tower
+from nemo_mm.training.feature_keys import feature_key, tower_identity
 from nemo_mm.training.reference_scorer import ReferenceScorer
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.training.sound_checkpoint import newest_sound_checkpoint
@@ -42,8 +41,6 @@ from nemo_mm.training.stopping import STOP_REASONS, StopRequests
 from nemo_mm.training.summary import announce
 from nemo_mm.training.trainer import Trainer
 from nemo_mm.training.watchdog import Watchdog
-from nemo_mm.utils.code_identity import code_identity
-from nemo_mm.utils.files import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -126,10 +123,9 @@ def _train(
         StopRequests(config.trainer, config.exp_manager.run_folder, runtime.is_rank_zero)
     )
     with runtime.raise_on_all_ranks():
-        tower, former_tower = _cached_tower(setup, saved) or (None, None)
-    former = format_2_features(setup, former_tower, runtime.machine.dtype) if former_tower else None
+        tower = tower_identity(setup, saved)
     loader = StepLoader(
-        setup, runtime, state, tower and _feature_key(setup, runtime, tower), former
+        setup, runtime, state, tower and feature_key(setup, runtime.machine.dtype, tower)
     )
     # The workers fork while memory is small.
     batches = stack.enter_context(loader.training(is_stopping=lambda: stops.reason(0)))
@@ -184,23 +180,6 @@ def _built_in(
         yield SampleGenerations(trainer)
     if manager.create_checkpoint_callback:
         yield CheckpointManager(trainer, omitted, facts)
-
-
-def _cached_tower(setup: TrainSetup, saved: Checkpoint | None) -> tuple[str, str] | None:
-    """Identify the frozen tower, now and as format 2 did, if its output is to be cached."""
-    if not (setup.config.model.data.feature_cache_gib and setup.spec.tower):
-        return None
-    if saved and saved.manifest["tower"]:
-        return saved.manifest["tower"], saved.manifest["tower"]
-    weights = WeightLoader(setup.spec, (saved or setup).config.model, setup.cache)
-    identity, shape = weights.identity({"tower"}), setup.spec.tower
-    return fingerprint([identity, replace(shape, aspect="")]), format_2_tower(identity, shape)
-
-
-def _feature_key(setup: TrainSetup, runtime: Runtime, tower: str) -> str:
-    """Hash all that a frozen tower's output depends on, apart from the pixels."""
-    family = code_identity(type(family_of(setup.spec)))
-    return fingerprint([tower, runtime.machine.dtype, setup.spec.extra, family])
 
 
 def _filled_model(

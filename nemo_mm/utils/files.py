@@ -9,34 +9,81 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from nemo_mm.errors import DataError, JobError, UserError
+from nemo_mm.utils.entries import remembered
 
 _POLL_SECONDS = 0.2
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
+_OTHER_CACHE = "set model.data.cache_dir. `nemo-mm cache` shows what takes the room"
+IN_USE = ".nemo_mm_in_use"
+"""The file in a cache folder on which every job that uses the folder holds a shared lock."""
+_jobs: list[tuple[ExitStack, set[Path]]] = []
 
 # What we store is checked against damage, not forgery, so the checksum is a fast one.
 new_checksum = xxhash.xxh3_128
 checksum = xxhash.xxh3_128_hexdigest
 
 
-def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
-    """Create and return `chosen`, else $NEMO_MM_CACHE, else `nemo_mm` in the user's cache."""
+def cache_location(chosen: str | os.PathLike[str] | None = None) -> Path:
+    """Return `chosen`, else $NEMO_MM_CACHE, else `nemo_mm` in the user's cache."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    folder = Path(chosen or os.environ.get("NEMO_MM_CACHE") or home / "nemo_mm").expanduser()
+    return Path(chosen or os.environ.get("NEMO_MM_CACHE") or home / "nemo_mm").expanduser()
+
+
+def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
+    """Create and return the cache's folder. Within `using_caches`, mark it as in use."""
+    folder = cache_location(chosen)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        with naming_full_disk(folder, _OTHER_CACHE):
+            folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise DataError(
             f"Cannot create the cache folder {folder}: {error.strerror}. "
             "Set model.data.cache_dir or NEMO_MM_CACHE to a folder that you can write to."
         ) from error
+    for locks, held in _jobs[:1]:  # the outermost block ends last
+        if (resolved := folder.resolve()) not in held:
+            held.add(resolved)
+            with suppress(OSError):  # the cache may be read-only
+                _share_lock(folder / IN_USE, locks)
     return folder
+
+
+def _share_lock(path: Path, locks: ExitStack) -> None:
+    while True:
+        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+        locks.callback(os.close, descriptor)
+        fcntl.lockf(descriptor, fcntl.LOCK_SH)
+        if os.fstat(descriptor).st_nlink:  # else it was cleared away while we waited
+            return
+
+
+@contextmanager
+def using_caches() -> Iterator[None]:
+    """Keep `nemo-mm cache clear` from what a job needs, in each cache that the block opens."""
+    with ExitStack() as locks:
+        _jobs.append((locks, set()))
+        locks.callback(_jobs.pop)
+        yield
+
+
+@contextmanager
+def writing_to_cache(folder: Path) -> Iterator[None]:
+    """Report a failure to write below a folder of the cache as a UserError."""
+    try:
+        with naming_full_disk(folder, _OTHER_CACHE):
+            yield
+    except OSError as error:
+        raise JobError(
+            f"Cannot write to {folder}: {error}. Set model.data.cache_dir to another folder."
+        ) from error
 
 
 @contextmanager
@@ -102,8 +149,10 @@ def locked(path: Path, on_busy: Callable[[], None] = lambda: None) -> Iterator[N
 
     `on_busy` is called once if another process holds it. It may raise, to give up.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
+    with naming_full_disk(path.parent, "choose a folder on another disk"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a")
+    with file:
         if not _try_lock(file.fileno()):
             on_busy()
             while not _try_lock(file.fileno()):
@@ -141,17 +190,30 @@ def _default(field: dataclasses.Field[Any]) -> Any:
 def file_stamp(path: Path) -> str:
     """Return a hash that changes whenever the file does, without reading the file."""
     status = path.stat()
-    return fingerprint([path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    # A second change within one tick of the file system's clock would leave the times as they are.
+    tick = _TICK_SECONDS if status.st_ctime_ns % 10**9 else _COARSE_TICK_SECONDS
+    if abs(age := time.time() - status.st_ctime) < tick:
+        time.sleep(tick - age)
+    times = [status.st_mtime_ns, status.st_ctime_ns]
+    return fingerprint([path.resolve(), status.st_ino, status.st_size, times])
+
+
+def check_stamp(path: Path, stamp: str) -> None:
+    """Raise an error unless the file still has this stamp. No job may pass over it."""
+    with suppress(OSError):
+        if file_stamp(path) == stamp:
+            return
+    raise JobError(f"{path} changed while it was read. Start again once nothing writes to it.")
 
 
 def file_digest(path: Path, cache: Path) -> str:
     """Return a file's SHA-256, remembered in the cache for as long as the file is untouched."""
-    memo = cache / "digests" / file_stamp(path)
-    if memo.exists():
-        return memo.read_text()
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    # Clocks of file systems are coarse: a file written just now may change under the same stamp.
-    if time.time() - path.stat().st_ctime > 2:
-        write_text(memo, digest)
-    return digest
+    stamp = file_stamp(path)
+
+    def compute() -> str:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        check_stamp(path, stamp)
+        return digest
+
+    return remembered(cache, stamp, compute)

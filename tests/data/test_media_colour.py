@@ -182,15 +182,6 @@ def test_an_hdr_avif_is_mapped_too():
     assert_colour(loaded("image", "a.avif"), 231)
 
 
-def test_only_corrected_media_get_new_cache_keys():
-    noise_image(0).save("plain.png")
-    noise_image(0).save("linear.png", icc_profile=LINEAR_RGB)
-    files = library()
-    for name, changes in (("plain.png", False), ("linear.png", True)):
-        of_the_file = [files.stores["image"].stamp(name)]
-        assert (files.stamps(files.describe("image", name)) != of_the_file) == changes
-
-
 def test_a_broken_file_was_not_corrected():
     Path("a.png").write_text("text")
     files = library(needs_size=False)

@@ -77,7 +77,7 @@ def operations(metrics):
 
 
 def features():
-    return sorted(Path("cache/features").rglob("*.npy"))
+    return sorted(Path("cache/features").glob("*/*/*.entry"))
 
 
 @pytest.mark.slow_matrix(every=2)

@@ -1,11 +1,8 @@
 """Load one rank's micro-batches for a step, and decode their media."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nemo_mm.data.batches.frame_shares import share_frames
 from nemo_mm.data.batches.micro_batch import ALIGNMENT, MicroBatch, collate
@@ -14,12 +11,10 @@ from nemo_mm.data.dataset import Corpus
 from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.media.store import label
-from nemo_mm.data.sample import Ids, MediaItem, Pixels, Sample
+from nemo_mm.data.sample import Ids, Pixels, Sample
 from nemo_mm.errors import DataError
+from nemo_mm.utils.files import check_stamp
 from nemo_mm.utils.workers import reading
-
-FormerFeatures = Callable[[MediaItem, MediaLibrary], NDArray[Any] | None]
-"""Finds the features that an earlier version cached for an item, if they are still right."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,6 @@ class BatchLoader:
     alignment: int = ALIGNMENT
     share_prefixes: bool = False
     features: FeatureCache | None = None
-    former_features: FormerFeatures | None = None
     tp_rank: int = 0
     tp_size: int = 1
     """A tensor-parallel rank decodes only the images and videos of which it encodes a frame."""
@@ -83,22 +77,18 @@ class BatchLoader:
 
     def _load(self, batch: MicroBatch, at: int, library: MediaLibrary) -> Pixels:
         item = batch.media[at]
-        name = self.features and item.kind != "audio" and library.fingerprint(item)
-        if name and (features := self._cached_features(name, item, library)) is not None:
+        if not self.features or item.kind == "audio":
+            return library.load(item)
+        stamps, name = library.stamps(item), library.fingerprint(item)
+        if name and (features := self.features.get(name)) is not None:
             batch.cached[at] = features
             return np.empty(0)
         pixels = library.load(item)
+        for stamp in stamps:  # else one picture's features could be stored under another's name
+            check_stamp(*stamp)
         if name:
             batch.cache_names[at] = name
         return pixels
-
-    def _cached_features(
-        self, name: str, item: MediaItem, library: MediaLibrary
-    ) -> NDArray[Any] | None:
-        features = self.features.get(name) if self.features else None
-        if features is None and self.former_features:
-            return self.former_features(item, library)
-        return features
 
     def _samples(self, item: int, broken: dict[int, str]) -> list[Sample]:
         part, local = self.corpus.locate(item)

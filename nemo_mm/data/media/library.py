@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property, lru_cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,22 @@ from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.sample import FrameTimes, MediaItem, Pixels
 from nemo_mm.errors import DataError
 from nemo_mm.utils.code_identity import code_identity
-from nemo_mm.utils.files import fingerprint
+from nemo_mm.utils.files import changed_fields, fingerprint
 
 _ENCODER_KEYS = {"image": "vision_encoder", "video": "vision_encoder", "audio": "audio_encoder"}
 _USUAL_FPS = 2.0
 _OVERRUN_SECONDS = 0.1  # annotations round a clip's length
+_DECODING = 1  # raise it with any change here that gives a file other pixels or samples
+_DECODERS = ("pillow", "pillow-heif", "av", "decord", "torchvision", "transformers")
+
+
+def decoder_versions() -> dict[str, object]:
+    """Return the versions of the code that decodes and resizes media, for the key of a cache."""
+    versions: dict[str, object] = {"nemo_mm": _DECODING}
+    for name in _DECODERS:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 class MissingEncoderError(DataError):
@@ -142,24 +154,32 @@ class MediaLibrary:
         return False
 
     def fingerprint(self, item: MediaItem) -> str | None:
-        """Hash all that decides what `load` gives. The pixels of a stored pack have no hash."""
+        """Hash the item's content, and all settings that decide what `load` makes of it.
+
+        `decoder_versions` is left to the caller. The pixels of a stored pack have no hash.
+        """
         if isinstance(item.source, np.ndarray):
             return None
-        sampling = [asdict(self.sampling), self._video_reader] if item.kind == "video" else None
-        size = [item.kind, item.frames, item.height, item.width, item.audio_samples]
-        size += [item.times, item.is_alone] if item.patches else []
-        return fingerprint([self.stamps(item), size, self._pixel_keys[item.kind], sampling])
+        content = [self._store(item).digest(source) for source in self.files(item)]
+        reading: Any = self._media.sampling_rate if item.kind == "audio" else None
+        if item.kind == "video":
+            reading = [
+                changed_fields(self.sampling),
+                self._video_reader,
+                bool(self._frame_files(item)),
+            ]
+        defaults = MediaItem._field_defaults | {"source": item.source}
+        shape = {name: held for name, held in item._asdict().items() if held != defaults.get(name)}
+        return fingerprint([content, shape, self._pixel_keys[item.kind], reading])
 
-    def stamps(self, item: MediaItem) -> list[Any]:
-        """Return what changes with the content of the item's files, or with how they are read."""
-        sources = self._frame_files(item) or [item.source]
-        stamps: list[Any] = [self._store(item).stamp(source) for source in sources]
-        # These are added only where they apply, so that all other items keep their keys.
-        if _times(item) != WHOLE:
-            stamps.append(_times(item))
-        if self.colour_was_corrected(item):
-            stamps.append("sRGB")
-        return stamps
+    def files(self, item: MediaItem) -> list[Any]:
+        """Return the name or the bytes of each file that an item is read from."""
+        return self._frame_files(item) or [item.source]
+
+    def stamps(self, item: MediaItem) -> list[tuple[Path, str]]:
+        """Return the files on disk that hold an item, each with its `file_stamp`."""
+        names = (source for source in self.files(item) if isinstance(source, str))
+        return [self._store(item).stamp(name) for name in names]
 
     def colour_was_corrected(self, item: MediaItem) -> bool:
         """Return whether runs with checkpoints of format 1 or 2 saw the item in other colours."""
@@ -284,7 +304,7 @@ class MediaLibrary:
             return Timeline([], [], len(frames), len(frames) / self.sampling.fps)
         if isinstance(source, bytes):
             return video.probe(store.open(source), label(source))
-        return _probe(store, source, tuple(store.stamp(source)))
+        return _probe(store, source, store.stamp(source))
 
     def _samples(self, item: MediaItem) -> NDArray[np.float32]:
         with self._store(item).open(item.source) as file:

@@ -1,15 +1,13 @@
 """Open media files by name, from a folder, a tar or tar shards."""
 
 import glob
-import hashlib
 import io
 import os
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from bisect import bisect_left
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,16 +17,20 @@ from PIL import Image
 
 from nemo_mm.data.media import audio, images, video
 from nemo_mm.data.media.frame_folders import frames_among
-from nemo_mm.data.media.tar_index import index_archives, index_names, member_key, names_in_folder
+from nemo_mm.data.media.tar_index import index_archives, names_in_folder
 from nemo_mm.errors import DataError
-from nemo_mm.utils.files import cache_folder, file_stamp
+from nemo_mm.utils.entries import content_checksum, remembered
+from nemo_mm.utils.files import cache_folder, check_stamp, checksum, file_stamp, fingerprint
 
 Location = str | os.PathLike[str]
 _LONGEST_QUOTE = 300
+_REMEMBERED_BYTES = 2**22  # a smaller file is hashed about as fast as its checksum is looked up
 
 
 class MediaStore(ABC):
     """Finds and decodes media files. No file stays open, so forked processes can share a store."""
+
+    _cache_dir: Location | None
 
     @abstractmethod
     def find(self, name: str) -> str | None:
@@ -53,15 +55,30 @@ class MediaStore(ABC):
     def _holder(self, name: str) -> Path:
         """Return the file on disk that holds the content of `name`."""
 
-    def stamp(self, source: str | bytes) -> list[Any]:
-        """Return a stamp that changes with the content, but not in a copy that keeps file times."""
-        if isinstance(source, bytes):
-            return [hashlib.sha256(source).hexdigest()]
+    def stamp(self, name: str) -> tuple[Path, str]:
+        """Return the file on disk that holds `name`, and its `file_stamp`."""
         try:
-            status = self._holder(self.require(source)).stat()
+            holder = self._holder(self.require(name))
+            return holder, file_stamp(holder)
         except OSError as error:
-            raise DataError(f"{source} cannot be read: {error.strerror}") from error
-        return [source, status.st_size, status.st_mtime_ns]
+            raise DataError(f"{name} cannot be read: {error.strerror}") from error
+
+    def digest(self, source: str | bytes) -> str:
+        """Return the checksum of a file's content. That of a large file is remembered."""
+        if isinstance(source, bytes):
+            return checksum(source)
+        holder, stamp = self.stamp(source)
+        with self.open(source) as file:
+
+            def compute() -> str:
+                file.seek(0)
+                digest = content_checksum(file)
+                check_stamp(holder, stamp)
+                return digest
+
+            if file.seek(0, os.SEEK_END) < _REMEMBERED_BYTES:
+                return compute()
+            return remembered(cache_folder(self._cache_dir), fingerprint([stamp, source]), compute)
 
     def find_outside(self, name: str, takes_folder: bool = False) -> str | None:
         """Return the full path of a file that the current directory has, if this store may."""
@@ -126,8 +143,8 @@ def label(source: Any) -> str:
 
 
 class FolderStore(MediaStore):
-    def __init__(self, root: Path) -> None:
-        self._root = root.resolve()
+    def __init__(self, root: Path, cache_dir: Location | None = None) -> None:
+        self._root, self._cache_dir = root.resolve(), cache_dir
 
     def __str__(self) -> str:
         return str(self._root)
@@ -190,70 +207,29 @@ def _is_file(folder: Location, name: str) -> bool:
 
 class TarStore(MediaStore):
     def __init__(self, archives: list[Path], cache: Path) -> None:
-        self._archives, self._cache = archives, cache
-        self._files, self._members = index_archives(archives, cache)
-        self._keys = np.asarray(self._members["key"])
+        self._cache_dir, self._index = cache, index_archives(archives, cache)
 
     def __str__(self) -> str:
-        more = len(self._archives) - 1
-        return f"{self._archives[0]}" + (f" and {more} more shard(s)" if more else "")
+        first, *more = self._index.archives
+        return f"{first}" + (f" and {len(more)} more shard(s)" if more else "")
 
     def find(self, name: str) -> str | None:
-        return name if self._entry(name) is not None else None
+        return name if self._index.find(name) is not None else None
 
     def identity(self) -> list[str]:
-        return [file_stamp(archive) for archive in self._archives]
+        return self._index.stamps
 
     def watched(self, name: str, content: bool) -> None:
         return None
 
     def _list(self, folder: str) -> list[str]:
-        return names_in_folder(self._names, folder)
-
-    @cached_property
-    def _names(self) -> NDArray[np.bytes_]:
-        return index_names(self._archives, self._files, self._cache)
-
-    def _entry(self, name: str) -> Any:
-        key = member_key(name)
-        at = bisect_left(self._keys, key)  # searchsorted would copy the strided column
-        return self._members[at] if at < len(self._keys) and self._keys[at] == key else None
+        return names_in_folder(self._index.names, folder)
 
     def _holder(self, name: str) -> Path:
-        return self._archives[self._entry(name)["shard"]]
+        return self._index.archives[self._index.find(name)["shard"]]
 
     def _open(self, name: str) -> BinaryIO:
-        _, shard, offset, size = self._entry(name).tolist()
-        return io.BufferedReader(_Section(self._files[shard], offset, size))
-
-
-class _Section(io.RawIOBase):
-    """Presents a byte range of a file as a file, so that a long video is never read whole."""
-
-    def __init__(self, path: Path, offset: int, size: int) -> None:
-        self._offset, self._size, self._position = offset, size, 0
-        self._file = path.open("rb", buffering=0)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(offset + (0, self._position, self._size)[whence], 0)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._offset + self._position)
-        count = self._file.readinto(memoryview(buffer)[: max(self._size - self._position, 0)]) or 0
-        self._position += count
-        return count
-
-    def close(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
-        super().close()
+        return self._index.open(name)
 
 
 def open_media(
@@ -268,7 +244,7 @@ def open_media(
             "Check model.data.image_folder and model.data.video_folder."
         )
     if len(paths) == 1 and paths[0].is_dir():
-        return FolderStore(paths[0])
+        return FolderStore(paths[0], cache_dir)
     if not paths or any(path.is_dir() for path in paths):
         raise DataError(f"Media must lie in one folder or in tar files, not in {folder_or_tar}.")
     return TarStore(paths, cache_folder(cache_dir))

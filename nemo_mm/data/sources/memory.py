@@ -8,6 +8,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import date
@@ -18,32 +19,59 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.data.sources.base import DataShard
 from nemo_mm.data.sources.hub import read_table
+from nemo_mm.data.sources.json_files import JsonSource
 from nemo_mm.errors import DataError
-from nemo_mm.utils.files import sync
+from nemo_mm.utils.entries import report_damage
+from nemo_mm.utils.files import file_digest, sync, writing_to_cache
+
+_STORED = re.compile(r"(^|/)records/[0-9a-f]{32}/(val_)?data\.jsonl$")
+
+
+class MemorySource(JsonSource):
+    """Reads what `store_records` has written, and checks it against the hash in its path."""
+
+    def claims(self, location: str) -> bool:
+        return bool(_STORED.search(location))
+
+    def matches(self, path: Path, head: bytes) -> bool:
+        return False
+
+    def shards(self, path: str, dataset: DatasetConfig, split: str, cache: Path) -> list[DataShard]:
+        if not _is_sound(Path(path), cache):
+            raise DataError(
+                f"The records that were passed from Python are damaged or gone: {path}. Pass them "
+                "again, or name a file in model.data.data_path or val_dataset."
+            )
+        return super().shards(path, dataset, split, cache)
 
 
 def store_records(records: Any, name: str, cache: Path) -> Path:
     """Write a list of records or a `datasets.Dataset` as JSON Lines, and return the file."""
     temporary, digest = cache / f".{uuid.uuid4().hex}.jsonl", hashlib.sha256()
     try:
-        with temporary.open("wb") as file:
-            for index, record in enumerate(_records_of(records, name)):
-                line = _as_line(record, f"{name}, record {index}")
-                digest.update(line)
-                file.write(line)
-        path = cache / "records" / digest.hexdigest()[:32] / f"{name}.jsonl"
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            sync(temporary)
-            temporary.replace(path)
+        with writing_to_cache(cache):
+            with temporary.open("wb") as file:
+                for index, record in enumerate(_records_of(records, name)):
+                    line = _as_line(record, f"{name}, record {index}")
+                    digest.update(line)
+                    file.write(line)
+            path = cache / "records" / digest.hexdigest()[:32] / f"{name}.jsonl"
+            if not _is_sound(path, cache):
+                if path.exists():
+                    report_damage(path)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                sync(temporary)
+                temporary.replace(path)
         return path
-    except OSError as error:
-        raise DataError(
-            f"Cannot keep `{name}` in {cache}: {error}. Make room, or set model.data.cache_dir."
-        ) from error
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _is_sound(path: Path, cache: Path) -> bool:
+    return path.is_file() and file_digest(path, cache).startswith(path.parent.name)
 
 
 def _records_of(records: Any, name: str) -> Iterable[Any]:

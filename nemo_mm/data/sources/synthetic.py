@@ -12,7 +12,8 @@ from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.sources.base import DataShard
 from nemo_mm.data.sources.json_files import JsonSource
 from nemo_mm.errors import look_up
-from nemo_mm.utils.files import fingerprint, locked, write_text
+from nemo_mm.utils.checked_folders import checked_folder
+from nemo_mm.utils.files import fingerprint
 
 PREFIX = "builtin:"
 SIDE = 32
@@ -56,13 +57,13 @@ def draw(name: str, split: str, cache: Path) -> Path:
         / name.removeprefix(PREFIX)
         / split
     )
-    path = folder / f"{split}.jsonl"
-    with locked(folder / "lock"):
-        if not path.exists():  # it is written last
-            rng = random.Random(f"{name} {split}")
-            records = [make(rng, folder / str(number)) for number in range(count)]
-            write_text(path, "".join(json.dumps(record) + "\n" for record in records))
-    return path
+
+    def fill(draft: Path) -> None:
+        rng = random.Random(f"{name} {split}")
+        records = [make(rng, draft / str(number)) for number in range(count)]
+        (draft / f"{split}.jsonl").write_text("".join(json.dumps(one) + "\n" for one in records))
+
+    return checked_folder(folder, fill) / f"{split}.jsonl"
 
 
 def draw_shape(rng: random.Random, colour: str, shape: str, x: float, y: float) -> Image.Image:
