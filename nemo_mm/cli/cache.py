@@ -13,7 +13,9 @@ from nemo_mm.errors import ConfigError, JobError, look_up, suggest
 def add_commands(commands: Any) -> None:
     usage = "[clear [KIND ...]] [--cache-dir FOLDER] [--json] [+conf=NAME]"
     parser = add_command(commands, "cache", cache, usage)
-    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "words", nargs="*", metavar="clear", help="remove the kinds that follow, or all"
+    )
     parser.add_argument(
         "--cache-dir",
         metavar="FOLDER",

@@ -113,6 +113,8 @@ def remove(folder: Path, is_in_use: bool) -> None:
             file.path.unlink(missing_ok=True)
             parents.update(folder / above for above in file.path.relative_to(folder).parents)
     if not is_in_use:
+        emptied = (*folder.glob("[0-9a-f]" * 32), *folder.glob("[0-9a-f]" * 32 + "/??"))
+        parents.update(emptied)  # an eviction leaves its folders behind
         for parent in sorted(parents, reverse=True):
             with suppress(OSError):  # it holds other files
                 parent.rmdir()

@@ -219,11 +219,11 @@ def test_a_damaged_entry_is_replaced_in_a_full_cache():
 
 @pytest.mark.slow
 def test_the_limit_holds_for_all_ranks_and_towers_together(mixed_data):
-    options = (*CACHED, "model.data.feature_cache_gib=0.00005", "trainer.max_steps=3")
+    options = (*CACHED, "model.data.feature_cache_gib=0.00003", "trainer.max_steps=3")
     train("first", mixed_data, *options, "model.seed=1")
     (former,) = CACHE.glob("features/*/")
     train("second", mixed_data, *options, "model.seed=2", ranks=2)
-    assert 0.7 < feature_bytes() / (0.00005 * 2**30) <= 1 and not list(former.glob("*/*"))
+    assert 0.7 < feature_bytes() / (0.00003 * 2**30) <= 1 and not list(former.glob("*/*"))
 
 
 @contextmanager
@@ -263,7 +263,7 @@ def test_a_full_disk_stops_a_first_run_and_only_slows_one_that_has_its_index():
     with small_disk("4m"):
         fill_disk()
         for options in (settings("run", data, *DPO), ["+conf=demo", *CACHED]):
-            assert "is full" in nemo_mm("train", *options, status=1).err
+            assert os.strerror(errno.ENOSPC) in nemo_mm("train", *options, status=1).err
         (CACHE / "filler").unlink()
         nemo_mm("data", "prepare", *settings("run", data, *DPO))
         fill_disk()
