@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import filesystem, planner
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
-from torch.utils.serialization import config as serialization_config
+from torch.utils.serialization import config
 
 from nemo_mm.errors import DamagedError, reading_checkpoint
 from nemo_mm.utils.files import checksum, new_checksum
@@ -51,7 +51,7 @@ class ChunkWriter(filesystem.FileSystemWriter):
     ) -> Future[list[WriteResult]]:
         name, results = f"{plan.storage_data.prefix}0{filesystem.DEFAULT_SUFFIX}", []
         # Torch's own CRCs, which it never reads, take longer than the checksums that replace them.
-        without_crcs = serialization_config.patch({"save.compute_crc32": False})
+        without_crcs = config.patch({"save.compute_crc32": False})  # type: ignore[attr-defined]
         with without_crcs, Path(self.path, name).open("wb") as file:
             for item in plan.items:
                 place = _append(file, name, planner.resolve_data(item))

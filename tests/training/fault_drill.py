@@ -23,7 +23,7 @@ from nemo_mm.checkpoint.manifest import checkpoint_folders, folders_set_aside, s
 from nemo_mm.training.callbacks.jsonl import read_metrics
 from tests.support.commands import last_step, said, start_training, wait_for
 from tests.support.models import assert_same_bits, saved_tensors
-from tests.support.ranks import FROZEN_TOWER, OVERLAP, PP2, SP, TP2, curve, settings, train
+from tests.support.ranks import FROZEN_TOWER, OVERLAP, PP2, SP, TP2, curve, settings
 from tests.support.samples import flip_bit, write_mixed
 
 DISK = Path("disk")
@@ -177,13 +177,14 @@ def drill(folder, kinds, faults, seed, report=print):
         assert len(folders_set_aside(RUN)) == job.damaged_checkpoints
         ranks, *layout = LAYOUTS["DP2"]
         own = (f"trainer.max_steps={steps}", "model.data.cache_dir=unbroken_cache", *layout)
-        expected = train("unbroken", data, *options, *own, ranks=ranks)
-        verdict = _compare(expected, is_exact=not changes_layout)
+        unbroken = start_training(ranks, settings("unbroken", data, *options, *own))
+        assert set(unbroken.outcomes(seconds=300 + 5 * steps)) == {0}, said()
+        verdict = _compare(is_exact=not changes_layout)
     report(f"{faults} faults in {steps} steps: {dict(Counter(drawn))}. {verdict}")
 
 
-def _compare(expected, is_exact):
-    found = read_metrics(RUN / "metrics.jsonl")
+def _compare(is_exact):
+    found, expected = (read_metrics(Path(run, "metrics.jsonl")) for run in (RUN, "unbroken"))
     assert [line["step"] for line in found] == [line["step"] for line in expected]
     ours, theirs = saved_tensors(RUN), saved_tensors("unbroken")
     if is_exact:
