@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from nemo_mm.checkpoint import nemo
@@ -25,19 +26,26 @@ class _Stored(NamedTuple):
     is_ours: bool = True
 
 
-def resolve_adapters(model: ModelConfig, spec: ModelSpec) -> LoraSpec | None:
-    """Return the adapters that the settings ask for.
+def resolve_adapters(model: ModelConfig, spec: ModelSpec, origin: str) -> ModelSpec:
+    """Return the model with the adapters that the settings ask for, and their weight source.
 
     Stored adapters bring their own shape, unless they are ours and `peft_scheme` is set.
     """
-    peft = model.peft
-    if location := peft.restore_from_path:
-        stored = _open(location, _KEY, model, spec)
-        if stored.lora and not (stored.is_ours and peft.peft_scheme):
-            _check_rank_and_scale(peft.lora_tuning, stored.lora, location)
-            log.info("The adapters' rank, scale and target modules are those of %s.", location)
-            return stored.lora
-    return resolve_lora(peft.lora_tuning, spec) if peft.peft_scheme else None
+    peft, location = model.peft, model.peft.restore_from_path or ""
+    stored = _open(location, _KEY, model, spec) if location else None
+    if stored and stored.lora and not (stored.is_ours and peft.peft_scheme):
+        _check_rank_and_scale(peft.lora_tuning, stored.lora, location)
+        log.info("The adapters' rank, scale and target modules are those of %s.", location)
+        lora: LoraSpec | None = stored.lora
+    else:
+        lora = resolve_lora(peft.lora_tuning, spec) if peft.peft_scheme else spec.lora
+    if spec.lora and spec.lora != lora:
+        raise ConfigError(
+            f"{origin} has other adapters than model.peft.lora_tuning asks for: {spec.lora}."
+        )
+    spec = replace(spec, lora=lora)
+    sources = [_as_source(stored, location, _KEY, spec)] if stored else []
+    return replace(spec, origins=sources + spec.origins)
 
 
 def _check_rank_and_scale(settings: LoraConfig, lora: LoraSpec, location: str) -> None:
@@ -51,15 +59,12 @@ def _check_rank_and_scale(settings: LoraConfig, lora: LoraSpec, location: str) -
         )
 
 
-def adapter_origins(model: ModelConfig, spec: ModelSpec) -> list[WeightSource]:
-    """Return the weight source that `peft.restore_from_path` names, if any."""
-    location = model.peft.restore_from_path
-    return [adapter_origin(location, _KEY, model, spec)] if location else []
-
-
 def adapter_origin(location: str, key: str, model: ModelConfig, spec: ModelSpec) -> WeightSource:
     """Return the weight source of adapters, and of the small parts that trained beside them."""
-    stored = _open(location, key, model, spec)
+    return _as_source(_open(location, key, model, spec), location, key, spec)
+
+
+def _as_source(stored: _Stored, location: str, key: str, spec: ModelSpec) -> WeightSource:
     if stored.lora is None or stored.lora != spec.lora:
         raise ConfigError(
             f"{key}={location} has {stored.lora or 'no adapters'}, but model.peft asks for "

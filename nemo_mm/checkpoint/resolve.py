@@ -30,8 +30,10 @@ def resolve_model(model: ModelConfig, resumed: Checkpoint | None = None) -> Mode
         base = replace(resumed.spec, tokenizer=tokenizer)
         spec = _apply_settings(model, base, str(resumed.folder))
         # Stored adapters may have given the run their shape, and they may be gone by now.
-        is_same = _adapter_shape(model) == _adapter_shape(resumed.config.model)
-        return spec if is_same else _with_adapters(model, spec, str(resumed.folder))
+        if _adapter_shape(model) == _adapter_shape(resumed.config.model):
+            return spec
+        adapted = adapters.resolve_adapters(model, spec, str(resumed.folder))
+        return replace(adapted, origins=spec.origins)
     if not (location := model.restore_from_path):
         base = _from_parts(model)
     elif nemo.is_archive(location):
@@ -40,9 +42,8 @@ def resolve_model(model: ModelConfig, resumed: Checkpoint | None = None) -> Mode
         base = whole_models.resolve_whole_model(location, model)
         _note_replaced_parts(model, base)
     origin = location or "the settings"
-    spec = _with_adapters(model, _apply_settings(model, base, origin), origin)
-    extra = whole_models.projector_origins(model) + adapters.adapter_origins(model, spec)
-    return replace(spec, origins=extra + spec.origins)
+    spec = adapters.resolve_adapters(model, _apply_settings(model, base, origin), origin)
+    return replace(spec, origins=whole_models.projector_origins(model) + spec.origins)
 
 
 def _starts_as_before(model: ModelConfig, resumed: Checkpoint) -> bool:
@@ -71,15 +72,6 @@ def _adapter_shape(model: ModelConfig) -> list[object]:
     lora = model.peft.lora_tuning
     names = ("adapter_dim", "alpha", "target_modules", "layer_selection")
     return [model.peft.peft_scheme, *(getattr(lora, name) for name in names)]
-
-
-def _with_adapters(model: ModelConfig, spec: ModelSpec, origin: str) -> ModelSpec:
-    lora = adapters.resolve_adapters(model, spec) or spec.lora
-    if spec.lora and spec.lora != lora:
-        raise ConfigError(
-            f"{origin} has other adapters than model.peft.lora_tuning asks for: {spec.lora}."
-        )
-    return replace(spec, lora=lora)
 
 
 def _from_parts(model: ModelConfig) -> ModelSpec:

@@ -1,11 +1,12 @@
 """Describe what a run reads beside its settings and weights, and say what of that has changed."""
 
+import inspect
 import os
+import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,10 @@ from nemo_mm.data.text.templates import Template
 from nemo_mm.errors import DataError
 from nemo_mm.training.changed_settings import differences
 from nemo_mm.training.setup import TrainSetup
-from nemo_mm.utils.files import checksum
-from nemo_mm.utils.plugins import import_plugin
+from nemo_mm.utils.files import checksum, fingerprint
+from nemo_mm.utils.plugins import import_plugin, script_registrations
+from nemo_mm.utils.source_code import statements
+from nemo_mm.utils.user_modules import user_code
 
 # Opening every media file would delay the start, so a sample of them must do.
 _INSPECTED_SAMPLES = 200
@@ -73,8 +76,8 @@ def code_changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
 
 def template_changes(saved: Checkpoint, now: Template) -> Iterator[str]:
     before = Template.from_record(saved.manifest["template"])
-    # Templates have gained fields since the older formats, so there only the names can tell.
-    is_comparable = not saved.reads_fewer_fields
+    # Older versions stored fewer fields, and a Jinja template as patterns. Only names tell there.
+    is_comparable = type(before) is type(now) and not saved.reads_fewer_fields
     if is_comparable and replace(before, name="") == replace(now, name=""):
         return
     if before.name != now.name:
@@ -118,12 +121,28 @@ def _media_checksums(corpus: Corpus) -> Iterator[tuple[str, str]]:
 
 
 def _code_digests(data: DataConfig) -> dict[str, str]:
-    hook = (data.pre_tokenization_hook or "").rpartition(":")[0]
-    names = filter(None, [*(data.plugins or ()), hook])
-    return {
-        os.path.normpath(name): checksum(Path(import_plugin(name).__file__ or "").read_bytes())
-        for name in names
-    }
+    """Hash each plugin with the user's modules that it imports, and what a script registers.
+
+    Of a script only those definitions count, since its other lines hold the settings.
+    """
+    digests, hook = {}, (data.pre_tokenization_hook or "").rpartition(":")[0]
+    for name in filter(None, [*(data.plugins or ()), hook]):
+        files = user_code(import_plugin(name)).files.values()
+        digests[os.path.normpath(name)] = fingerprint(sorted(_digest(text) for _, text in files))
+    for kind, name, value in script_registrations:
+        # A notebook's classes have no source, nor have those that were sent to a rank.
+        with suppress(OSError, TypeError):
+            if kind != "callback":
+                source = textwrap.dedent(inspect.getsource(value))
+                digests[f"the {kind} {name}"] = _digest(source.encode())
+    return digests
+
+
+def _digest(source: bytes) -> str:
+    """Hash code without its comments. That of a lambda may be no whole statement."""
+    with suppress(SyntaxError, ValueError):
+        return fingerprint([statement.digest for statement in statements(source)])
+    return checksum(source)
 
 
 def _listed(names: list[str]) -> str:

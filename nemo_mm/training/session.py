@@ -58,8 +58,9 @@ def run_session(
         runtime = stack.enter_context(
             Runtime(setup.ranks, setup.dims, machine, config.trainer, rendezvous)
         )
-        # A failure is recorded while the folder is locked, and before other ranks feel it.
-        lock = stack.enter_context(ExitStack())
+        # A failure is recorded before other ranks feel it, and within `outer`: while the folder is
+        # locked, and while the SIGTERM with which a launcher answers it cannot end this rank.
+        outer = stack.enter_context(ExitStack())
         stack.enter_context(status.recording_failure())
         store = runtime.store.clone()
         watchdog = stack.enter_context(
@@ -68,7 +69,7 @@ def run_session(
         check_ranks_agree(setup, runtime)
         with runtime.raise_on_all_ranks():
             if runtime.is_rank_zero:
-                lock.enter_context(status.claimed())
+                outer.enter_context(status.claimed())
         newest = newest_sound_checkpoint(config, runtime)
         with runtime.raise_on_all_ranks():
             saved = resume.choose_checkpoint(config, newest)
@@ -76,8 +77,9 @@ def run_session(
         state = TrainState(**saved.manifest["progress"]) if saved else TrainState()
         is_done, reason = state.step >= setup.schedule.steps, None
         if not is_done:
+            stops = outer.enter_context(StopRequests(config.trainer, run, runtime.is_rank_zero))
             _take_over_status(status, runtime, state, stack)
-            reason = _train(setup, runtime, watchdog, saved, state, facts, callbacks, stack)
+            reason = _train(setup, runtime, watchdog, stops, saved, state, facts, callbacks, stack)
         with runtime.raise_on_all_ranks():  # so no rank returns before the folder is up to date
             if runtime.is_rank_zero:
                 if saved and is_done:
@@ -111,6 +113,7 @@ def _train(
     setup: TrainSetup,
     runtime: Runtime,
     watchdog: Watchdog,
+    stops: StopRequests,
     saved: Checkpoint | None,
     state: TrainState,
     facts: dict[str, Any],
@@ -119,9 +122,6 @@ def _train(
 ) -> str | None:
     """Return the reason for stopping early, if there is one."""
     config = setup.config
-    stops = stack.enter_context(
-        StopRequests(config.trainer, config.exp_manager.run_folder, runtime.is_rank_zero)
-    )
     with runtime.raise_on_all_ranks():
         tower = tower_identity(setup, saved)
     loader = StepLoader(
