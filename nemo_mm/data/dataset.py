@@ -1,8 +1,9 @@
 """Join indexed files into one numbered corpus, and split it into training and validation sets."""
 
 import logging
+import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,14 +18,14 @@ from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.order import permutation
 from nemo_mm.data.packs.stored import StoredPacks
 from nemo_mm.data.processor import Processor
-from nemo_mm.data.records import Problem, RecordReader
+from nemo_mm.data.records import Problem, Readers, RecordReader
 from nemo_mm.data.sample import Ids, Sample
-from nemo_mm.data.sources.find import brings_validation, open_shards
+from nemo_mm.data.sources.find import brings_validation
 from nemo_mm.data.verdict import check_unread, count_skipped, log_notes, warn_of_problems
 from nemo_mm.errors import ConfigError, DataError
-from nemo_mm.utils.files import cache_folder
 
 log = logging.getLogger(__name__)
+_LOG_SECONDS = 10.0
 
 
 class Part(Protocol):
@@ -108,12 +109,19 @@ def open_corpus(data: DataConfig, processor: Processor, takes_pairs: bool = Fals
     training, validation = data.training_sets(), validation_entries(data)
     if not training:
         raise ConfigError("There is no data. Set model.data.data_path.")
-    datasets: dict[str, Sequence[Part]] = {}
+    datasets: dict[str, list[Part]] = {}
+    readers, opened, logged = Readers(data, processor, takes_pairs), 0, time.monotonic()
     for split, entries in (("train", training), ("validation", validation)):
         for entry in entries:
             name = entry.name or Path(entry.path).name.partition(".")[0] or "data"
             name += f"_{len(datasets)}" if name in datasets else ""
-            datasets[name] = _open_parts(entry, split, data, processor, takes_pairs)
+            datasets[name] = []
+            for part in _open_parts(entry, split, readers):
+                datasets[name].append(part)
+                opened += 1
+                if opened % 100 == 0 and time.monotonic() - logged > _LOG_SECONDS:
+                    log.info("Indexed %d files so far.", opened)
+                    logged = time.monotonic()
     return Corpus(datasets)
 
 
@@ -124,26 +132,22 @@ def open_readers(
     processor: Processor,
     takes_pairs: bool = False,
 ) -> list[RecordReader]:
-    files = open_shards(entry, split, cache_folder(data.cache_dir))
-    return [RecordReader(file, entry, data, processor, takes_pairs) for file in files]
+    return Readers(data, processor, takes_pairs).open(entry, split)
 
 
-def _open_parts(
-    entry: DatasetConfig, split: str, data: DataConfig, processor: Processor, takes_pairs: bool
-) -> list[Part]:
+def _open_parts(entry: DatasetConfig, split: str, readers: Readers) -> Iterator[Part]:
+    data, remaining = readers.data, entry.max_samples
     if data.packed_sequence and (split == "train" or Path(f"{entry.path}.idx").exists()):
-        return [StoredPacks(entry, data, processor)]
-    parts: list[Part] = []
-    for reader in open_readers(entry, split, data, processor, takes_pairs):
-        if entry.max_samples:  # the limit is the dataset's, not each file's
-            remaining = entry.max_samples - sum(part.metadata["total"] for part in parts)
-            if not remaining:
-                break
+        yield StoredPacks(entry, data, readers.processor)
+        return
+    for reader in readers.open(entry, split):
+        if remaining:  # the limit is the dataset's, not each file's
             reader.dataset = replace(
                 reader.dataset, max_samples=min(remaining, reader.dataset.max_samples or remaining)
             )
-        parts.append(FileIndex.open(reader, data))
-    return parts
+        yield (part := FileIndex.open(reader, data))
+        if remaining and not (remaining := remaining - part.metadata["total"]):
+            return
 
 
 def open_run_data(

@@ -124,7 +124,8 @@ class Processor:
             "tokenizer": self.tokenizer.fingerprint(),
             "renderer": [self.renderer.identity(), asdict(self._raw)],
             "supervision": [asdict(self.supervision), self._eod_mask_loss],
-            "media": [self.media.layout_key(), code_identity(type(self.media))],
+            "media": [self.media.layout_key(), self.media.kinds, self.media.needs_size],
+            "code": [code_identity(type(self)), code_identity(type(self.media))],
             "pairs": [getattr(model.pair_limits, option.name) for option in fields(PairLimits)],
             "reward": spec.scores and replace(model.reward, loss_type="btt"),
         }

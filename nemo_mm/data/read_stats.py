@@ -5,6 +5,23 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 
+def modified(path: Path | str) -> list[int] | None:
+    """Return a path's size and modification time, which its copies on other nodes share."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return [status.st_size, status.st_mtime_ns]
+
+
+class Watched(dict[Path, list[int] | None]):
+    """Holds what `modified` said of each path before it was read, so that no change is missed."""
+
+    def add(self, path: Path | None) -> None:
+        if path and path not in self:
+            self[path] = modified(path)
+
+
 @dataclass(slots=True)
 class ReadStats:
     """Each counter maps a short text to how often it applied. The index stores all of them."""
@@ -26,7 +43,7 @@ class ReadStats:
     """Records with each kind of media, and trained and untrained answers."""
     unread: Counter[str] = field(default_factory=Counter)
     """Fields that nothing has read, as encoded by `UnreadField.key`."""
-    watched: set[Path | None] = field(default_factory=set)
+    watched: Watched = field(default_factory=Watched)
     """The paths whose change would outdate what was read."""
 
     def counters(self) -> dict[str, Counter[str]]:

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import asdict
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,14 +17,16 @@ from nemo_mm.data.formats.fields import Fields, Reading, column_name
 from nemo_mm.data.formats.grounding import fill_objects
 from nemo_mm.data.formats.recognise import to_conversation
 from nemo_mm.data.formats.unread import judge_unread
-from nemo_mm.data.media.library import MissingEncoderError
+from nemo_mm.data.media.library import MediaLibrary, MissingEncoderError
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.sample import Sample
 from nemo_mm.data.sources.base import DataShard, RawRecord
+from nemo_mm.data.sources.find import open_shards
 from nemo_mm.errors import DataError
 from nemo_mm.utils import plugins
 from nemo_mm.utils.code_identity import code_identity
+from nemo_mm.utils.files import cache_folder, fingerprint
 
 _RATED_COLUMN = re.compile(r"path_[ab]|prompt|(mos_[ab]_)?(vq|mq|ta)|(fps|num_frames)_[ab]")
 _UNWRITTEN_LABEL = (
@@ -56,47 +58,72 @@ class Usable(NamedTuple):
     sample: Sample
 
 
-class RecordReader:
-    def __init__(
-        self,
-        file: DataShard,
-        dataset: DatasetConfig,
-        data: DataConfig,
-        processor: Processor,
-        takes_pairs: bool = False,
-    ) -> None:
+class Readers:
+    """Makes a run's readers, and once only what they share, since there may be thousands."""
+
+    def __init__(self, data: DataConfig, processor: Processor, takes_pairs: bool = False) -> None:
         """`takes_pairs` decides for a record that is whole with or without its rejected answer."""
+        self.data, self.processor, self.takes_pairs = data, processor, takes_pairs
+        self.norm_bbox = processor.media.box_unit if data.norm_bbox == "auto" else data.norm_bbox
+        self.hook = None
+        if name := data.pre_tokenization_hook:
+            self.hook = plugins.find_function(name, "model.data.pre_tokenization_hook")
+        self._libraries: dict[str, MediaLibrary] = {}
+        self._code: dict[int, object] = {}
+
+    def open(self, entry: DatasetConfig, split: str) -> list["RecordReader"]:
+        files = open_shards(entry, split, cache_folder(self.data.cache_dir))
+        return [RecordReader(file, entry, self) for file in files]
+
+    def library(self, dataset: DatasetConfig, home: Path) -> MediaLibrary:
+        key = str([dataset.image_folder or home, dataset.video_folder, dataset.audio_folder])
+        if key not in self._libraries:
+            self._libraries[key] = self.processor.library(dataset, home)
+        return self._libraries[key]
+
+    def code_identity(self, code: object) -> object:
+        if id(code) not in self._code:  # a user's callable need not be hashable
+            self._code[id(code)] = code_identity(code)
+        return self._code[id(code)]
+
+    @cached_property
+    def identity(self) -> str:
+        boxes = [self.norm_bbox, self.processor.media.region_key()]
+        hook = code_identity(self.hook)
+        return fingerprint([boxes, self.takes_pairs, self.processor.identity(), hook])
+
+
+class RecordReader:
+    def __init__(self, file: DataShard, dataset: DatasetConfig, shared: Readers) -> None:
         dataset = file.dataset or dataset
-        self.file, self.dataset, self.processor = file, dataset, processor
-        self._takes_pairs = takes_pairs
-        self._norm_bbox = processor.media.box_unit if data.norm_bbox == "auto" else data.norm_bbox
-        self.library = processor.library(dataset, file.home)
-        self.named_columns = {
-            column_name(name): role for role in USUAL_NAMES if (name := getattr(dataset, role))
-        }
-        self._converter = self._hook = None
+        self._converter = None
         if dataset.formatting:
             converter = CONVERTERS.look_up(dataset.formatting, "model.data.formatting")
             self._converter = converter if dataset.formatting in CONVERTERS.registered else None
-        if name := data.pre_tokenization_hook:
-            self._hook = plugins.find_function(name, "model.data.pre_tokenization_hook")
+        if not self._converter:  # the formats go by the file's own name, however it was found
+            dataset = replace(dataset, path=Path(file.name).name)
+        self.file, self.dataset, self.processor = file, dataset, shared.processor
+        self._shared, self._hook = shared, shared.hook
+        self.library = shared.library(dataset, file.home)
+        self.named_columns = {
+            column_name(name): role for role in USUAL_NAMES if (name := getattr(dataset, role))
+        }
 
     def identity(self) -> dict[str, Any]:
-        """Return all that decides what comes out of `read`."""
-        # The path and the folders count by their content; the suffix takes part in the format.
-        settings = asdict(self.dataset) | {"path": Path(self.file.name).suffixes}
-        for unused in ("name", "image_folder", "video_folder"):
-            del settings[unused]
+        """Return all that decides what comes out of `read`, but for our own code."""
+        code = [self._shared.code_identity(one) for one in (self.file.source, self._converter)]
+        settings = {name: value for name, value in vars(self.dataset).items() if value is not None}
+        if not any(code):  # a user's code is given the settings, and may read any of them
+            # The path and the folders count by their content; the suffix takes part in the format.
+            settings["path"] = ".jsonl" in self.dataset.path
+            for unused in ("name", "image_folder", "video_folder", "audio_folder"):
+                settings.pop(unused, None)
         return {
             "content": self.file.digest,
             "dataset": settings,
             "media": self.library.identity(),
-            "boxes": [self._norm_bbox, self.processor.media.region_key()],
-            "takes_pairs": self._takes_pairs,
-            "processor": self.processor.identity(),
-            "code": [
-                code_identity(code) for code in (self.file.source, self._converter, self._hook)
-            ],
+            "run": self._shared.identity,
+            "code": code,
         }
 
     def records(self) -> Iterator[tuple[int, RawRecord]]:
@@ -152,9 +179,9 @@ class RecordReader:
         ):
             conversation, format_name = self._rated_videos(reading), "rated videos"
         else:
-            conversation, format_name = to_conversation(record, reading, self._takes_pairs)
+            conversation, format_name = to_conversation(record, reading, self._shared.takes_pairs)
             region_of = partial(self.library.visible_region, stats=stats)
-            fill_objects(conversation, reading, region_of, self._norm_bbox)
+            fill_objects(conversation, reading, region_of, self._shared.norm_bbox)
             if len(conversation.response) == 2:
                 conversation.ratings = _reference_scores(reading.record)
         # A user's converter has chosen what to read.

@@ -31,8 +31,8 @@ class MediaItem(NamedTuple):
 
     kind: str
     source: Any
-    """A name, bytes, a video's frames as a list of those or as the name of their folder, or the
-    normalised pixels of a stored pack."""
+    """A name, bytes or an `Embedded`, a video's frames as a list of those or as the name of their
+    folder, or the normalised pixels of a stored pack."""
     frames: int
     """How many inputs the encoder gets: one image, a video's frames, or windows of audio."""
     height: int = 0

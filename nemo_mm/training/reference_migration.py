@@ -129,8 +129,8 @@ def _stamps(item: MediaItem, library: MediaLibrary) -> list[Any]:
         return []  # the item is now read differently, so no old key may match
     stamps: list[Any] = []
     for source in library.files(item):
-        if isinstance(source, bytes):
-            stamps.append([hashlib.sha256(source).hexdigest()])
+        if not isinstance(source, str):
+            stamps.append([hashlib.sha256(bytes(source)).hexdigest()])
         else:
             status = library.stores[item.kind].stamp(source)[0].stat()
             stamps.append([source, status.st_size, status.st_mtime_ns])

@@ -17,6 +17,10 @@ from nemo_mm.utils.files import IN_USE
 _KEY = "[0-9a-f]{32}"
 _DRAFT = re.compile(r"\.[0-9a-f]{8}\.(?=[^/]+$)")
 _COLUMNS = rf"(?P<entry>{_KEY})(\.lock|(\.partial|\.[0-9a-f]+)?/[^/]+\.(bin|json))"
+_INDEX = (
+    rf"[0-9a-f]{{2}}\.lock|(?P<entry>{_KEY})"
+    r"(\.(index|partial|rechecked|lock)|(\.partial|\.[0-9a-f]+)?/[^/]+\.(bin|json))"
+)
 
 
 class Kind(NamedTuple):
@@ -30,7 +34,7 @@ class Kind(NamedTuple):
 
 # The patterns also match what earlier versions stored.
 KINDS = {
-    "index": Kind("tokenised data files", _COLUMNS),
+    "index": Kind("tokenised data files", _INDEX),
     "tables": Kind("token tables", _COLUMNS),
     "features": Kind(
         "frozen towers' output",

@@ -1,12 +1,14 @@
 """Identify users' code, so that a cache is not used after the code that filled it has changed."""
 
 import inspect
+import json
 import logging
 import sys
-import sysconfig
+import time
 import uuid
-from collections.abc import Iterator
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,13 +16,13 @@ from typing import Any
 import psutil
 
 from nemo_mm.errors import first_line
-from nemo_mm.utils.files import fingerprint
-from nemo_mm.utils.plugins import SOURCE_ATTRIBUTE
+from nemo_mm.utils.files import checksum, fingerprint
+from nemo_mm.utils.source_code import statements
+from nemo_mm.utils.user_modules import SOURCE_ATTRIBUTE, package_of, user_code
 
 log = logging.getLogger(__name__)
 
 _STARTED = psutil.Process().create_time()
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), "/site-packages/", "/dist-packages/")
 
 
 def code_identity(value: Any) -> list[Any] | None:
@@ -28,7 +30,7 @@ def code_identity(value: Any) -> list[Any] | None:
 
     Our own classes give None, as they hold no user's code.
     """
-    if value is None or (isinstance(value, type) and _package(value.__module__) == "nemo_mm"):
+    if value is None or (isinstance(value, type) and package_of(value.__module__) == "nemo_mm"):
         return None
     from datasets.fingerprint import Hasher
 
@@ -41,46 +43,48 @@ def code_identity(value: Any) -> list[Any] | None:
             *(function, first_line(error)),
         )
         state = uuid.uuid4().hex
-    return [state, sorted(_source_digests(inspect.getmodule(function), set()))]
+    module = inspect.getmodule(function)
+    return [state, _module_identity(module) if module else None]
 
 
-def _constants(function: Any) -> dict[str, Any]:
-    """Return the global numbers and texts that it reads, which its pickle may not hold."""
-    if not inspect.isfunction(function):
-        return {}
-    used = inspect.getclosurevars(function).globals
-    return {name: used[name] for name in sorted(used) if isinstance(used[name], str | int | float)}
+@cache
+def installed_version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError, ValueError):
+        return metadata.version(package)
+    return None
 
 
-def _source_digests(module: ModuleType | None, seen: set[str]) -> Iterator[str]:
-    """Hash the module's file, and those of the user's modules that it imports, however deeply."""
-    if module is None or module.__name__ in seen:
-        return
-    seen.add(module.__name__)
-    path = Path(vars(module).get("__file__") or "")
-    if not path.is_file():  # a notebook, whose code is in the pickle
-        return
-    if source := vars(module).get(SOURCE_ATTRIBUTE):
-        yield fingerprint(source)
-    else:
-        # A file that was edited while this process ran may differ from the code in its memory.
-        # What that code makes must not be found later under the file's new content.
-        yield fingerprint(
-            [path.read_bytes(), _STARTED if path.stat().st_mtime > _STARTED else None]
-        )
-    for value in list(vars(module).values()):
-        other = value if isinstance(value, ModuleType) else None
-        if inspect.isfunction(value) or isinstance(value, type):
-            other = sys.modules.get(value.__module__)
-        if other and _is_users(other):
-            yield from _source_digests(other, seen)
+def _constants(function: Any) -> dict[str, str]:
+    """Return the plain global values that it reads, which may come from a file of settings."""
+    used = inspect.getclosurevars(function).globals if inspect.isfunction(function) else {}
+    constants = {}
+    for name in sorted(used):
+        with suppress(TypeError, ValueError):
+            constants[name] = json.dumps(used[name])
+    return constants
 
 
-def _is_users(module: ModuleType) -> bool:
-    path = vars(module).get("__file__")
-    is_library = not path or any(folder in path for folder in _LIBRARY_FOLDERS)
-    return not is_library and _package(module.__name__) != "nemo_mm"
+def _module_identity(module: ModuleType) -> list[Any]:
+    code = user_code(module)
+    sources = [source for _, source in code.files.values()]
+    reads_docstrings = any(word in one for one in sources for word in (b"__doc__", b"getdoc"))
+    digests = sorted(_source_digest(source, reads_docstrings) for source in sources)
+    libraries = code.libraries - sys.stdlib_module_names - {"nemo_mm"}
+    versions = {name: found for name in sorted(libraries) if (found := installed_version(name))}
+    # What possibly outdated code makes must not be found later under its file's new content.
+    is_unsure = any(_may_be_outdated(name, path) for name, (path, _) in code.files.items())
+    return [digests, versions, _STARTED if is_unsure else None]
 
 
-def _package(module: str) -> str:
-    return module.partition(".")[0]
+def _source_digest(source: bytes, with_docstrings: bool) -> str:
+    with suppress(SyntaxError, ValueError):
+        return fingerprint([one.digest for one in statements(source, with_docstrings)])
+    return checksum(source)
+
+
+def _may_be_outdated(name: str, path: Path) -> bool:
+    """Return whether the user has imported a module, and its file was edited while we ran."""
+    module = sys.modules.get(name)
+    if module is None or SOURCE_ATTRIBUTE in vars(module):
+        return False
+    return _STARTED < path.stat().st_mtime <= time.time()

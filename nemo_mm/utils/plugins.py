@@ -4,16 +4,15 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from nemo_mm.errors import ConfigError, UserError
 from nemo_mm.utils.files import fingerprint
+from nemo_mm.utils.user_modules import SOURCE_ATTRIBUTE, is_users, user_code
 
-SOURCE_ATTRIBUTE = "_nemo_mm_source"
-"""On the module of a `.py` plugin, the bytes that it was made from."""
 _KEY = "model.data.plugins"
 
 Registration = tuple[str, str, Any]
@@ -23,6 +22,8 @@ script_registrations: list[Registration] = []
 _of_plugins: dict[str, list[Registration]] = {}
 _in_force: list[str] = []
 _being_imported: list[str] = []
+_modules_of: dict[str, list[ModuleType]] = {}
+"""Each plugin's module, and those of the user's that came with it or with another plugin."""
 
 
 def load_plugins(names: Iterable[str] | None) -> None:
@@ -66,34 +67,81 @@ def plugin_exists(name: str) -> bool:
 
 
 def import_plugin(name: str, key: str = _KEY) -> ModuleType:
-    """Import a module by its name, or a `.py` file. A file runs again once it has been edited."""
+    """Import a module by its name, or a `.py` file.
+
+    It runs again once it has been edited, or one of the user's modules that it has brought in.
+    """
     plugin = full_name(name)
+    module_name = f"nemo_mm_plugin_{fingerprint(plugin)}" if name.endswith(".py") else name
+    if any(map(_is_edited, _modules_of.get(plugin, ()))):
+        _forget(plugin, _modules_of.pop(plugin))
     _of_plugins.setdefault(plugin, [])
     if plugin not in _in_force:
         _in_force.append(plugin)
+    if module_name in sys.modules:
+        return sys.modules[module_name]
+    before = set(sys.modules)
     _being_imported.append(plugin)
     try:
-        if name.endswith(".py"):
-            return _import_file(Path(plugin))
-        return importlib.import_module(name)
-    except UserError:
-        raise
-    except Exception as error:  # a user's code
+        module = _run(plugin, module_name)
+    except BaseException as error:
+        # Half a plugin must neither act, nor pass for a whole one the next time.
+        _forget(plugin, _new_modules(before, module_name))
+        if isinstance(error, UserError) or not isinstance(error, Exception):
+            raise
         raise ConfigError(f"{key}: cannot import {name}: {error!r}") from error
     finally:
         _being_imported.pop()
+    _remember(plugin, module, _new_modules(before, module_name))
+    return module
 
 
-def _import_file(path: Path) -> ModuleType:
-    name, source = f"nemo_mm_plugin_{fingerprint(path)}", path.read_bytes()
-    if getattr(sys.modules.get(name), SOURCE_ATTRIBUTE, None) != source:
-        _of_plugins[str(path)].clear()
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        # Cached bytecode goes by the second of the last edit, and so could hide a quick one.
-        exec(compile(source, path, "exec"), vars(module))
-        vars(module)[SOURCE_ATTRIBUTE] = source
-    return sys.modules[name]
+def _run(plugin: str, name: str) -> ModuleType:
+    if not plugin.endswith(".py"):
+        return importlib.import_module(name)
+    source = Path(plugin).read_bytes()
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update({"__file__": plugin, SOURCE_ATTRIBUTE: source})
+    # Cached bytecode goes by the second of the last edit, and so could hide a quick one.
+    exec(compile(source, plugin, "exec"), vars(module))
+    return module
+
+
+def _new_modules(before: set[str], root: str) -> list[ModuleType]:
+    new = ((name, sys.modules[name]) for name in sys.modules.keys() - before)
+    return [
+        module
+        for name, module in new
+        if isinstance(module, ModuleType) and is_users(name, vars(module).get("__file__"), root)
+    ]
+
+
+def _remember(plugin: str, module: ModuleType, new: list[ModuleType]) -> None:
+    for one in new:
+        with suppress(OSError):  # it may lie in a zip file
+            vars(one).setdefault(SOURCE_ATTRIBUTE, Path(str(one.__file__)).read_bytes())
+    used = [sys.modules[name] for name in user_code(module).files if name in sys.modules]
+    _modules_of[plugin] = [one for one in {*new, *used} if SOURCE_ATTRIBUTE in vars(one)]
+
+
+def _is_edited(module: ModuleType) -> bool:
+    with suppress(OSError):
+        return bool(Path(str(module.__file__)).read_bytes() != vars(module)[SOURCE_ATTRIBUTE])
+    return True
+
+
+def _forget(plugin: str, modules: list[ModuleType]) -> None:
+    _of_plugins[plugin].clear()
+    for module in modules:
+        if sys.modules.get(module.__name__) is module:
+            del sys.modules[module.__name__]
+            parent, _, name = module.__name__.rpartition(".")
+            if getattr(sys.modules.get(parent), name, None) is module:
+                delattr(sys.modules[parent], name)
+        if bytecode := vars(module).get("__cached__"):
+            with suppress(OSError):
+                Path(bytecode).unlink()
+    importlib.invalidate_caches()
 
 
 def find_function(name: str, key: str) -> Callable[..., Any]:

@@ -125,3 +125,11 @@ def test_an_error_in_a_thread_reaches_the_consumer():
 
     with pytest.raises(KeyError, match="in the thread"):
         next(iter(EndlessLoader(3, 1, Broken, prefetch=2)))
+
+
+def test_a_flipped_bit_in_a_stored_table_is_an_error():
+    store_table({"a": np.arange(9)}, "kept")
+    path = Path("kept/table/0.bin")
+    path.write_bytes(b"\1" + path.read_bytes()[1:])
+    with pytest.raises(DataError, match="damaged"):
+        load_table("kept")

@@ -16,6 +16,7 @@ with warnings.catch_warnings(action="ignore"):
     import nemo_mm.training.run
     import nemo_mm.training.session  # noqa: F401
     from nemo_mm.config import load_config
+    from nemo_mm.data.index.code_key import code_key
     from nemo_mm.data.sources.base import SOURCES
     from nemo_mm.engine import cpu_stand_in
     from nemo_mm.models.family import FAMILIES
@@ -24,6 +25,6 @@ with warnings.catch_warnings(action="ignore"):
     cpu_stand_in.import_megatron()
     # Each rank would else spend a fifth of a short run on these.
     load_config(["+conf=demo", "trainer.accelerator=cpu"]), Image.init()
-    len(FAMILIES), len(OBJECTIVES), len(SOURCES)
+    len(FAMILIES), len(OBJECTIVES), len(SOURCES), code_key()
 
 gc.freeze()  # else each rank's first collection would copy the whole heap

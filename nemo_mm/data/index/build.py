@@ -1,31 +1,33 @@
-"""Tokenise a file in parallel, into columns. An interrupted build goes on where it stopped."""
+"""Tokenise a file in parallel, into an index. An interrupted build goes on where it stopped."""
 
 import json
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.data.formats.unread import UnreadField
-from nemo_mm.data.index import codec
-from nemo_mm.data.index.columns import ColumnWriter, StoredColumns
+from nemo_mm.data.index import blocks, codec
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.records import Problem, RecordReader
-from nemo_mm.data.sources.base import RawRecord
-from nemo_mm.errors import DataError
+from nemo_mm.data.sources.base import DataShard, RawRecord
+from nemo_mm.errors import DataError, JobError
+from nemo_mm.utils.entries import report_damage
+from nemo_mm.utils.files import writing_to_cache
+from nemo_mm.utils.mapped import map_file
 from nemo_mm.utils.progress import counting
 from nemo_mm.utils.workers import Prefetcher, usable_cpus
 
 SAMPLE_COLUMNS = ("record", "line", "length", "targets", "frames", "was_cut", "is_pair")
 """Columns with one number per sample."""
-_COMMIT_SECONDS = 5.0
 _MOST_WORKERS = 16
 _CHUNK_BYTES = 16 << 20
 _MOST_NAMES = 200
@@ -37,43 +39,105 @@ class _Chunk(NamedTuple):
     records: int
     arrays: dict[str, NDArray[Any]]
     counters: dict[str, Counter[str]]
+    samples: list[tuple[codec.Encoded, Any]]
+    """Each with the place of its record."""
 
 
-def modified(path: Path | str) -> int | None:
-    """Return a path's modification time in nanoseconds, or None if it cannot be read."""
+def build_index(reader: RecordReader, path: Path, data: DataConfig) -> bool:
+    """Build the index at `path`, whose lock the caller holds. Return whether it was continued."""
+    draft = path.with_suffix(".partial")
+    with writing_to_cache(path.parent), draft.open("ab") as file:
+        writer = _Writer(file, path.stem, reader.file)
+        was_continued = writer.resume(draft, not data.overwrite_cache)
+        try:
+            with closing(_tokenised(reader, writer.metadata["total"], data)) as chunks:
+                for chunk in chunks:
+                    writer.append(chunk)
+        finally:
+            if reader.file.container:
+                reader.file.container.release()
+            _discard_if_changed(reader.file, draft)
+        _check_named_columns(reader, writer.metadata)
+        writer.finish()
+        draft.replace(path)
+    return was_continued
+
+
+def _discard_if_changed(shard: DataShard, draft: Path) -> None:
     try:
-        return Path(path).stat().st_mtime_ns
-    except (OSError, ValueError):
-        return None
+        shard.check_unchanged()
+    except JobError:
+        draft.unlink()
+        raise
 
 
-def build_index(reader: RecordReader, folder: Path, data: DataConfig) -> StoredColumns:
-    writer = ColumnWriter(folder, resume=not data.overwrite_cache)
-    writer.append(_tokenise(reader, []).arrays)  # an empty file has all columns too
-    metadata = writer.metadata
-    metadata.setdefault("total", 0)
-    chunks = _chunks(
-        islice(reader.records(), metadata["total"], None), data.preprocessing_batch_size
-    )
+class _Writer:
+    """Appends blocks. It need not wait for the disk, since checksums show what a crash has torn."""
+
+    def __init__(self, file: BinaryIO, key: str, shard: DataShard) -> None:
+        self._file, self._key, self._shard = file, key, shard
+        self._arrays: list[dict[str, NDArray[Any]]] = []
+        self.metadata: dict[str, Any] = {"total": 0}
+
+    def resume(self, draft: Path, may_keep: bool) -> bool:
+        """Keep the sound blocks of an earlier attempt, and return whether there are any."""
+        size, end = self._file.tell(), 0
+        for block in blocks.sound_blocks(self._key, map_file(draft)) if size and may_keep else ():
+            if "built" not in block.notes:
+                self._count({name: one.copy() for name, one in block.arrays.items()}, block.notes)
+                end = block.end
+        if may_keep and end < size:
+            report_damage(draft)
+        self._file.truncate(end)
+        self._file.seek(end)
+        return end > 0
+
+    def append(self, chunk: _Chunk) -> None:
+        samples = [codec.finish(encoded, self._shard, place) for encoded, place in chunk.samples]
+        # This comes before each block, so that not even a kill leaves a wrong one behind.
+        self._shard.check_unchanged()
+        sizes = np.array([len(sample) for sample in samples], np.int64)
+        arrays = chunk.arrays | {
+            "start": self._file.tell() + blocks.HEAD_BYTES + sizes.cumsum() - sizes,
+            "size": sizes,
+            "checksum": np.array([codec.sample_checksum(one) for one in samples], np.uint64),
+        }
+        notes = {"records": chunk.records, "counters": chunk.counters}
+        self._file.writelines(blocks.pack_block(self._key, arrays, notes, b"".join(samples)))
+        self._file.flush()
+        self._count(arrays, notes)
+
+    def _count(self, arrays: dict[str, NDArray[Any]], notes: dict[str, Any]) -> None:
+        self._arrays.append(arrays)
+        self.metadata["total"] += notes["records"]
+        for name, counts in notes["counters"].items():
+            self.metadata.setdefault(name, Counter()).update(counts)
+        self.metadata["unread"] = _commonest(self.metadata["unread"])
+
+    def finish(self) -> None:
+        arrays = {
+            name: np.concatenate([one[name] for one in self._arrays]) for name in self._arrays[0]
+        }
+        notes = self.metadata | {"built": time.time(), "directory": str(Path.cwd())}
+        offset = blocks.pack_offset(self._file.tell())
+        self._file.writelines([*blocks.pack_block(self._key, arrays, notes), offset])
+        self._file.flush()
+
+
+def _tokenised(reader: RecordReader, done: int, data: DataConfig) -> Generator[_Chunk, None, None]:
+    chunks = _chunks(islice(reader.records(), done, None), data.preprocessing_batch_size)
     first = list(islice(chunks, 2))
+    if len(first) < 2:  # an empty file has all columns too
+        yield _tokenise(reader, first[0] if first else [])
+        return
     workers = data.preprocessing_num_workers or min(usable_cpus(), _MOST_WORKERS)
     _ = reader.processor.tokenizer.backend  # made once, before the workers fork
-    work = Prefetcher(
-        partial(_tokenise, reader),
-        chain(first, chunks),
-        workers if workers > 1 and first[1:] else 0,
-    )
-    with work, counting(f"Indexing {reader.file.name}", "records", metadata["total"]) as advance:
-        committed = time.monotonic()
+    tasks = chain(first, chunks)
+    work = Prefetcher(partial(_tokenise, reader), tasks, workers if workers > 1 else 0)
+    with work, counting(f"Indexing {reader.file.name}", "records", done) as advance:
         for chunk in work:
-            _append(writer, chunk)
+            yield chunk
             advance(chunk.records)
-            if time.monotonic() - committed >= _COMMIT_SECONDS:
-                writer.commit()
-                committed = time.monotonic()
-    _check_named_columns(reader, metadata)
-    metadata["built"] = time.time()
-    return writer.finish()
 
 
 def _chunks(records: Iterable[tuple[int, RawRecord]], size: int) -> Iterator[NumberedRecords]:
@@ -102,32 +166,18 @@ def _tokenise(reader: RecordReader, records: NumberedRecords) -> _Chunk:
             columns.append(
                 (index, record.line or 0, *sizes, sample.was_cut, bool(sample.answer_starts))
             )
-            encoded.append(codec.encode(sample))
+            encoded.append((codec.encode(sample), record.place))
     table = np.array(columns, np.int64).reshape(-1, len(SAMPLE_COLUMNS))
     arrays: dict[str, NDArray[Any]] = {
         name: table[:, at].astype(np.int32) for at, name in enumerate(SAMPLE_COLUMNS)
     }
-    for name, kind in zip(codec.STREAMS, (np.int32, np.int32, np.uint8), strict=True):
-        arrays[name] = np.concatenate([np.empty(0, kind), *(item[name] for item in encoded)])
-        arrays[f"{name}_end"] = np.cumsum([len(item[name]) for item in encoded], dtype=np.int64)
     arrays["problems"] = _json_lines(problems)
-    arrays["watched"] = _json_lines([str(path), modified(path)] for path in stats.watched if path)
-    return _Chunk(len(records), arrays, stats.counters())
+    arrays["watched"] = _json_lines([str(path), then] for path, then in stats.watched.items())
+    return _Chunk(len(records), arrays, stats.counters(), encoded)
 
 
 def _json_lines(items: Iterable[object]) -> NDArray[np.uint8]:
     return np.frombuffer("".join(json.dumps(item) + "\n" for item in items).encode(), np.uint8)
-
-
-def _append(writer: ColumnWriter, chunk: _Chunk) -> None:
-    ends = {
-        f"{name}_end": chunk.arrays[f"{name}_end"] + writer.rows(name) for name in codec.STREAMS
-    }
-    writer.append(chunk.arrays | ends)
-    writer.metadata["total"] += chunk.records
-    for name, counts in chunk.counters.items():
-        writer.metadata[name] = Counter(writer.metadata.get(name, {})) + counts
-    writer.metadata["unread"] = _commonest(writer.metadata["unread"])
 
 
 def _commonest(unread: Counter[str]) -> Counter[str]:

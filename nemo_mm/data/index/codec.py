@@ -1,16 +1,26 @@
 """Encode samples for storage. Runs of equal ids (media, untrained labels) become counts."""
 
-import base64
+import io
 import json
-from typing import Any
+import struct
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_mm.data.media.embedded import Embedded
 from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, PlaceholderSpan, Sample
+from nemo_mm.data.sources.base import DataShard
+from nemo_mm.utils.files import checksum, new_checksum
 
-STREAMS = ("tokens", "labels", "extras")
-"""The ragged columns. A sample has one slice of each."""
+_SIZES = struct.Struct("<4I")  # in bytes: tokens, labels, the other fields, and media's addresses
+
+
+class Encoded(NamedTuple):
+    """Holds a sample whose embedded media are not yet looked up in their file."""
+
+    fields: tuple[bytes, bytes, bytes]
+    media: list[bytes]
 
 
 def pack_runs(ids: Ids) -> NDArray[np.int32]:
@@ -28,25 +38,47 @@ def unpack_runs(codes: NDArray[np.int32]) -> Ids:
     return ids.repeat(np.where(is_count, -codes, 1))
 
 
-def encode(sample: Sample) -> dict[str, NDArray[Any]]:
-    extras = json.dumps(
+def encode(sample: Sample) -> Encoded:
+    media: dict[bytes, int] = {}
+    others = json.dumps(
         [sample.media, sample.placeholders, sample.answer_starts, sample.ratings],
-        default=_bytes_as_json,
+        default=lambda content: {"embedded": media.setdefault(content, len(media))},
     )
-    return {
-        "tokens": pack_runs(sample.tokens),
-        "labels": pack_runs(sample.labels),
-        "extras": np.frombuffer(extras.encode(), np.uint8),
-    }
+    tokens, labels = (pack_runs(ids).tobytes() for ids in (sample.tokens, sample.labels))
+    return Encoded((tokens, labels, others.encode()), list(media))
 
 
-def decode(tokens: NDArray[Any], labels: NDArray[Any], extras: NDArray[Any]) -> Sample:
+def finish(encoded: Encoded, shard: DataShard, place: Any) -> bytes:
+    """Return a sample as it is stored. Media that have no address in the shard follow it, raw."""
+    entries: list[object] = []
+    copies = []
+    for content in encoded.media:
+        if shard.container and (address := shard.container.find(place, content)) is not None:
+            entries.append([checksum(content), address])
+        else:
+            entries.append(len(content))
+            copies.append(content)
+    fields = [*encoded.fields, json.dumps(entries).encode()]
+    return b"".join([_SIZES.pack(*map(len, fields)), *fields, *copies])
+
+
+def sample_checksum(stored: bytes) -> int:
+    return new_checksum(stored).intdigest() >> 64
+
+
+def decode(stored: bytes, shard: DataShard) -> Sample:
+    file = io.BytesIO(stored)
+    tokens, labels, others, entries = map(file.read, _SIZES.unpack(file.read(_SIZES.size)))
+    embedded = [
+        file.read(entry) if isinstance(entry, int) else _reference(shard, *entry)
+        for entry in json.loads(entries)
+    ]
     media, placeholders, answer_starts, ratings = json.loads(
-        extras.tobytes(), object_hook=_json_as_bytes
+        others, object_hook=lambda value: embedded[value["embedded"]]
     )
     return Sample(
-        unpack_runs(tokens),
-        unpack_runs(labels),
+        unpack_runs(np.frombuffer(tokens, np.int32)),
+        unpack_runs(np.frombuffer(labels, np.int32)),
         [MediaItem.from_json(item) for item in media],
         [PlaceholderSpan(*item) for item in placeholders],
         tuple(answer_starts),
@@ -54,9 +86,6 @@ def decode(tokens: NDArray[Any], labels: NDArray[Any], extras: NDArray[Any]) -> 
     )
 
 
-def _bytes_as_json(value: bytes) -> dict[str, str]:
-    return {"base64": base64.b64encode(value).decode()}
-
-
-def _json_as_bytes(value: dict[str, str]) -> bytes:
-    return base64.b64decode(value["base64"])
+def _reference(shard: DataShard, digest: str, address: Any) -> Embedded:
+    assert shard.container is not None
+    return Embedded(digest, address, shard.container, shard.name)

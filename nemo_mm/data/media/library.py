@@ -302,7 +302,7 @@ class MediaLibrary:
         store = self.stores["video"]
         if frames := store.frames_of(source):  # they have no times, so the sampling takes them all
             return Timeline([], [], len(frames), len(frames) / self.sampling.fps)
-        if isinstance(source, bytes):
+        if not isinstance(source, str):
             return video.probe(store.open(source), label(source))
         return _probe(store, source, store.stamp(source))
 

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from nemo_mm.data.media import containers, image_files
+from nemo_mm.data.media.embedded import Embedded
 from nemo_mm.data.media.store import MediaStore
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.errors import DataError
@@ -66,8 +67,8 @@ def _note_outside(kind: str, store: MediaStore, stats: ReadStats) -> None:
 def _name_or_bytes(reference: Any, kind: str) -> str | bytes:
     if isinstance(reference, dict):  # as the `datasets` library stores media
         reference = reference.get("bytes") or reference.get("path")
-    if isinstance(reference, bytes):
-        return reference
+    if isinstance(reference, bytes | Embedded):
+        return bytes(reference)
     if not isinstance(reference, str):
         raise DataError(f"each {kind} must be a file name or bytes, not {reference!r:.60}")
     if reference.startswith("data:"):

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from nemo_mm.data.media import audio, images, video
+from nemo_mm.data.media.embedded import Embedded
 from nemo_mm.data.media.frame_folders import frames_among
 from nemo_mm.data.media.tar_index import index_archives, names_in_folder
 from nemo_mm.errors import DataError
@@ -63,8 +64,10 @@ class MediaStore(ABC):
         except OSError as error:
             raise DataError(f"{name} cannot be read: {error.strerror}") from error
 
-    def digest(self, source: str | bytes) -> str:
+    def digest(self, source: str | bytes | Embedded) -> str:
         """Return the checksum of a file's content. That of a large file is remembered."""
+        if isinstance(source, Embedded):
+            return source.digest
         if isinstance(source, bytes):
             return checksum(source)
         holder, stamp = self.stamp(source)
@@ -109,9 +112,9 @@ class MediaStore(ABC):
         shown = name if len(name) <= _LONGEST_QUOTE else f"{name:.60}..."
         return DataError(f"{shown} is not found in {self}")
 
-    def open(self, source: str | bytes) -> BinaryIO:
-        if isinstance(source, bytes):
-            return io.BytesIO(source)
+    def open(self, source: str | bytes | Embedded) -> BinaryIO:
+        if not isinstance(source, str):
+            return io.BytesIO(bytes(source))
         try:
             return self._open(self.require(source))
         except OSError as error:

@@ -3,6 +3,7 @@
 A document is a pack: bounds, tokens, labels and pixels.
 """
 
+import hashlib
 from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
@@ -21,6 +22,8 @@ from nemo_mm.utils.files import (
     cache_folder,
     file_digest,
     fingerprint,
+    naming_full_disk,
+    new_checksum,
     read_json,
     write_json,
 )
@@ -36,8 +39,14 @@ class StoredPacks:
         self.name = str(Path(entry.path).expanduser()).removesuffix(".idx").removesuffix(".bin")
         self._stored, self._processor = _open(self.name), processor
         self._side = image_side(processor)
-        _check_settings(Path(f"{self.name}.json"), processor)
+        recorded = _read_settings(Path(f"{self.name}.json"), processor)
         self.digest = file_digest(Path(f"{self.name}.idx"), cache_folder(data.cache_dir))
+        self._checksums = recorded.get("checksums")
+        if recorded.get("index", self.digest) != self.digest:
+            raise DataError(
+                f"{self.name}.idx is damaged, or is not the file that {self.name}.json describes. "
+                "Copy or pack it again; if another tool has packed it anew, delete the .json."
+            )
         self.library = processor.library(SourceOptions(), Path())
         sizes = self._stored.sequence_lengths.reshape(-1, len(MODES))[: entry.max_samples]
         none = np.zeros(len(sizes), np.int32)
@@ -57,7 +66,12 @@ class StoredPacks:
         return []
 
     def samples(self, item: int) -> list[Sample]:
-        bounds, tokens, labels, pixels = (self._stored[4 * item + at][0] for at in range(4))
+        bounds, tokens, labels, pixels = items = [self._stored[4 * item + at][0] for at in range(4)]
+        if self._checksums and self._checksums[item : item + 1] != [_checksum(items)]:
+            raise DataError(
+                f"{self.name}.bin, pack {item}: it is damaged, as its checksum in {self.name}.json "
+                "shows. Copy or pack it again."
+            )
         images = list(pixels.reshape(-1, 1, 3, self._side, self._side).transpose(0, 1, 3, 4, 2))
         try:
             spans = pairwise(bounds.astype(int))
@@ -168,7 +182,12 @@ def write_packs(prefix: Path, packs: Iterable[list[NDArray[Any]]], processor: Pr
     """Write packs. The index is renamed last, and the reader checks the data's size against it."""
     import torch
 
-    with atomic_path(Path(f"{prefix}.idx")) as index, atomic_path(Path(f"{prefix}.bin")) as data:
+    checksums, way_out = [], "choose another --output_dir"
+    with (
+        naming_full_disk(prefix.parent, way_out),
+        atomic_path(Path(f"{prefix}.idx")) as index,
+        atomic_path(Path(f"{prefix}.bin")) as data,
+    ):
         builder = _indexed_dataset().IndexedDatasetBuilder(
             str(data), dtype=np.float32, multimodal=True
         )
@@ -176,8 +195,18 @@ def write_packs(prefix: Path, packs: Iterable[list[NDArray[Any]]], processor: Pr
             for item, mode in zip(items, MODES, strict=True):
                 builder.add_item(torch.from_numpy(item.astype(np.float32)), mode)
             builder.end_document()
+            checksums.append(_checksum(items))
         builder.finalize(str(index))
-    write_json(Path(f"{prefix}.json"), {"format": FORMAT, "settings": _settings(processor)})
+        digest = hashlib.sha256(index.read_bytes()).hexdigest()
+        described = {"format": FORMAT, "settings": _settings(processor), "index": digest}
+        write_json(Path(f"{prefix}.json"), described | {"checksums": checksums})
+
+
+def _checksum(items: list[NDArray[Any]]) -> str:
+    total = new_checksum()
+    for item in items:
+        total.update(np.ascontiguousarray(item, np.float32).data)
+    return total.hexdigest()[:16]
 
 
 def _indexed_dataset() -> Any:
@@ -203,18 +232,21 @@ def _settings(processor: Processor) -> dict[str, Any]:
     }
 
 
-def _check_settings(path: Path, processor: Processor) -> None:
-    """Raise if the packs were written with other settings. NeVA's own have no settings file."""
+def _read_settings(path: Path, processor: Processor) -> dict[str, Any]:
+    """Return the settings file, and raise unless it fits. NeVA's own packs have none."""
     if not path.exists():
-        return
+        return {}
     try:
         recorded = read_json(path)
         version, settings = recorded["format"], recorded["settings"]
     except (ValueError, KeyError, TypeError):
-        return  # another file of that name
+        return {}  # another file of that name
     if version > FORMAT:
         raise DataError(
             f"{path} has format {version}, and this nemo_mm reads {FORMAT}. Upgrade it."
         )
-    if others := [name for name, value in _settings(processor).items() if settings[name] != value]:
+    if others := [
+        name for name, value in _settings(processor).items() if settings.get(name) != value
+    ]:
         raise DataError(f"{path} says that the packs have another {others[0]}. {_SAME_SETTINGS}")
+    return dict(recorded)

@@ -1,17 +1,18 @@
 """Read Parquet and Arrow files. Embedded media stay bytes."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.sources.arrow_values import decode_batch, features_of
 from nemo_mm.data.sources.base import DataSource, RawRecord
+from nemo_mm.data.sources.table_media import PARQUET_MARK, TableContainer, arrow_batches
 from nemo_mm.data.sources.text_files import open_binary
 from nemo_mm.errors import DataError, first_line
 
 RECORDS_AT_ONCE = 64  # records may hold images
-_PARQUET_MARK = b"PAR1"
 
 
 class ArrowSource(DataSource):
@@ -19,11 +20,14 @@ class ArrowSource(DataSource):
     priority = 3
 
     def matches(self, path: Path, head: bytes) -> bool:
-        return head.startswith((_PARQUET_MARK, b"ARROW1", b"\xff\xff\xff\xff"))
+        return head.startswith((PARQUET_MARK, b"ARROW1", b"\xff\xff\xff\xff"))
+
+    def _container(self, path: Path) -> TableContainer:
+        return TableContainer([path])
 
     def records(self, path: Path, dataset: DatasetConfig) -> Iterator[RawRecord]:
         with open_binary(path) as file:
-            is_parquet = file.read(4) == _PARQUET_MARK
+            is_parquet = file.read(4) == PARQUET_MARK
         return _read_parquet(path) if is_parquet else _read_arrow(path)
 
 
@@ -41,11 +45,11 @@ def _read_arrow(path: Path) -> Iterator[RawRecord]:
     import pyarrow
 
     def batches() -> Iterator[Any]:
-        with pyarrow.memory_map(str(path)) as file:
-            has_footer = file.read(6) == b"ARROW1"
-            file.seek(0)
-            reader = pyarrow.ipc.open_file(file) if has_footer else pyarrow.ipc.open_stream(file)
-            yield from reader.read_all().to_batches(RECORDS_AT_ONCE)
+        # A mapped file that is cut meanwhile would kill the process.
+        with pyarrow.OSFile(str(path)) as file:
+            for batch in arrow_batches(file):
+                starts = range(0, len(batch), RECORDS_AT_ONCE)
+                yield from (batch.slice(start, RECORDS_AT_ONCE) for start in starts)
 
     return records_of(batches(), path)
 
@@ -56,9 +60,10 @@ def records_of(
     """Yield the rows of record batches. Without `features`, the first batch's schema has them."""
     import pyarrow
 
+    rows = count()
     try:
         for batch in batches:
             features = features_of(batch.schema) if features is None else features
-            yield from decode_batch(batch, features)
+            yield from (raw._replace(place=next(rows)) for raw in decode_batch(batch, features))
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(f"{origin} is cut short or damaged ({first_line(error)}).") from error

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from nemo_mm.config.data_schema import DatasetConfig
-from nemo_mm.utils.files import file_digest
+from nemo_mm.data.media.embedded import Container
+from nemo_mm.utils.files import check_stamp, file_digest, file_stamp
 from nemo_mm.utils.registry import Registry, check_subclass, subclasses_in
 
 
@@ -21,6 +22,8 @@ class RawRecord(NamedTuple):
     """The record's approximate size in bytes."""
     corrections: tuple[str, ...] = ()
     """What applies to it of `ReadStats.corrections`."""
+    place: Any = None
+    """What tells the shard's `container` where to look for the media that this record embeds."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,14 @@ class DataShard:
     """The class of the source, which is filled in for it. Its code is part of the index's key."""
     dataset: DatasetConfig | None = None
     """The dataset's settings, if the source has added to them, as from a description file."""
+    stamps: tuple[tuple[Path, str], ...] = ()
+    """The files that it is read from, each with its `file_stamp` from before `digest` was made."""
+    container: Container | None = None
+    """With one, the index refers to embedded media. Without, it holds their bytes."""
+
+    def check_unchanged(self) -> None:
+        for path, stamp in self.stamps:
+            check_stamp(path, stamp)
 
 
 class DataSource:
@@ -66,7 +77,12 @@ class DataSource:
         """Return the shards of a path that it has claimed, or of a file that it has matched."""
         file = Path(path)
         records = partial(self.records, file, dataset)
-        return [DataShard(path, file.parent, file_digest(file, cache), records)]
+        stamps = ((file, file_stamp(file)),)
+        digest, container = file_digest(file, cache), self._container(file)
+        return [DataShard(path, file.parent, digest, records, stamps=stamps, container=container)]
+
+    def _container(self, path: Path) -> Container | None:
+        return None
 
     def records(self, path: Path, dataset: DatasetConfig) -> Iterable[Any]:
         """Yield the records of one file, each as a dictionary or as a `RawRecord`."""

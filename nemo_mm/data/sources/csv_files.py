@@ -9,6 +9,7 @@ from typing import TextIO
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.formats.fields import column_name
 from nemo_mm.data.sources.base import DataSource, RawRecord
+from nemo_mm.data.sources.extents import TextContainer, with_places
 from nemo_mm.data.sources.known_columns import KnownColumns
 from nemo_mm.data.sources.text_files import (
     MAX_RECORD_CHARACTERS,
@@ -30,32 +31,35 @@ class CsvSource(DataSource):
     def matches(self, path: Path, head: bytes) -> bool:
         return True
 
+    def _container(self, path: Path) -> TextContainer:
+        return TextContainer([path])
+
     def records(self, path: Path, dataset: DatasetConfig) -> Iterator[RawRecord]:
-        return _read_csv(path, dataset.encoding, KnownColumns(dataset))
+        with open_text(path, dataset.encoding) as file:
+            yield from with_places(_read_csv(file, path, KnownColumns(dataset)), file)
 
 
-def _read_csv(path: Path, encoding: str | None, known: KnownColumns) -> Iterator[RawRecord]:
+def _read_csv(file: TextIO, path: Path, known: KnownColumns) -> Iterator[RawRecord]:
     """Yield a table's records. The header is the early line with the most `known` column names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    with open_text(path, encoding) as file:
-        skipped, separator, spaced = _find_header(file, path, known)
-        file.seek(0)
-        lines = islice(bounded_lines(file, path), skipped, None)
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
-        line = skipped + 1
-        try:
-            header = _check_header(next(reader, []), path)
+    skipped, separator, spaced = _find_header(file, path, known)
+    file.seek(0)
+    lines = islice(bounded_lines(file, path), skipped, None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    line = skipped + 1
+    try:
+        header = _check_header(next(reader, []), path)
+        line = skipped + reader.line_num + 1
+        for cells in reader:
+            names = [column_name(cell.lstrip("\ufeff")) for cell in cells]
+            if any(name.strip("\x1a") for name in names) and names != header:
+                yield _record(line, header, cells, separator)
             line = skipped + reader.line_num + 1
-            for cells in reader:
-                names = [column_name(cell.lstrip("\ufeff")) for cell in cells]
-                if any(name.strip("\x1a") for name in names) and names != header:
-                    yield _record(line, header, cells, separator)
-                line = skipped + reader.line_num + 1
-        except csv.Error as error:
-            raise DataError(
-                f"{path}, line {line}: a cell's quotes do not pair up ({error}). Put a cell with "
-                'quotes in quotes, and write each inner one as "".'
-            ) from error
+    except csv.Error as error:
+        raise DataError(
+            f"{path}, line {line}: a cell's quotes do not pair up ({error}). Put a cell with "
+            'quotes in quotes, and write each inner one as "".'
+        ) from error
 
 
 def _find_header(file: TextIO, path: Path, known: KnownColumns) -> tuple[int, str, bool]:

@@ -15,6 +15,7 @@ from nemo_mm.data.sources.metadata_files import as_metadata
 from nemo_mm.data.sources.splits import TRAIN, choose_split, warn_of_held_out
 from nemo_mm.data.sources.text_files import open_binary
 from nemo_mm.errors import DataError, UserError
+from nemo_mm.utils.files import file_stamp
 
 _HEAD_BYTES = 1 << 14
 
@@ -24,11 +25,13 @@ def open_shards(dataset: DatasetConfig, default_split: str, cache: Path) -> list
 
     def shards_of(path: str, source: DataSource | None = None) -> list[DataShard]:
         source = source or _source_of(Path(path), sources)
+        # A user's source that makes its own shards need not say what it reads.
+        stamps = ((Path(path), file_stamp(Path(path))),) if os.path.isfile(path) else ()  # noqa: PTH113
+        found = source.shards(path, dataset, split, cache)
+        shards = (replace(shard, stamps=shard.stamps or stamps) for shard in found)
         return [
-            replace(
-                shard, records=partial(_raw_records, shard), source=shard.source or type(source)
-            )
-            for shard in source.shards(path, dataset, split, cache)
+            replace(one, records=partial(_raw_records, one), source=one.source or type(source))
+            for one in shards
         ]
 
     if claimant := next((source for source in sources if source.claims(dataset.path)), None):
@@ -87,7 +90,9 @@ def _raw_records(shard: DataShard) -> Iterator[RawRecord]:
         for record in shard.records():
             yield record if isinstance(record, RawRecord) else RawRecord(None, record)
             count += 1
-    except UserError:
-        raise
     except Exception as error:  # the source may be a user's code
+        shard.check_unchanged()
+        if isinstance(error, UserError):
+            raise
         raise DataError(f"{shard.name}, record {count}: its source raised {error!r}") from error
+    shard.check_unchanged()

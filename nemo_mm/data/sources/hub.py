@@ -8,8 +8,9 @@ from typing import Any
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.sources.arrow_files import RECORDS_AT_ONCE, records_of
 from nemo_mm.data.sources.base import DataShard, DataSource, RawRecord
+from nemo_mm.data.sources.table_media import TableContainer
 from nemo_mm.errors import DataError, first_line
-from nemo_mm.utils.files import file_digest, fingerprint
+from nemo_mm.utils.files import file_digest, file_stamp, fingerprint
 
 PREFIX = "hf://"
 
@@ -39,8 +40,11 @@ def hub_shard(
 
 
 def _shard(table: Any, name: str, split: str, home: Path, cache: Path) -> DataShard:
-    digest = fingerprint([file_digest(Path(part["filename"]), cache) for part in table.cache_files])
-    return DataShard(f"{name}[{split}]", home, digest, partial(read_table, table, name))
+    files = [Path(part["filename"]) for part in table.cache_files]
+    stamps = tuple((file, file_stamp(file)) for file in files)
+    digest = fingerprint([file_digest(file, cache) for file in files])
+    records, container = partial(read_table, table, name), TableContainer(files)
+    return DataShard(f"{name}[{split}]", home, digest, records, stamps=stamps, container=container)
 
 
 def read_table(table: Any, name: str) -> Iterator[RawRecord]:

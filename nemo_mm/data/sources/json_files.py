@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.sources.base import DataShard, DataSource, RawRecord
+from nemo_mm.data.sources.extents import TextContainer, with_places
 from nemo_mm.data.sources.json_wrappers import Wrappers, resembles_a_wrapper
 from nemo_mm.data.sources.splits import TRAIN
 from nemo_mm.data.sources.text_files import (
@@ -47,12 +48,16 @@ class JsonSource(DataSource):
             replace(one, dataset=dataset) for one in super().shards(path, dataset, split, cache)
         ]
 
+    def _container(self, path: Path) -> TextContainer:
+        return TextContainer([path])
+
     def records(self, path: Path, dataset: DatasetConfig) -> Iterator[RawRecord]:
         wrappers = Wrappers(path, dataset)
         with open_text(path, dataset.encoding) as file:
             by_line = _has_a_record_per_line(file)
             file.seek(0)
-            values = _read_lines(file) if by_line else _Stream(file, path).values()
+            found = _read_lines(file) if by_line else _Stream(file, path).values()
+            values = with_places(found, file)
             first = list(islice(values, 2))
             if len(first) == 1 and not _is_an_array(file):
                 yield from _unwrapped(first[0], wrappers.of_document(first[0].value))

@@ -19,7 +19,7 @@ from nemo_mm.data.sources.known_columns import KnownColumns
 from nemo_mm.data.sources.splits import choose_split, is_only_a_split, some_of
 from nemo_mm.data.sources.text_files import encoding_problem, read_text
 from nemo_mm.errors import DataError
-from nemo_mm.utils.files import fingerprint
+from nemo_mm.utils.files import check_stamp, file_stamp, fingerprint
 
 _CLASS_COLUMN = "label"
 _CAPTION_SUFFIXES = (".txt", ".TXT", ".caption")
@@ -70,8 +70,9 @@ def media_shard(folder: Path, dataset: DatasetConfig, split: str) -> DataShard:
     texts = {name for name in names if name.endswith((*_CAPTION_SUFFIXES, ".json"))}
     if not any(_texts_of(name, texts) for name in media):
         raise DataError(f"The dataset {folder} {_why_no_records(folder, media, names)}")
-    records = partial(_captioned_records, folder, media, texts, dataset.encoding)
-    return DataShard(str(folder), folder, _digest(folder, media, texts), records, dataset=dataset)
+    digest, stamps = _digest(folder, media, texts)
+    records = partial(_captioned_records, folder, media, texts, stamps, dataset.encoding)
+    return DataShard(str(folder), folder, digest, records, dataset=dataset)
 
 
 def _of_split(media: list[str], folder: Path, dataset: DatasetConfig, split: str) -> list[str]:
@@ -107,28 +108,35 @@ def _texts_of(name: str, texts: set[str]) -> list[str]:
     return described + [caption for caption in captions if caption in texts][:1]
 
 
-def _digest(folder: Path, media: list[str], texts: set[str]) -> str:
-    """Hash the texts' content, since their times differ between the copies on several nodes."""
-    digest = hashlib.sha256()
+def _digest(folder: Path, media: list[str], texts: set[str]) -> tuple[str, dict[str, str]]:
+    """Hash the texts' content, since their times differ between the copies on several nodes.
+
+    Return each one's stamp too, by which a change before it is read will show.
+    """
+    digest, stamps = hashlib.sha256(), {}
     for name in media:
         digest.update(os.fsencode(name) + b"\0")
         for text in _texts_of(name, texts):
             # A file that cannot be read is reported later, as a bad record.
             with suppress(OSError):
+                stamps[text] = file_stamp(folder / text)
                 digest.update((folder / text).read_bytes() + b"\0")
-    return digest.hexdigest()
+    return digest.hexdigest(), stamps
 
 
 def _captioned_records(
-    folder: Path, media: list[str], texts: set[str], encoding: str | None
+    folder: Path, media: list[str], texts: set[str], stamps: dict[str, str], encoding: str | None
 ) -> Iterator[RawRecord]:
     for name in media:
+        own = _texts_of(name, texts)
         try:
-            fields = _fields(folder, name, _texts_of(name, texts), encoding)
+            fields = _fields(folder, name, own, encoding)
+            record = RawRecord(None, fields | {kind_of(name): name}, size=len(str(fields)))
         except DataError as error:
-            yield RawRecord(None, None, str(error))
-        else:
-            yield RawRecord(None, fields | {kind_of(name): name}, size=len(str(fields)))
+            record = RawRecord(None, None, str(error))
+        for text in filter(stamps.__contains__, own):
+            check_stamp(folder / text, stamps[text])
+        yield record
 
 
 def _fields(folder: Path, name: str, texts: list[str], encoding: str | None) -> dict[Any, Any]:

@@ -14,6 +14,7 @@ from nemo_mm.data.sources.json_files import JsonSource
 from nemo_mm.errors import look_up
 from nemo_mm.utils.checked_folders import checked_folder
 from nemo_mm.utils.files import fingerprint
+from nemo_mm.utils.source_code import statements
 
 PREFIX = "builtin:"
 SIDE = 32
@@ -53,7 +54,7 @@ def draw(name: str, split: str, cache: Path) -> Path:
     folder = (
         cache
         / "drawings"
-        / fingerprint(Path(__file__).read_bytes())[:8]
+        / fingerprint([one.digest for one in statements(Path(__file__).read_bytes())])[:8]
         / name.removeprefix(PREFIX)
         / split
     )

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from nemo_mm.data.tokenized.tables import Table, TextTokenizer, tokenized_dataset
+from nemo_mm.data.tokenized.columns import Table
+from nemo_mm.data.tokenized.tables import TextTokenizer, tokenized_dataset
 
 if TYPE_CHECKING:
     from torch import Tensor

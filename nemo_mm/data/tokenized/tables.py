@@ -6,18 +6,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nemo_mm.data.index.columns import FORMAT, ColumnWriter, open_columns
 from nemo_mm.data.media.store import Location
 from nemo_mm.data.sources.hub import load_split
+from nemo_mm.data.tokenized.columns import FORMAT, ColumnWriter, Table, open_columns
 from nemo_mm.errors import ConfigError, DataError
-from nemo_mm.utils.code_identity import code_identity
-from nemo_mm.utils.files import cache_folder, file_digest, fingerprint, locked
+from nemo_mm.utils.code_identity import code_identity, installed_version
+from nemo_mm.utils.entries import report_damage
+from nemo_mm.utils.files import (
+    cache_folder,
+    check_stamp,
+    file_digest,
+    file_stamp,
+    fingerprint,
+    locked,
+)
 from nemo_mm.utils.hub import locate
 from nemo_mm.utils.workers import Prefetcher, usable_cpus
 
-Table = dict[str, NDArray[Any]]
 _ROWS_AT_ONCE = 1000
 _DROPPED = ("text", "prompt", "label", "valid_sample")
 
@@ -67,13 +73,21 @@ def tokenized_dataset(
     cache = cache_folder(root_dir)
     dataset = load_split(str(dataset_name), split, from_disk=from_disk)
     tokenizer = _load_tokenizer(tokenizer_model_name, tokenizer_class)
-    content = [file_digest(Path(part["filename"]), cache) for part in dataset.cache_files]
+    files = [Path(part["filename"]) for part in dataset.cache_files]
+    stamps = {file: file_stamp(file) for file in files}
+    content = [file_digest(file, cache) for file in files]
     size = min(valid_size, len(dataset)) if split.startswith("valid") else len(dataset)
-    code = [Hasher.hash(tokenizer), *map(code_identity, (tokenizer_fn, pre_tokenization_hook))]
+    code: list[object] = [
+        Hasher.hash(tokenizer),
+        *map(code_identity, (tokenizer_fn, pre_tokenization_hook)),
+    ]
+    code += map(installed_version, ("tokenizers", "transformers"))
     folder = cache / "tables" / fingerprint([FORMAT, content, split, size, max_length, code])
     with locked(folder.with_suffix(".lock")):
-        if stored := open_columns(folder):
-            return stored.columns
+        if (stored := open_columns(folder)) is not None:
+            return stored
+        if folder.exists():
+            report_damage(folder)
         dataset = dataset.select(range(size)) if size < len(dataset) else dataset
         dataset = pre_tokenization_hook(dataset) if pre_tokenization_hook else dataset
         tokenise = tokenizer_fn(tokenizer, max_length)
@@ -83,6 +97,8 @@ def tokenized_dataset(
             columns = {name: values for name, values in rows.items() if _is_numeric(values)} | dict(
                 tokenise(rows)
             )
+            for file, stamp in stamps.items():
+                check_stamp(file, stamp)
             kept = [name for name in columns if name not in _DROPPED]
             return _select(columns, kept, "valid_sample" if "valid_sample" in columns else None)
 
@@ -108,8 +124,10 @@ def store_table(
 
 def load_table(folder: Location, prefix: Sequence[str] = ()) -> Table:
     if (stored := open_columns(Path(folder, *prefix, "table"))) is None:
-        raise DataError(f"{Path(folder, *prefix)} holds no whole table. Store it again.")
-    return stored.columns
+        raise DataError(
+            f"{Path(folder, *prefix)} holds no whole table, or a damaged one. Store it again."
+        )
+    return stored
 
 
 def _load_tokenizer(name: str, tokenizer_class: Any) -> Any:
@@ -154,4 +172,4 @@ def _write(folder: Path, batches: Iterable[Table]) -> Table:
     writer = ColumnWriter(folder)
     for batch in batches:
         writer.append(batch)
-    return writer.finish().columns
+    return writer.finish()
