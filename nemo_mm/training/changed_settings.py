@@ -83,14 +83,14 @@ def setting_changes(
     With `data_is_same`, a dataset that has only moved is no difference.
     """
     exempt = {*WITHOUT_EFFECT, *LAYOUT, *COMPARED_AS_RESOLVED, *skipped}
-    return differences(*(_values(config, exempt, data_is_same) for config in (before, now)))
+    return differences(_values(before, exempt, data_is_same), _values(now, exempt, data_is_same))
 
 
 def changes_as_given(before: Config, now: Config) -> Iterator[str]:
     """Describe the differences where no checkpoint tells what the earlier settings led to."""
-    return differences(
-        *(_values(config, WITHOUT_EFFECT | LAYOUT, False) for config in (before, now))
-    )
+    exempt = WITHOUT_EFFECT | LAYOUT
+    old, new = (_values(config, exempt, data_is_same=False) for config in (before, now))
+    return differences(old, new)
 
 
 def layout_changes(before: Config, now: Config) -> Iterator[str]:
@@ -100,7 +100,7 @@ def layout_changes(before: Config, now: Config) -> Iterator[str]:
     planned = get_args(PlannedKey) if layout == "auto" else now.model.planned_keys()
     keys = sorted(LAYOUT - {f"model.{name}" for name in planned})
     old, new = (dict(flatten(asdict(config))) for config in (before, now))
-    yield from differences(*({key: of[key] for key in keys} for of in (old, new)))
+    return differences({key: old[key] for key in keys}, {key: new[key] for key in keys})
 
 
 def differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[str]:

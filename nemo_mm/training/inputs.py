@@ -62,9 +62,8 @@ def data_changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
 def size_changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     """Compare how many samples and tokens the data gives."""
     names = ("training_samples", "tokens")
-    return differences(
-        *({name: of["data"][name] for name in names} for of in (before, now)), "data."
-    )
+    old, new = ({name: of["data"][name] for name in names} for of in (before, now))
+    return differences(old, new, "data.")
 
 
 def code_changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:

@@ -18,6 +18,7 @@ from tests.support.ranks import LORA, settings
 from tests.support.samples import GOLDEN, noise_image
 
 DATA = "data/mixed.json"
+KEEP = "exp_manager.checkpoint_callback_params"
 RANDOM_PARTS = ("~llm", "~vision_encoder")
 
 
@@ -143,9 +144,7 @@ def test_a_run_does_not_go_on_in_the_name_of_another_base_run():
     shutil.rmtree("moved")
     Path("b").rename("moved")
     assert "have been replaced" in refused("model.restore_from_path=moved", steps=3)
-    train(
-        "model.seed=1", "exp_manager.checkpoint_callback_params.save_top_k=0", run="moved", steps=2
-    )
+    train("model.seed=1", f"{KEEP}.save_top_k=0", run="moved", steps=2)
     assert "have been replaced" in refused("model.restore_from_path=moved", steps=3)
     shutil.rmtree("moved")
     assert "Finished 3 steps" in train("model.restore_from_path=moved", steps=3)
@@ -197,3 +196,15 @@ def test_an_older_run_raises_no_false_alarm(stored):
         shutil.copy(GOLDEN / "formats/1" / name, name)
     said = nemo_mm("train", "+conf=settings.yaml", "exp_manager.explicit_log_dir=run").err
     assert "resumed from" in said and "Changed since" not in said
+
+
+@pytest.mark.slow
+def test_a_second_stage_outlives_its_first_but_keeps_its_language_model():
+    models.save_decoder("llm"), models.save_decoder("other", initializer_range=0.1)
+    first = (*models.pretrained("llm"), *LORA, f"{KEEP}.save_top_k=0")
+    starts = ("model.mm_cfg.pretrain_mm_mlp_adapter=a", "model.peft.restore_from_path=a")
+    train(*first, run="a"), train(*first, *starts)
+    assert "language model" in refused(*first, *starts, *models.pretrained("other"), steps=2)
+    train(*first, run="a", steps=2)
+    assert not Path("a/checkpoints/step_00000001").exists()
+    assert "Finished 2 steps" in train(*first, *starts, steps=2)
