@@ -6,7 +6,7 @@ import torch
 
 from nemo_mm.checkpoint.manifest import Checkpoint
 from nemo_mm.checkpoint.weights import WeightLoader
-from nemo_mm.data.media.library import decoder_versions
+from nemo_mm.data.index.code_key import media_code_key
 from nemo_mm.models.family import family_of
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.utils.code_identity import code_identity
@@ -30,5 +30,6 @@ def feature_key(setup: TrainSetup, dtype: torch.dtype, tower: str) -> str:
     spec = setup.spec
     # A published tower is built from its `config.json`, and some families pool before the cache.
     shape = [spec.published and spec.published.config, spec.projector.merged_side, spec.extra]
-    code = [spec.family, code_identity(type(family_of(spec))), decoder_versions()]
+    family = type(family_of(spec))
+    code = [code_identity(family), media_code_key(type(setup.processor.media), family)]
     return fingerprint([tower, dtype, shape, code])

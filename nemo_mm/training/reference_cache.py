@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nemo_mm.data.media.library import decoder_versions
+from nemo_mm.data.index.code_key import media_code_key
 from nemo_mm.data.sample import Ids
 from nemo_mm.errors import DataError, JobError
 from nemo_mm.models.family import family_of
@@ -48,7 +48,8 @@ class ScoreCache:
         reduction = [self._width, objective.reference_cache_key()]
         key = fingerprint([identity, model, setup.vocabulary.size, precision, reduction])
         # A run keeps its own scores through an upgrade. Others get only what they would compute.
-        code = [decoder_versions(), code_identity(type(objective))]
+        classes = type(setup.processor.media), type(family_of(setup.spec))
+        code = [media_code_key(*classes), code_identity(type(objective))]
         self._own = setup.config.exp_manager.run_folder / "reference" / key
         self._shared = setup.cache / "reference" / fingerprint([key, code])
         self._unwritable = set[Path]()

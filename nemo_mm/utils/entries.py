@@ -5,7 +5,6 @@ An entry ends with the checksum of its name and its content. A damaged one count
 
 import io
 import logging
-import mmap
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -17,11 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
+from nemo_mm.utils.mapped import map_file
+
 log = logging.getLogger(__name__)
 
 _SUM_BYTES = 16
 _CHUNK_BYTES = 2**20
-_MAPPED_BYTES = 2**26  # a map holds a descriptor, so smaller entries are read instead
+_MAPPED_BYTES = 2**26  # a smaller entry is copied, so that no later damage can reach it
 
 Bytes = bytes | memoryview
 
@@ -59,11 +60,8 @@ def read_entry(path: Path, discard: bool = False) -> memoryview | None:
     The file's modification time becomes that of its last use.
     """
     try:
-        with path.open("rb") as file:
-            is_large = os.fstat(file.fileno()).st_size > _MAPPED_BYTES
-            stored = memoryview(
-                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
-            )
+        is_large = path.stat().st_size > _MAPPED_BYTES
+        stored = map_file(path).data if is_large else memoryview(path.read_bytes())
     except OSError:
         return None
     content, total = stored[:-_SUM_BYTES], xxh3_128(path.name.encode())

@@ -27,7 +27,7 @@ from nemo_mm.utils.files import cache_folder, file_digest, using_caches
 from tests.support.commands import nemo_mm
 from tests.support.media import library
 from tests.support.ranks import FROZEN_TOWER, curve, run_alone, settings, train
-from tests.support.samples import record, write_records
+from tests.support.samples import GOLDEN, record, write_records
 
 CACHE = Path("cache")
 CACHED = (FROZEN_TOWER, "model.data.cache_dir=cache", "model.data.feature_cache_gib=1")
@@ -77,6 +77,19 @@ def test_dpo_takes_no_scores_or_features_of_a_picture_with_the_same_name_size_an
     )
     assert blue["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert abs(blue["logps/chosen"] - red["logps/chosen"]) > 1e-4
+
+
+@pytest.mark.slow
+def test_old_scores_serve_neither_other_media_nor_other_runs():
+    shutil.copytree(GOLDEN / "formats/1", ".", dirs_exist_ok=True)
+    Path("other").mkdir()
+    for name in ("0.png", "0.mp4"):
+        os.utime(name, ns=(0, 0))
+        shutil.copy2(name, "other")
+    resume = ("train", "+conf=dpo_without_reference.yaml", "model.data.cache_dir=cache")
+    assert "first_stage" in nemo_mm(*resume, "model.data.image_folder=other", status=1).err
+    assert "The reference's weights are gone" in nemo_mm(*resume).err
+    assert "reference" not in stored()
 
 
 @pytest.mark.parametrize("store", ["folder", "a.tar", "a.tgz"])

@@ -1,4 +1,4 @@
-"""Identify the code that makes an index, ours and the libraries', for its key.
+"""Identify the code that makes an index or features, ours and the libraries', for their keys.
 
 Nobody has to remember a version number: our code counts if the indexer, a source or the model's
 processor names it, however indirectly. Its comments and docstrings do not.
@@ -23,6 +23,7 @@ _SOURCES = {
 }
 _TEXT_LIBRARIES = ("tokenizers", "transformers", "jinja2")
 _OTHER_LIBRARIES = ("num2words", "pillow", "pillow-heif", "av")
+_MEDIA_LIBRARIES = ("pillow", "pillow-heif", "av", "decord", "torchvision", "transformers")
 
 
 @cache
@@ -32,11 +33,20 @@ def code_key(*classes: type) -> list[object]:
         ("nemo_mm.data.index.build", None),
         ("nemo_mm.data.sources.find", "open_shards"),
     ]
-    ours = [base for one in classes for base in one.__mro__ if base.__module__ in _SOURCES]
-    roots += [(base.__module__, base.__name__) for base in ours]
     return [
-        reachable_digest(_SOURCES, roots),
-        [base.__name__ for base in ours],
+        *_own_code(roots, classes),
         [import_module(name).__version__ for name in _TEXT_LIBRARIES],
         [installed_version(name) for name in _OTHER_LIBRARIES],
     ]
+
+
+def media_code_key(*classes: type) -> list[object]:
+    """Identify the code that decodes and encodes media, with a processor and family of these."""
+    own = _own_code([("nemo_mm.data.media.library", "MediaLibrary")], classes)
+    return [*own, [installed_version(name) for name in _MEDIA_LIBRARIES]]
+
+
+def _own_code(roots: list[Name], classes: tuple[type, ...]) -> list[object]:
+    ours = [base for one in classes for base in one.__mro__ if base.__module__ in _SOURCES]
+    roots = [*roots, *((base.__module__, base.__name__) for base in ours)]
+    return [reachable_digest(_SOURCES, roots), [base.__name__ for base in ours]]

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property, lru_cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +26,6 @@ from nemo_mm.utils.files import changed_fields, fingerprint
 _ENCODER_KEYS = {"image": "vision_encoder", "video": "vision_encoder", "audio": "audio_encoder"}
 _USUAL_FPS = 2.0
 _OVERRUN_SECONDS = 0.1  # annotations round a clip's length
-_DECODING = 1  # raise it with any change here that gives a file other pixels or samples
-_DECODERS = ("pillow", "pillow-heif", "av", "decord", "torchvision", "transformers")
-
-
-def decoder_versions() -> dict[str, object]:
-    """Return the versions of the code that decodes and resizes media, for the key of a cache."""
-    versions: dict[str, object] = {"nemo_mm": _DECODING}
-    for name in _DECODERS:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
 
 
 class MissingEncoderError(DataError):
@@ -156,7 +144,7 @@ class MediaLibrary:
     def fingerprint(self, item: MediaItem) -> str | None:
         """Hash the item's content, and all settings that decide what `load` makes of it.
 
-        `decoder_versions` is left to the caller. The pixels of a stored pack have no hash.
+        The decoders' code is left to the caller. The pixels of a stored pack have no hash.
         """
         if isinstance(item.source, np.ndarray):
             return None
