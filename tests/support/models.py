@@ -155,7 +155,8 @@ def trainer(setup, runtime, model):
     from nemo_mm.training.trainer import Trainer
 
     loader = StepLoader(setup, runtime, TrainState())
-    return Trainer(setup, runtime, model, loader, None, None), next(loader.training())
+    with loader.training() as batches:
+        return Trainer(setup, runtime, model, loader, None, None), next(batches)
 
 
 def train_step(trainer, batch):
