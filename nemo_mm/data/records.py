@@ -119,7 +119,7 @@ class RecordReader:
             for unused in ("name", "image_folder", "video_folder", "audio_folder"):
                 settings.pop(unused, None)
         return {
-            "content": self.file.digest,
+            "content": [self.file.digest, self.file.description],
             "dataset": settings,
             "media": self.library.identity(),
             "run": self._shared.identity,

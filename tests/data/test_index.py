@@ -119,7 +119,7 @@ def test_any_damage_to_an_index_is_reported_and_mended(caplog):
     size = path.stat().st_size
     for damage in (
         lambda: path.write_bytes(b""),
-        lambda: os.truncate(path, size - 8),
+        lambda: os.truncate(path, path.stat().st_size - 8),
         lambda: flip(path, 60, keeps_time=True),
         lambda: flip(path, -20, keeps_time=True),
         *(lambda at=at: flip(path, at) for at in (0, 60, size // 2, -1)),

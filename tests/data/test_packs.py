@@ -131,3 +131,13 @@ def test_cut_short_packs_are_refused(suffix):
     victim.write_bytes(victim.read_bytes()[:-40])
     with pytest.raises(DataError, match=f"{suffix} is cut short"):
         datasets.run_data(victim.with_suffix(""), PACKED, *NEVA)
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".idx"])
+def test_a_flipped_bit_in_our_packs_is_named(mixed_data, suffix):
+    prefix = pack_dataset(*datasets.prepared(mixed_data), Path("out"), "shuffle_and_pack", 1).prefix
+    content = bytearray(prefix.with_suffix(suffix).read_bytes())
+    content[40 if suffix == ".bin" else -len(content) // 3] ^= 1
+    prefix.with_suffix(suffix).write_bytes(content)
+    with pytest.raises(DataError, match=f"{suffix}.* damaged"):
+        datasets.run_data(prefix, PACKED)

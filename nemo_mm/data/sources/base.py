@@ -45,6 +45,8 @@ class DataShard:
     """The files that it is read from, each with its `file_stamp` from before `digest` was made."""
     container: Container | None = None
     """With one, the index refers to embedded media. Without, it holds their bytes."""
+    description: object = None
+    """What else decides its records, such as the names of labels. It is in the index's key."""
 
     def check_unchanged(self) -> None:
         for path, stamp in self.stamps:

@@ -1,6 +1,7 @@
 """Read datasets of the `datasets` library: from the hub, or written by `save_to_disk`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,8 @@ def _shard(table: Any, name: str, split: str, home: Path, cache: Path) -> DataSh
     stamps = tuple((file, file_stamp(file)) for file in files)
     digest = fingerprint([file_digest(file, cache) for file in files])
     records, container = partial(read_table, table, name), TableContainer(files)
-    return DataShard(f"{name}[{split}]", home, digest, records, stamps=stamps, container=container)
+    shard = DataShard(f"{name}[{split}]", home, digest, records, stamps=stamps, container=container)
+    return replace(shard, description=table.features.to_dict())
 
 
 def read_table(table: Any, name: str) -> Iterator[RawRecord]:

@@ -28,6 +28,8 @@ class TableContainer(FileContainer):
     def find(self, place: Any, content: bytes) -> Extent | None:
         import pyarrow
 
+        if place is None:
+            return None
         if self._groups is None:
             self._groups = ((at, g) for at, file in enumerate(self.files) for g in _groups(file))
         # What is laid out in a way that is not known here is copied instead.
