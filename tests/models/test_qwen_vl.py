@@ -147,14 +147,14 @@ def test_cached_features_give_the_same_run():
     overrides = start("qwen3_vl", FROZEN_TOWER, "trainer.max_steps=2", "model.data.cache_dir=cache")
     cached = [*overrides, "model.data.feature_cache_gib=1"]
     plain, cold = train("plain", "data.jsonl", *overrides), train("cold", "data.jsonl", *cached)
-    assert len([*Path("cache/features").rglob("*.npy")]) == 3
+    assert len([*Path("cache/features").glob("*/*/*.entry")]) == 3
     warm = train("warm", "data.jsonl", *cached, TP2, ranks=2)
     assert curve(cold) == pytest.approx(curve(plain), rel=1e-5)
     assert curve(warm) == pytest.approx(curve(plain), rel=1e-4)
     work = [run[0]["model_flops_per_second"] * run[0]["step_seconds"] for run in (warm, plain)]
     assert work[0] < work[1]
     train("smaller", "data.jsonl", *cached, "model.data.image_max_pixels=2000")
-    assert len([*Path("cache/features").rglob("*.npy")]) > 4
+    assert len([*Path("cache/features").glob("*/*/*.entry")]) > 4
 
 
 @pytest.mark.slow

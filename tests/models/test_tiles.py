@@ -85,7 +85,7 @@ def test_cached_features_of_tiles_change_no_loss(name):
     for run in ("cold", "warm"):
         found = curve(train(run, "data.jsonl", *options, "model.data.feature_cache_gib=1"))
         assert found == pytest.approx(expected, rel=1e-5)
-    assert len(list(Path("cache/features").rglob("*.npy"))) == (2 if name == "gemma3" else 5)
+    assert len(list(Path("cache/features").glob("*/*/*.entry"))) == (2 if name == "gemma3" else 5)
 
 
 @pytest.mark.parametrize(
