@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from nemo_mm.errors import DataError
 from nemo_mm.utils.files import naming_full_disk, new_checksum, read_json, sync, write_json
-from nemo_mm.utils.mapped import map_file
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -37,10 +36,12 @@ def open_columns(folder: Path) -> Table | None:
 
 
 def _map(folder: Path, column: dict[str, Any]) -> NDArray[Any]:
-    stored, shape = map_file(folder / column["file"]), tuple(column["shape"])
-    if len(stored) != math.prod(shape) * np.dtype(column["dtype"]).itemsize:
-        raise ValueError(f"{column['file']} has the wrong size")
-    return np.frombuffer(stored.data, column["dtype"]).reshape(shape)
+    path, shape = folder / column["file"], tuple(column["shape"])
+    if path.stat().st_size != math.prod(shape) * np.dtype(column["dtype"]).itemsize:
+        raise ValueError(f"{path} has the wrong size")
+    if not math.prod(shape):
+        return np.empty(shape, column["dtype"])
+    return np.asarray(np.memmap(path, column["dtype"], "r", shape=shape))
 
 
 def _checksums(columns: Table) -> dict[str, str]:
