@@ -51,7 +51,7 @@ class Meter(TorchDispatchMode):
         self.reset()
 
     def reset(self) -> None:
-        self.peak, self.flops = self.allocated, 0.0
+        self.peak, self.resident, self.flops = self.allocated, self.allocated, 0.0
         self.seconds: Counter[str] = Counter()
         """Estimated, by the kind of kernel."""
         self.waits: Counter[str] = Counter()

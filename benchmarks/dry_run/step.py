@@ -29,6 +29,8 @@ class Measurement:
     micro_batches: list[int]
     """Their lengths."""
     peak_gib: float
+    resident_gib: float
+    """What stays from step to step."""
     planned_gib: float
     """What the planner says for the longest of these micro-batches."""
     flops: float
@@ -61,6 +63,7 @@ def measure(model: str, size: int, overrides: Sequence[str]) -> Measurement:
         layout=str(setup.dims),
         micro_batches=[len(batch.tokens) for batch in step.micro_batches],
         peak_gib=meter.peak / 2**30,
+        resident_gib=meter.resident / 2**30,
         planned_gib=_planned_bytes(setup, step) / 2**30,
         flops=meter.flops,
         counted_flops=_counted_flops(setup, step),
@@ -129,12 +132,12 @@ def _train(
 def _counted_flops(setup: TrainSetup, step: StepBatch) -> float:
     """Count the operations of rank 0: its part of the first stage's layers, and its frames."""
     costs, dims = setup.flops, setup.dims
-    works = [batch.stats(0, dims.tp) for batch in step.micro_batches]
+    works = [batch.stats(0, dims.frame_ranks) for batch in step.micro_batches]
     work = BatchStats(*map(sum, zip(*works, strict=True)))
     split = sum(setup.layers[:: dims.pp]) * costs.of_one_layer(work)
     if dims.pp == 1:
         split += costs.per_target * work.targets
-    return split / dims.tp + costs.of_encoders(work)
+    return split / dims.frame_ranks + costs.of_encoders(work)
 
 
 def _planned_bytes(setup: TrainSetup, step: StepBatch) -> int:

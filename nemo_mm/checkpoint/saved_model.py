@@ -127,6 +127,7 @@ def _for_one_process(config: Config) -> Config:
         config.model,
         parallel_layout="manual",
         tensor_model_parallel_size=1,
+        context_parallel_size=1,
         pipeline_model_parallel_size=1,
         expert_model_parallel_size=1,
         virtual_pipeline_model_parallel_size=None,

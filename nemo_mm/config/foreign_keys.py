@@ -57,7 +57,6 @@ FIXED: dict[str, tuple[object, str]] = {
     "trainer.accumulate_grad_batches": (1, "accumulation follows from model.global_batch_size"),
     "trainer.check_val_every_n_epoch": (None, "use trainer.val_check_interval=1.0"),
     "exp_manager.ema.enable": (False, "averaged weights are not supported"),
-    "model.context_parallel_size": (1, "context parallelism is not supported"),
     "model.peft.lora_tuning.weight_tying": (False, "adapters do not share weights"),
     "model.peft.lora_tuning.position_embedding_strategy": (None, "adapters do not share weights"),
     "model.dpo.tools": (None, "give each record its `tools`"),

@@ -209,6 +209,7 @@ class OptimizerConfig:
 PlannedKey = Literal[
     "tensor_model_parallel_size",
     "sequence_parallel",
+    "context_parallel_size",
     "pipeline_model_parallel_size",
     "expert_model_parallel_size",
     "micro_batch_tokens",
@@ -249,14 +250,18 @@ class ModelConfig:
     """Ranks that share each layer."""
     sequence_parallel: bool = False
     """Also split norms and residuals over the tensor-parallel ranks."""
+    context_parallel_size: PositiveInt | None = 1
+    """Ranks that share each micro-batch's tokens, for long sequences. Null is 1."""
     pipeline_model_parallel_size: PositiveInt = 1
     """Pipeline stages. The first also holds the tower and the projector."""
     virtual_pipeline_model_parallel_size: PositiveInt | None = None
     """Model chunks per stage, for the interleaved schedule."""
     expert_model_parallel_size: PositiveInt = 1
-    """Data-parallel ranks over which a layer's experts are spread."""
+    """Data- and context-parallel ranks over which a layer's experts are spread."""
     pipeline_layers: list[PositiveInt] | None = None
     """Layers in each stage (or chunk), in order. Null balances the FLOPs, the tower's included."""
+    spread_tower: bool | Literal["auto"] = "auto"
+    """Run a frozen tower on all pipeline stages. `auto` does if it costs more than one layer."""
     activations_checkpoint_granularity: Literal["selective", "full"] | None = None
     """`full` recomputes whole layers in the backward pass. `selective` spares only plain SDPA's
     scores."""

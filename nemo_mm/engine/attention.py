@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from nemo_mm.data.sample import Ids
+from nemo_mm.engine.context_parallel import gather_keys
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.key_value_cache import KeyValueCache
 from nemo_mm.engine.rotation import Rotation
@@ -42,7 +43,7 @@ class Segments(PackedSeqParams):
     cache: KeyValueCache | None = None
     batch: DeviceBatch | None = None
     """The micro-batch. It is passed on here so that it also reaches a recomputed layer."""
-    _runs: dict[int | None, tuple["Segments", Tensor]] = field(default_factory=dict)
+    _runs: dict[int | None, "ImageRuns"] = field(default_factory=dict)
 
     @classmethod
     def of(cls, batch: DeviceBatch, rotation: Tensor | None = None) -> "Segments":
@@ -86,30 +87,48 @@ class Segments(PackedSeqParams):
         starts = host.cu_seqlens_kv[:-1]
         return list((starts if host.kv_indices is None else host.kv_indices[starts]).tolist())
 
-    def of_runs(self, window: int | None) -> tuple["Segments", Tensor] | None:
-        """Return a segment for each run of an image's features, and the indices of their queries.
-
-        A run's keys end with the run. Its `kv_indices` count among the keys of these segments.
-        """
-        host, put = self._batch.host, self._batch.put
-        if len(host.image_runs) and window not in self._runs:
-            starts, lengths = host.image_runs.T
-            segment = host.cu_seqlens_q.searchsorted(starts, "right") - 1
-            shift = host.cu_seqlens_kv[segment + 1] - host.cu_seqlens_q[segment + 1]
-            firsts, ends = host.cu_seqlens_kv[segment], starts + shift + lengths
-            if window:
-                firsts = np.maximum(firsts, starts + shift - window + 1)
-            runs = Segments(
-                cu_seqlens_q=put(np.cumsum([0, *lengths], dtype=np.int32)),
-                cu_seqlens_kv=put(np.cumsum([0, *(ends - firsts)], dtype=np.int32)),
-                max_seqlen_q=int(lengths.max()),
-                max_seqlen_kv=int((ends - firsts).max()),
-                query_lengths=lengths.tolist(),
-                key_lengths=(ends - firsts).tolist(),
-                kv_indices=put(_ranges(firsts, ends)),
-            )
-            self._runs[window] = runs, put(_ranges(starts, starts + lengths))
+    def of_runs(self, window: int | None) -> "ImageRuns | None":
+        """Return a segment for each run of an image's features, whose keys end with the run."""
+        if len(self._batch.host.image_runs) and window not in self._runs:
+            self._runs[window] = _image_runs(self._batch, window)
         return self._runs.get(window)
+
+
+class ImageRuns(NamedTuple):
+    segments: Segments
+    queries: Tensor
+    """The index of each query of these segments."""
+    kept: Tensor
+    """Which of those queries are this rank's own. The others only keep the mask aligned."""
+
+
+def _image_runs(batch: DeviceBatch, window: int | None) -> ImageRuns:
+    host, put = batch.host, batch.put
+    starts, lengths = host.image_runs.T
+    segment = host.cu_seqlens_q.searchsorted(starts, "right") - 1
+    shift = host.cu_seqlens_kv[segment + 1] - host.cu_seqlens_q[segment + 1]
+    firsts, ends = host.cu_seqlens_kv[segment], starts + shift + lengths
+    if window:
+        firsts = np.maximum(firsts, starts + shift - window + 1)
+    kv_indices = np.arange(len(host.tokens)) if host.kv_indices is None else host.kv_indices
+    # A run may go on at another context-parallel rank. A stand-in query goes with each key there.
+    tails = batch.part.run_tails if batch.part else [np.arange(0)] * len(starts)
+    keys, queries = [], []
+    for start, length, first, end, tail in zip(starts, lengths, firsts, ends, tails, strict=True):
+        keys.append(np.append(kv_indices[first:end], tail))
+        queries.append(np.append(start + np.arange(length), np.full_like(tail, -1)))
+    query_lengths, key_lengths = (list(map(len, of_runs)) for of_runs in (queries, keys))
+    segments = Segments(
+        cu_seqlens_q=put(np.cumsum([0, *query_lengths], dtype=np.int32)),
+        cu_seqlens_kv=put(np.cumsum([0, *key_lengths], dtype=np.int32)),
+        max_seqlen_q=max(query_lengths),
+        max_seqlen_kv=max(key_lengths),
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        kv_indices=put(np.concatenate(keys)),
+    )
+    joined = np.concatenate(queries)
+    return ImageRuns(segments, put(joined.clip(0)), put(np.flatnonzero(joined >= 0)))
 
 
 def _ranges(starts: Ids, ends: Ids) -> Ids:
@@ -163,25 +182,23 @@ class PackedAttention(torch.nn.Module):
         value = value.contiguous()  # as a view it would keep the unrotated queries and keys alive
         if segments.cache is not None:
             key, value = segments.cache.extend(self.layer_number, key, value)
-        if segments.kv_indices is not None:
-            key, value = (x.index_select(0, segments.kv_indices) for x in (key, value))  # [K, G, D]
-        output = self._attend(query, key, value, segments, self.settings).reshape(query.shape)
+        if segments.batch and segments.batch.part:
+            key, value = gather_keys(key, value)
+        output = self._attend(query, key, value, segments, self.settings)
         if self.settings.two_way_images and (runs := segments.of_runs(self.settings.window)):
-            output = output.index_copy(0, runs[1], self._attend_in_runs(query, key, value, *runs))
+            again = self._attend_in_runs(query, key, value, runs).index_select(0, runs.kept)
+            output = output.index_copy(0, runs.queries.index_select(0, runs.kept), again)
         return output.reshape(len(query), 1, -1)
 
-    def _attend_in_runs(
-        self, query: Tensor, key: Tensor, value: Tensor, runs: Segments, query_indices: Tensor
-    ) -> Tensor:
+    def _attend_in_runs(self, query: Tensor, key: Tensor, value: Tensor, runs: ImageRuns) -> Tensor:
         """Attend again for the images' tokens, each of which now sees up to the end of its run."""
-        assert runs.kv_indices is not None
         kernel, width = self.settings.kernel, query.shape[2]
         if kernel == "te":  # its masks cannot look ahead and keep a window aligned bottom right
             fits = query.is_cuda and width <= 256 and width % 8 == 0 and not self._dropout
             kernel = "flash" if fits else "sdpa"
-        settings = replace(self.settings, kernel=kernel, ahead=runs.max_seqlen_q - 1)
-        key, value = (x.index_select(0, runs.kv_indices) for x in (key, value))
-        return self._attend(query.index_select(0, query_indices), key, value, runs, settings)
+        settings = replace(self.settings, kernel=kernel, ahead=runs.segments.max_seqlen_q - 1)
+        query = query.index_select(0, runs.queries)
+        return self._attend(query, key, value, runs.segments, settings)
 
     def _attend(
         self,
@@ -191,6 +208,8 @@ class PackedAttention(torch.nn.Module):
         segments: Segments,
         settings: AttentionSettings,
     ) -> Tensor:
+        if segments.kv_indices is not None:
+            key, value = (x.index_select(0, segments.kv_indices) for x in (key, value))  # [K, G, D]
         if self.te is not None and settings.kernel == "te":
             return self.te(
                 *(tensor.contiguous() for tensor in (query, key, value)),
@@ -198,7 +217,7 @@ class PackedAttention(torch.nn.Module):
                 cu_seqlens_kv=segments.cu_seqlens_kv,
                 max_seqlen_q=segments.max_seqlen_q,
                 max_seqlen_kv=segments.max_seqlen_kv,
-            )
+            ).reshape(query.shape)
         if settings.kernel == "flash":
             return flash_attention(query, key, value, segments, settings)
         with (

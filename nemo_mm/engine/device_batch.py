@@ -1,6 +1,7 @@
 """A micro-batch as tensors on the device. Nothing here waits for the device."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nemo_mm.data.batches.context_parts import ContextPart
+from nemo_mm.data.batches.frame_shares import Frame
 from nemo_mm.data.batches.micro_batch import MicroBatch
 from nemo_mm.engine.key_value_cache import KeyValueCache
 
@@ -34,6 +37,16 @@ class DeviceBatch:
     """If given, a frozen tower's output for each media item is kept here, and used from here."""
     aux_losses: dict[int, Tensor] = field(default_factory=dict)
     """The load-balancing loss of each layer with experts."""
+    part: ContextPart | None = None
+    """This rank's tokens, under context parallelism. Without it, each rank computes them all."""
+    stage_frames: Sequence[list[Frame]] | None = None
+    """If the tower is spread: of this rank's share of the frames, those that each stage encodes."""
+    tower_share: list[Tensor] = field(default_factory=list)
+    """Then, on the first stage, the tower's output for that share, in pieces."""
+
+    def own_tokens(self) -> "DeviceBatch":
+        """Return the batch as this rank's layers see it."""
+        return replace(self, host=self.part.batch) if self.part else self
 
     def put(self, array: NDArray[Any]) -> Tensor:
         """Copy an array to the device."""

@@ -197,6 +197,7 @@ def _parallel_options(dims: ParallelDims, layers: Sequence[int]) -> dict[str, An
     stages[-1].append("loss")
     return {
         "tensor_model_parallel_size": dims.tp,
+        "context_parallel_size": dims.cp,
         "expert_model_parallel_size": dims.ep,
         "sequence_parallel": dims.sequence_parallel,
         "pipeline_model_parallel_size": dims.pp,

@@ -14,6 +14,7 @@ class MeshPosition:
     machine: Machine
     dims: ParallelDims = field(default_factory=ParallelDims)
     tp_rank: int = 0
+    cp_rank: int = 0
     pp_rank: int = 0
     dp_rank: int = 0
     expert_dp_rank: int = 0
@@ -21,12 +22,17 @@ class MeshPosition:
     @property
     def reports_metrics(self) -> bool:
         """Return whether this rank counts its losses, of which other ranks hold equal copies."""
-        return self.tp_rank == 0
+        return self.tp_rank == self.cp_rank == 0
+
+    @property
+    def frame_rank(self) -> int:
+        """Return this rank's place among those that divide a micro-batch's frames."""
+        return self.cp_rank * self.dims.tp + self.tp_rank
 
     @property
     def is_first_replica(self) -> bool:
-        """Return whether this rank belongs to the first data-parallel replica, experts aside."""
-        return self.dp_rank == 0
+        """Return whether this rank belongs to the first replica of the weights, experts aside."""
+        return self.dp_rank == self.cp_rank == 0
 
     def owns(self, placement: Placement) -> bool:
         """Return whether, of all ranks that hold a parameter, this one counts and saves it."""

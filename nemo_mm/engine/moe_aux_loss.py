@@ -8,6 +8,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
+from nemo_mm.engine.context_parallel import sum_over_context
 from nemo_mm.engine.device_batch import DeviceBatch
 
 
@@ -31,14 +32,17 @@ class MoEAuxLoss:
         assert batch is not None
         weights, chosen = routing  # each [tokens, experts]
         hidden = inputs[0][:, 0]
-        num_real_tokens = len(batch.host.tokens) - batch.host.padding
+        own_real_tokens = len(batch.host.tokens) - batch.host.padding
+        num_real_tokens = batch.part.real_tokens if batch.part else own_real_tokens
         is_scattered = router.config.sequence_parallel
         first = len(hidden) * parallel_state.get_tensor_model_parallel_rank() if is_scattered else 0
-        unpadded = slice(max(num_real_tokens - first, 0))  # the padding comes last
+        unpadded = slice(max(own_real_tokens - first, 0))  # the padding comes last
         probs = F.linear(hidden[unpadded].float(), router.weight.float()).softmax(1)
         sums = torch.stack([chosen[unpadded].sum(0).float(), probs.sum(0)])
         if is_scattered:
             sums = tensor_parallel.reduce_from_tensor_model_parallel_region(sums)
+        if batch.part:
+            sums = sum_over_context(sums)
         loss = (
             len(router.weight)
             / router.topk

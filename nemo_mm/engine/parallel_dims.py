@@ -10,6 +10,7 @@ from nemo_mm.config.schema import Config
 from nemo_mm.errors import ConfigError
 
 _TP = "model.tensor_model_parallel_size"
+_CP = "model.context_parallel_size"
 _PP = "model.pipeline_model_parallel_size"
 _EP = "model.expert_model_parallel_size"
 _VPP = "model.virtual_pipeline_model_parallel_size"
@@ -17,16 +18,19 @@ _VPP = "model.virtual_pipeline_model_parallel_size"
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelDims:
-    """These are the tensor, pipeline, data, virtual pipeline and expert parallel sizes."""
+    """These are the tensor, context, pipeline, data, virtual pipeline and expert parallel sizes."""
 
     tp: int = 1
+    cp: int = 1
     pp: int = 1
     dp: int = 1
     vpp: int = 1
     """Model chunks per pipeline stage; more than one means the interleaved schedule."""
     sequence_parallel: bool = False
     ep: int = 1
-    """Of the data-parallel ranks, this many share one copy of the experts."""
+    """Of the data- and context-parallel ranks, this many share one copy of the experts."""
+    spreads_tower: bool = False
+    """Whether all pipeline stages run the frozen tower."""
 
     @classmethod
     def of(cls, model: ModelConfig, processes: int) -> "ParallelDims":
@@ -36,24 +40,28 @@ class ParallelDims:
         """
         tp, pp = model.tensor_model_parallel_size, _pipeline_stages(model)
         vpp = model.virtual_pipeline_model_parallel_size or 1
-        if processes % (tp * pp):
+        cp = model.context_parallel_size or 1
+        if processes % (tp * cp * pp):
+            context = f", {_CP}={cp}" if cp > 1 else ""
             raise ConfigError(
-                f"{_TP}={tp} and {_PP}={pp} need a multiple of {tp * pp} "
+                f"{_TP}={tp}{context} and {_PP}={pp} need a multiple of {tp * cp * pp} "
                 f"processes, but the job has {processes}. Change them, or trainer.devices "
                 "(torchrun's --nproc-per-node)."
             )
         if vpp > 1 and pp == 1:
             raise ConfigError(f"{_VPP}={vpp} needs {_PP} of 2 or more.")
-        dp = processes // (tp * pp)
+        dp = processes // (tp * cp * pp)
         ep = model.expert_model_parallel_size
-        if dp % ep:
+        if dp * cp % ep:
+            kinds = "data- and context-parallel" if cp > 1 else "data-parallel"
             raise ConfigError(
-                f"{_EP}={ep} must divide the job's {dp} data-parallel rank(s). Start a "
-                f"multiple of {tp * pp * ep} processes."
+                f"{_EP}={ep} must divide the job's {dp * cp} {kinds} rank(s). Start a "
+                f"multiple of {tp * pp * math.lcm(ep, cp)} processes."
             )
         return cls(
             ep=ep,
             tp=tp,
+            cp=cp,
             pp=pp,
             dp=dp,
             vpp=vpp,
@@ -68,7 +76,7 @@ class ParallelDims:
         """
         model, devices = config.model, config.trainer.devices
         fewest = model.tensor_model_parallel_size * _pipeline_stages(model)
-        fewest *= model.expert_model_parallel_size
+        fewest *= math.lcm(model.expert_model_parallel_size, model.context_parallel_size or 1)
         is_given = isinstance(devices, int) and devices > 0
         return cls.of(
             model, int(devices or 1) * (config.trainer.num_nodes or 1) if is_given else fewest
@@ -77,11 +85,23 @@ class ParallelDims:
     def __str__(self) -> str:
         tp = f"TP{self.tp}" + ("+SP" if self.sequence_parallel else "")
         pp = f"PP{self.pp}" + (f" ({self.vpp} chunks each)" if self.vpp > 1 else "")
-        return f"{tp} x {pp} x DP{self.dp}" + (f" (EP{self.ep})" if self.ep > 1 else "")
+        pp += " with the tower on all stages" if self.spreads_tower else ""
+        cp = f" x CP{self.cp}" if self.cp > 1 else ""
+        return f"{tp}{cp} x {pp} x DP{self.dp}" + (f" (EP{self.ep})" if self.ep > 1 else "")
 
     @property
     def stages(self) -> int:
         return self.pp * self.vpp
+
+    @property
+    def replicas(self) -> int:
+        """Count the ranks that hold the same weights, and share their gradients and optimizer."""
+        return self.dp * self.cp
+
+    @property
+    def frame_ranks(self) -> int:
+        """Count the ranks of one stage that divide a micro-batch's frames among them."""
+        return self.tp * self.cp
 
     def can_group_experts(self, decoder: DecoderSpec) -> bool:
         """Return whether grouped GEMMs fit: they need no bias, and rows of 16-byte multiples."""
@@ -109,6 +129,12 @@ class ParallelDims:
             raise ConfigError(
                 f"{_EP}={self.ep} does not divide the model's {decoder.num_moe_experts or 'no'} "
                 "experts."
+            )
+        if self.cp > 1 and decoder.delta_net:
+            raise ConfigError(
+                f"{_CP}={self.cp} cannot be used with this model: the linear attention (gated "
+                "delta net) of Qwen3.5 hands a state from each token to the next. Use "
+                f"{_TP} with model.sequence_parallel=true."
             )
         divisor = math.gcd(decoder.num_query_groups, decoder.ffn_hidden_size)
         if divisor % self.tp:

@@ -23,7 +23,8 @@ LossFunction = Callable[[HeadOutput, DeviceBatch], tuple[Tensor, Report]]
 def wrap_for_training(chunks: Sequence[Any], settings: OptimizerConfig) -> list[Any]:
     """Give the chunks float32 gradient buffers that are reduced over the data-parallel ranks."""
     config = chunks[0].config
-    overlaps = settings.overlaps_reduction(parallel_state.get_data_parallel_world_size())
+    replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+    overlaps = settings.overlaps_reduction(replicas)
     options = DistributedDataParallelConfig(
         use_distributed_optimizer=True,
         grad_reduce_in_fp32=True,
@@ -106,7 +107,7 @@ def _run_schedule(
             model=list(models),
             num_microbatches=len(micro_batches),
             # Megatron checks this length, but the stages go by `incoming_shapes`.
-            seq_length=ALIGNMENT * models[0].config.tensor_model_parallel_size,
+            seq_length=ALIGNMENT * parallel_state.get_tensor_and_context_parallel_world_size(),
             micro_batch_size=1,
             forward_only=not train,
         )
@@ -124,7 +125,8 @@ def _incoming_shapes(
     rank = parallel_state.get_pipeline_model_parallel_rank()
     chunks = config.virtual_pipeline_model_parallel_size or 1
     split = config.tensor_model_parallel_size if config.sequence_parallel else 1
-    shapes = [(len(batch.host.tokens) // split, 1, config.hidden_size) for batch in micro_batches]
+    lengths = [len(batch.own_tokens().host.tokens) // split for batch in micro_batches]
+    shapes = [(length, 1, config.hidden_size) for length in lengths]
     groups = [shapes[at : at + stages] for at in range(0, len(shapes), stages)]
     receivers = (chunks - 1 if rank == end else chunks for end in (0, stages - 1))
     return [iter([shape for group in groups for shape in group * count]) for count in receivers]

@@ -55,6 +55,7 @@ class Runtime(MeshPosition):
             self._start_groups(trainer, patches)
             self._patches = patches.pop_all()
         self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
+        self.cp_rank = parallel_state.get_context_parallel_rank()
         self.pp_rank = parallel_state.get_pipeline_model_parallel_rank()
         self.dp_rank = parallel_state.get_data_parallel_rank()
         self.expert_dp_rank = parallel_state.get_expert_data_parallel_rank()
@@ -71,6 +72,7 @@ class Runtime(MeshPosition):
             dims.tp,
             dims.pp,
             dims.vpp if dims.vpp > 1 else None,
+            context_parallel_size=dims.cp,
             expert_model_parallel_size=dims.ep,
             distributed_timeout_minutes=timeout.total_seconds() / 60,
             create_gloo_process_groups=False,  # they serve Megatron's own save, which we do not use
@@ -93,7 +95,8 @@ class Runtime(MeshPosition):
 
     def seed(self, seed: int, step: int) -> None:
         """Seed dropout from the seed and the step, so a checkpoint needs no generator state."""
-        entropy = np.random.SeedSequence([seed, step, self.pp_rank, self.dp_rank])
+        replica = self.cp_rank * self.dims.dp + self.dp_rank
+        entropy = np.random.SeedSequence([seed, step, self.pp_rank, replica])
         tensor_parallel.model_parallel_cuda_manual_seed(int(entropy.generate_state(1)[0]))
 
     def all_reduce_max(self, values: Sequence[float]) -> list[float]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary, part_of
 from nemo_mm.data.media.processor import MediaProcessor
+from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.layers import megatron_config
 from nemo_mm.engine.lora import LoraAdapter
 from nemo_mm.engine.mesh import MeshPosition
@@ -18,8 +19,10 @@ from nemo_mm.engine.shards import Placement, Shape, Shard
 from nemo_mm.errors import ConfigError
 from nemo_mm.models.family import PLAIN
 from nemo_mm.models.lora_targets import adapter_rows
+from nemo_mm.models.media_encoder import MediaEncoder
 from nemo_mm.models.parameter_names import place_parameters
 from nemo_mm.models.plain.stage import PlainStage
+from nemo_mm.models.spread_tower import copy_of_tower, encode_on_all_stages
 from nemo_mm.models.vlm import VlmStage
 from nemo_mm.models.weight_list import list_weights
 
@@ -35,6 +38,13 @@ class LocalModel:
     placements: dict[Tensor, Placement]
     owned: set[Tensor]
     """The parameters that this rank counts and saves, on behalf of all ranks that hold them."""
+    spread_encoder: MediaEncoder | None = None
+    """This stage's encoder, if the tower is spread over all stages."""
+
+    def encode_ahead(self, batches: Sequence[DeviceBatch]) -> None:
+        """Run a spread tower on a step's micro-batches. All ranks call this."""
+        if self.spread_encoder is not None:
+            encode_on_all_stages(self.spread_encoder, batches)
 
     def shards(self) -> list[Shard]:
         return [
@@ -97,7 +107,11 @@ def build_model(
     for chunk in chunks:
         _mark_copies(chunk)
         _separate_adapters(chunk, spec, placements)
-    return LocalModel(spec, vocabulary, chunks, placements, owned)
+    encoder = chunks[0].media if dims.spreads_tower else None
+    if dims.spreads_tower and encoder is None:
+        encoder, copies = copy_of_tower(spec, machine)
+        placements |= copies
+    return LocalModel(spec, vocabulary, chunks, placements, owned, encoder)
 
 
 def _check_names(placements: Iterable[Placement], listed: dict[str, Shape]) -> None:

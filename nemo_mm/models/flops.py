@@ -64,17 +64,19 @@ class FlopsModel:
         ends = self.of_encoders(stats) + self.per_target * stats.targets
         return self.layers * self.of_one_layer(stats) + ends
 
-    def of_encoders(self, stats: BatchStats, tp_size: int = 1) -> float:
-        """Count the encoders' FLOPs. Tensor ranks share the frames, but each encodes all audio.
+    def of_encoders(self, stats: BatchStats, frame_ranks: int = 1) -> float:
+        """Count the encoders' FLOPs on ranks that share the frames, but each encode all audio.
 
         Frames are images and video frames.
         """
-        return self.per_frame * stats.frames + self.per_window * stats.windows * tp_size
+        return self.per_frame * stats.frames + self.per_window * stats.windows * frame_ranks
 
     def balance(self, dims: ParallelDims, stats: BatchStats) -> list[int]:
         """Return the number of layers for each pipeline chunk that balances the stages."""
         layer = self.of_one_layer(stats)
-        tower = self.of_encoders(stats, dims.tp)
+        tower = self.of_encoders(
+            stats._replace(frames=0) if dims.spreads_tower else stats, dims.frame_ranks
+        )
         return dims.split_layers(
             self.layers, tower / layer, self.per_target * stats.targets / layer, self.first_layers
         )
@@ -106,4 +108,6 @@ def batch_limits(model: ModelConfig, dims: ParallelDims, flops: FlopsModel) -> B
         count_multiple=dims.pp if dims.vpp > 1 else 1,
         attention_cost=flops.per_squared_length_and_layer / per_token,
         frame_cost=(flops.per_frame or flops.per_window) / (per_token * flops.layers),
+        # The head is on the last stage alone, where it weighs most.
+        target_cost=flops.per_target * dims.pp / (per_token * flops.layers),
     )

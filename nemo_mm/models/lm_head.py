@@ -1,5 +1,6 @@
 """The output layer, with its vocabulary split over the tensor ranks."""
 
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -7,7 +8,6 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
 from nemo_mm.config.model_spec import Vocabulary
-from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.head import VocabularyShard, all_logits, target_log_probs
 from nemo_mm.engine.head_output import STATISTICS
 from nemo_mm.models.embedding import Embedding, new_token_deltas
@@ -39,19 +39,19 @@ class OutputLayer(nn.Module):
             fuses_gradient=config.gradient_accumulation_fusion,
         )
 
-    def forward(self, hidden: Tensor, batch: DeviceBatch) -> dict[str, Tensor]:
-        """Compute the `HeadOutput` fields that the batch asks for, from [targets, hidden size]."""
+    def forward(self, hidden: Tensor, targets: Tensor, outputs: Set[str]) -> dict[str, Tensor]:
+        """Compute the `HeadOutput` fields that `outputs` names, from [targets, hidden size]."""
         extra = None
         if self.row_changes is not None:  # each rank makes the gradient of its own vocab rows
             deltas = tensor_parallel.copy_to_tensor_model_parallel_region(self.row_changes)
             extra = hidden @ deltas[self._local_delta_indices].T
         fields = {}
-        if "logits" in batch.outputs:
+        if "logits" in outputs:
             logits = all_logits(hidden, self.weight, self.shard, extra).float()
             whole = tensor_parallel.gather_from_tensor_model_parallel_region(logits)
             fields["logits"] = whole[:, : self._size]
-        if batch.outputs - {"logits"}:
-            targets, statistics = batch.put(batch.host.targets), bool(batch.outputs & STATISTICS)
+        if outputs - {"logits"}:
+            statistics = bool(outputs & STATISTICS)
             scored = target_log_probs(hidden, self.weight, targets, self.shard, extra, statistics)
             names = ("log_probs", "mean_logits", "log_sum_squared_probs")
             fields |= dict(zip(names, scored, strict=True)) if statistics else {"log_probs": scored}

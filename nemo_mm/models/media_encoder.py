@@ -20,7 +20,7 @@ from nemo_mm.models.family import PublishedEncoder, VisionEncoder
 
 
 class MediaEncoder(nn.Module):
-    """This runs a family's encoder under tensor parallelism and with the feature cache.
+    """This runs a family's encoder under tensor and context parallelism, with the feature cache.
 
     Every trained parameter takes part in every micro-batch, if only with no features: overlapped
     reduction needs each rank to finish the same gradients in the same order.
@@ -60,6 +60,17 @@ class MediaEncoder(nn.Module):
         unused = [features for indices, features in outputs if not indices]
         return torch.cat([*unused, *(by_item[at] for at in range(len(media)))])
 
+    def encode_frames(self, frames: list[Frame], batch: DeviceBatch) -> Tensor:
+        """Return the tower's output [patches of all these frames, width], in their order."""
+        assert self.vision is not None
+        if isinstance(self.vision, PublishedEncoder):
+            return _encode_items(self.vision, [at for at, _ in frames], batch)
+        return self._encode_share(self.vision, frames, batch)
+
+    def count_patches(self, frames: list[Frame], batch: DeviceBatch) -> int:
+        assert self.vision is not None
+        return sum(self.vision.output_shape(batch.host.media[at])[0] for at, _ in frames)
+
     def _encode_images(
         self, encoder: VisionEncoder, indices: list[int], batch: DeviceBatch
     ) -> Tensor:
@@ -80,19 +91,24 @@ class MediaEncoder(nn.Module):
     def _run_tower(
         self, encoder: VisionEncoder, indices: list[int], batch: DeviceBatch
     ) -> dict[int, Tensor]:
-        """Return [frames, patches, width] for each item. Each tensor rank encodes a share."""
-        media, group = batch.host.media, parallel_state.get_tensor_model_parallel_group()
+        """Return [frames, patches, width] for each item.
+
+        Each tensor and context rank encodes a share, wherever the features' tokens lie.
+        """
+        media, group = batch.host.media, parallel_state.get_tensor_and_context_parallel_group()
         patches = {at: encoder.output_shape(media[at])[0] for at in indices}
         shares = share_frames(media, group.size())
-        if isinstance(encoder, PublishedEncoder):
-            hidden = _encode_items(encoder, [at for at, _ in shares[group.rank()]], batch)
+        if batch.tower_share:
+            hidden = torch.cat([x.to(batch.device, non_blocking=True) for x in batch.tower_share])
         else:
-            hidden = self._encode_share(encoder, shares[group.rank()], batch)
+            hidden = self.encode_frames(shares[group.rank()], batch)
         if group.size() > 1:
-            sizes = [sum(patches[frame.media_index] for frame in share) for share in shares]
+            sizes = [self.count_patches(share, batch) for share in shares]
             padded = F.pad(hidden, (0, 0, 0, max(sizes) - len(hidden)))
-            # Its backward pass sums the ranks' equal gradients; Megatron averages them later.
-            parts = tensor_parallel.gather_from_sequence_parallel_region(padded).chunk(len(sizes))
+            # Its backward pass sums the context ranks' terms. It also sums the tensor ranks' equal
+            # gradients, which Megatron averages later.
+            gathered = tensor_parallel.gather_from_sequence_parallel_region(padded, group=group)
+            parts = gathered.chunk(len(sizes))
             hidden = torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
         parts = hidden.split([count_frames(media[at]) * patches[at] for at in indices])
         return {
@@ -103,7 +119,6 @@ class MediaEncoder(nn.Module):
     def _encode_share(
         self, encoder: VisionEncoder, frames: list[Frame], batch: DeviceBatch
     ) -> Tensor:
-        """Return the tower's output [patches of all these frames, width], in their order."""
         if not frames:
             return self._no_frames(encoder, batch).flatten(0, 1)
         host = batch.host

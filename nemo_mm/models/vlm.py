@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
@@ -15,6 +16,7 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary
 from nemo_mm.engine import workarounds
 from nemo_mm.engine.attention import AttentionSettings, Segments
+from nemo_mm.engine.context_parallel import for_all_targets
 from nemo_mm.engine.deepstack import add_deepstack, for_recomputed_layers
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.head_output import HeadOutput
@@ -111,24 +113,36 @@ class VlmStage(MegatronModule):
 
     def forward(self, batch: DeviceBatch) -> Tensor | HeadOutput:
         """Return hidden states [tokens, 1, hidden size], or on the last stage the head's output."""
-        segments, embedded = Segments.of(batch, self.rotary.of_batch(batch)), None
+        own = batch.own_tokens()
+        segments, embedded = Segments.of(own, self.rotary.of_batch(own)), None
         if self.sliding_rotary is not None:
-            segments.sliding_rotation = self.sliding_rotary.of_batch(batch)
+            segments.sliding_rotation = self.sliding_rotary.of_batch(own)
         if self.pre_process:
             embedded, segments.deepstack = self._embed(batch)
         hidden = self.decoder(embedded, None, packed_seq_params=segments)
+        return self._score(hidden, batch) if self.post_process else hidden
+
+    def _score(self, hidden: Tensor, batch: DeviceBatch) -> HeadOutput:
+        """Run the head. Each context rank scores the targets that it holds, and gets them all."""
+        token_indices, targets = batch.host.target_indices, batch.host.targets
+        if batch.part:
+            own = np.flatnonzero(batch.part.own_index[token_indices] >= 0)
+            token_indices, targets = batch.part.own_index[token_indices[own]], targets[own]
+        chosen = self._at_targets(hidden, batch.put(token_indices), is_split=self.head is None)
         if self.head is not None:
-            scores = self.head(self._at_targets(hidden, batch, is_split=False)).float()
-            return HeadOutput.of(batch, scores=scores)
-        if self.output_layer is None:
-            return hidden
-        at_targets = self._at_targets(hidden, batch, is_split=True)
-        return HeadOutput.of(batch, **self.output_layer(at_targets, batch))
+            fields = {"scores": self.head(chosen).float()}
+        else:
+            assert self.output_layer is not None
+            fields = self.output_layer(chosen, batch.put(targets), batch.outputs)
+        if batch.part:
+            places, count = batch.put(own), len(batch.host.targets)
+            fields = {name: for_all_targets(fields[name], places, count) for name in fields}
+        return HeadOutput.of(batch, **fields)
 
     def _embed(self, batch: DeviceBatch) -> tuple[Tensor, list[Tensor]]:
         """Return the first layer's input, and what DeepStack adds after the first layers."""
         assert self.embedding is not None
-        host, config = batch.host, self.config
+        host, config = batch.own_tokens().host, self.config
         hidden, addends = self.embedding(batch.put(host.tokens)), []
         if self._embedding_scale:
             hidden = hidden * self._embedding_scale
@@ -151,12 +165,11 @@ class VlmStage(MegatronModule):
                 return for_recomputed_layers(hidden, addends)
         return hidden, addends
 
-    def _at_targets(self, hidden: Tensor, batch: DeviceBatch, is_split: bool) -> Tensor:
+    def _at_targets(self, hidden: Tensor, token_indices: Tensor, is_split: bool) -> Tensor:
         """Select the targets' hidden states [targets, width].
 
         With `is_split`, the head is split over the tensor ranks, so their gradients are summed.
         """
-        token_indices = batch.put(batch.host.target_indices)
         if self.config.sequence_parallel:
             whole = tensor_parallel.gather_from_sequence_parallel_region(hidden, is_split)
             return whole[:, 0].index_select(0, token_indices)

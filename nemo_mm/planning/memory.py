@@ -19,6 +19,7 @@ from nemo_mm.models.weight_list import EMBEDDING, OUTPUT, ListedWeights, list_we
 from nemo_mm.objectives.base import make_objective
 
 _CHUNK_LOGITS = 1 << 26  # as in the engine's head
+_WAITING_BYTES = 1 << 30  # as in the spread tower
 
 
 class Memory(NamedTuple):
@@ -78,6 +79,9 @@ class MemoryEstimator:
     def _without_activations(self, dims: ParallelDims, layers: Sequence[int], stage: int) -> Memory:
         chunks = [self._chunk(dims, layers, at) for at in range(stage, dims.stages, dims.pp)]
         held = sum(size for chunk in chunks for size in chunk.values())
+        if dims.spreads_tower and stage:
+            tower = (shape for key, shape in self._listed.first.items() if part_of(key) == "tower")
+            held += sum(map(math.prod, tower))
         buffer = updated_per_rank = trained = 0
         for number, chunk in enumerate(chunks):
             for of_experts in (False, True):
@@ -87,10 +91,10 @@ class MemoryEstimator:
                     if part_of(key) in self._trained
                     and (".experts." in key and dims.ep > 1) == of_experts
                 }
-                ranks = dims.dp // (dims.ep if of_experts else 1)
+                ranks = dims.replicas // (dims.ep if of_experts else 1)
                 padded, shares = self._buffer(sizes, ranks, dims, has_buckets=stage == number == 0)
                 buffer, trained = buffer + padded, trained + sum(sizes.values())
-                updated_per_rank = updated_per_rank + np.tile(shares, dims.dp // ranks)
+                updated_per_rank = updated_per_rank + np.tile(shares, dims.replicas // ranks)
         most_updated, reference, fp8_copies = int(np.max(updated_per_rank)), 0, 0
         options = make_objective(self.model).reference
         if options and options.stays_in_memory(self.spec):
@@ -140,7 +144,9 @@ class MemoryEstimator:
         """Return the length of Megatron's padded buffer, and the parameters each rank updates."""
         optim = self.model.optim
         is_tied = self.spec.decoder.share_embeddings_and_output_weights
-        limit = optim.bucket_cap_mb * 2**18 if optim.bucket_cap_mb else max(40e6, 1e6 * dims.dp)
+        limit = (
+            optim.bucket_cap_mb * 2**18 if optim.bucket_cap_mb else max(40e6, 1e6 * dims.replicas)
+        )
         buckets: list[list[int]] = [[]]
         for key, size in reversed(sizes.items()):
             is_alone = is_tied and dims.pp > 1 and key.startswith("embedding.")
@@ -149,7 +155,7 @@ class MemoryEstimator:
                 continue
             buckets[-1].append(size)
             if (
-                optim.overlaps_reduction(dims.dp)
+                optim.overlaps_reduction(dims.replicas)
                 and has_buckets
                 and _aligned(buckets[-1][:-1]) + size >= int(limit)
             ):
@@ -175,10 +181,12 @@ class MemoryEstimator:
     ) -> float:
         """Estimate the bytes kept for the backward pass, plus the largest temporary allocation."""
         decoder, size = self.spec.decoder, self.value_bytes
-        layer = self._layer_values(dims) * batch.tokens * size
-        boundary = (
-            decoder.hidden_size * batch.tokens * size / (dims.tp if dims.sequence_parallel else 1)
-        )
+        tokens = batch.tokens / dims.cp
+        layer = self._layer_values(dims) * tokens * size
+        if dims.cp > 1:  # a rank's two blocks attend to about as many keys as there are tokens
+            keys = 2 * decoder.num_query_groups * decoder.kv_channels / dims.tp
+            layer += keys * batch.tokens * size
+        boundary = decoder.hidden_size * tokens * size / (dims.tp if dims.sequence_parallel else 1)
         later = dims.pp - stage - 1
         waiting = 2 * later + (dims.vpp - 1) * dims.pp if dims.vpp > 1 else later
         waiting = min(waiting + 1, count * dims.vpp)
@@ -197,6 +205,9 @@ class MemoryEstimator:
             tower_kept, tower_transient = self._tower_values(batch.frames, is_recomputed, dims)
             kept += min(waiting, 2 * dims.pp) * tower_kept * size
             kept += min(waiting, 2 * dims.pp) * decoder.deepstack_layers * boundary
+            if dims.spreads_tower:  # the step's features wait here
+                per_frame = family_of(self.spec).encoder_cost(self.spec, False).layer_inputs * size
+                kept += min(count * batch.frames / dims.frame_ranks * per_frame, _WAITING_BYTES)
             transient.append(tower_transient * size - kept / waiting)
         if later == 0 and not self.spec.scores:
             vocab_rows = self.vocabulary.rows_per_rank(dims.tp)
@@ -246,7 +257,7 @@ class MemoryEstimator:
         """Count the tower's kept and transient values for one micro-batch's frames."""
         trains = self.spec.tower_changes(self.model)
         cost = family_of(self.spec).encoder_cost(self.spec, trains)
-        local_frames = math.ceil(frames / dims.tp)
+        local_frames = math.ceil(frames / dims.frame_ranks)
         kept = frames * cost.projector_activations
         if trains:
             per_layer = cost.layer_inputs if is_recomputed else cost.layer_activations

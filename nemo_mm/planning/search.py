@@ -18,13 +18,15 @@ from nemo_mm.models.family import family_of
 from nemo_mm.models.flops import FlopsModel
 from nemo_mm.models.processing import build_processor
 from nemo_mm.planning.memory import Memory, MemoryEstimator
+from nemo_mm.planning.spread_tower import with_spread_tower
 from nemo_mm.planning.timing import StepTimer
 
 USABLE_SHARE = 0.9  # CUDA, NCCL and fragmentation take the rest
 _TEXT_TOKENS, _FRAMES = 256, 8
 _PHOTO, _CLIP = (768, 1024), (360, 640)  # heights and widths
-# Beyond 8,192 tokens for each tensor rank, a longer micro-batch gains next to nothing.
+# Beyond 8,192 tokens for each tensor and context rank, a longer micro-batch gains next to nothing.
 _TOKENS, _MOST_TOKENS_PER_RANK = [1024 << doublings for doublings in range(7)], 8192
+_LEAST_TOKENS_PER_CONTEXT_RANK = 4096
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,7 @@ class Planner:
         cluster, keys = self._cluster, model.planned_keys()
         choices: dict[str, list[Any]] = {
             "tensor_model_parallel_size": _divisors(math.gcd(cluster.gpus, cluster.gpus_per_node)),
+            "context_parallel_size": self._context_sizes(),
             "pipeline_model_parallel_size": _divisors(cluster.gpus),
             "expert_model_parallel_size": _divisors(self._decoder.num_moe_experts or 1),
             "micro_batch_tokens": _TOKENS,
@@ -180,9 +183,15 @@ class Planner:
             tp_size = chosen.get("tensor_model_parallel_size", model.tensor_model_parallel_size)
             if "sequence_parallel" in keys:
                 chosen["sequence_parallel"] = tp_size > 1
-            if chosen.get("micro_batch_tokens", 0) <= tp_size * _MOST_TOKENS_PER_RANK:
+            cp_size = chosen.get("context_parallel_size", model.context_parallel_size) or 1
+            if chosen.get("micro_batch_tokens", 0) <= tp_size * cp_size * _MOST_TOKENS_PER_RANK:
                 with suppress(ConfigError):  # the layout does not divide the model or the job
                     yield self._plan(replace(model, parallel_layout="manual", **chosen))
+
+    def _context_sizes(self) -> list[int]:
+        """List the sizes worth trying. Short samples are better spread over data-parallel ranks."""
+        most = max(self._largest.tokens / _LEAST_TOKENS_PER_CONTEXT_RANK, 1)
+        return [size for size in _divisors(self._cluster.gpus) if size <= most]
 
     def _plan(self, model: ModelConfig) -> Plan:
         spec = self._estimator.spec
@@ -190,6 +199,7 @@ class Planner:
         dims = ParallelDims.of(model, self._cluster.gpus).fitted_to(
             self._decoder, model.pipeline_layers
         )
+        dims = with_spread_tower(dims, model, spec, self._flops, self._typical)
         layers = model.pipeline_layers or self._flops.balance(dims, self._typical)
         samples = -(-model.global_batch_size // dims.dp)
         count, fullest = self._micro_batches(model, dims, samples)

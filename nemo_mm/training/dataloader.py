@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 
-from nemo_mm.data.batches.loader import BatchLoader, StepBatch
+from nemo_mm.data.batches.loader import BatchLoader, ReplicaPlace, StepBatch
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
 from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.records import Problem
@@ -39,21 +40,28 @@ class StepLoader:
     ) -> None:
         """Set up the loader. `tower` identifies a frozen tower whose output is to be cached."""
         self._setup, self._runtime, self.state = setup, runtime, state
-        model, dims, decodes = setup.config.model, setup.dims, runtime.pp_rank == 0
+        model, dims = setup.config.model, setup.dims
         limit = model.data.feature_cache_gib * 2**30
         self._features = FeatureCache(setup.cache, tower, limit) if tower else None
         self._feature_writer = FeatureWriter(self._features) if self._features else None
         alignment = ALIGNMENT if runtime.machine.on_gpu else _CPU_ALIGNMENT
+        place = ReplicaPlace(
+            frame_rank=runtime.frame_rank,
+            frame_ranks=dims.frame_ranks,
+            cp_rank=runtime.cp_rank,
+            cp_size=dims.cp,
+            stage=runtime.pp_rank,
+            tower_stages=dims.pp if dims.spreads_tower else 1,
+        )
+        decodes = place.stage < place.tower_stages
         self._loader = BatchLoader(
             setup.data.corpus,
             batch_limits(model, dims, setup.flops),
             runtime.dp_rank,
-            decodes,
             alignment=math.lcm(alignment, dims.token_multiple(model.fp8)),
             share_prefixes=model.data.share_starts and model.pair_limits.shared_prompts,
             features=self._features,
-            tp_rank=runtime.tp_rank,
-            tp_size=dims.tp,
+            place=place,
         )
         self._workers = min(model.data.num_workers, setup.ranks.own_cpus() if decodes else 1)
         self._prefetchers: list[Prefetcher[Ids, StepBatch]] = []
@@ -104,8 +112,12 @@ class StepLoader:
         """
         device, keeps = self._runtime.machine.device, keep_tower_output or self._features
         return [
-            DeviceBatch(batch, device, tower_output={} if keeps else None)
-            for batch in step.micro_batches
+            DeviceBatch(
+                batch, device, tower_output={} if keeps else None, part=part, stage_frames=frames
+            )
+            for batch, part, frames in zip_longest(
+                step.micro_batches, step.parts, step.stage_frames
+            )
         ]
 
     def keep_features(self, batches: list[DeviceBatch]) -> None:

@@ -179,6 +179,7 @@ class ReferenceScorer:
     ) -> list[int]:
         """Score one step's samples, tell all ranks, and return the items that were scored."""
         batches = loader.on_device(step)
+        self._policy.encode_ahead(batches)
         outputs = zip(batches, reference.score(self._policy.chunks, batches), strict=False)
         local = [(self._items(batch), scores.cpu().numpy()) for batch, scores in outputs]
         loader.keep_features(batches)

@@ -25,6 +25,7 @@ from nemo_mm.models.family import family_of
 from nemo_mm.models.flops import FlopsModel
 from nemo_mm.models.processing import build_processor
 from nemo_mm.objectives.base import Objective, make_objective
+from nemo_mm.planning.spread_tower import with_spread_tower
 from nemo_mm.training.lr_scheduler import Schedule
 from nemo_mm.utils.files import cache_folder
 
@@ -104,12 +105,13 @@ def prepare_setup(config: Config, ranks: Ranks, dims: ParallelDims, spec: ModelS
     order = SampleOrder(
         data.training, model.data.concat_sampling_probabilities, model.seed, shuffles
     )
-    flops = FlopsModel.of(spec, model, vocabulary.size)
+    flops, typical = FlopsModel.of(spec, model, vocabulary.size), typical_sample(data.corpus)
+    dims = with_spread_tower(dims, model, spec, flops, typical)
     return TrainSetup(
         config=config,
         ranks=ranks,
         dims=dims,
-        layers=model.pipeline_layers or flops.balance(dims, typical_sample(data.corpus)),
+        layers=model.pipeline_layers or flops.balance(dims, typical),
         objective=objective,
         processor=processor,
         vocabulary=vocabulary,

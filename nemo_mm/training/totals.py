@@ -83,7 +83,8 @@ class StepTotals:
         vector = torch.zeros(size, dtype=torch.float64, device=runtime.machine.device)
         fields = self.fields(vector)
         if runtime.pp_rank == 0:
-            stats = [batch.host.stats(runtime.tp_rank, runtime.dims.tp) for batch in batches]
+            share = runtime.frame_rank, runtime.dims.frame_ranks
+            stats = [batch.host.stats(*share) for batch in batches]
             fields[BATCH_STATS] += batches[0].put(np.sum(stats, axis=0))
         if runtime.reports_metrics:
             for batch in batches:

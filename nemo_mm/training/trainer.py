@@ -167,6 +167,7 @@ class Trainer:
         """Run this rank's micro-batches, and return its terms of the step's totals."""
         runs_twice = bool(self.reference and self.reference.is_live)
         batches = self.loader.on_device(step, keep_tower_output=runs_twice)
+        self.model.encode_ahead(batches)
         for batch in batches:
             batch.outputs = frozenset(self.objective.outputs)
             batch.num_loss_items = int(self.objective.loss_weights(batch.host).sum())

@@ -72,7 +72,6 @@ def test_a_wrong_key_is_answered_with_the_right_one(prefix, wrong, meant):
         ("model.data.image_aspect_ratio=fit", "square or pad or keep"),
         ("model.optim=3", "model.optim is a group of settings"),
         ("model.seed.x=3", "model.seed"),
-        ("model.context_parallel_size=2", "context parallelism is not supported"),
         ("model.data.split_special_tokens=true", "split_special_tokens=True is refused"),
         ("model.seed=${nowhere}", "nowhere"),
         ("max_steps", "key=value"),

@@ -9,6 +9,7 @@ import torch
 
 from tests.support import models, samples
 from tests.support.ranks import (
+    CP2,
     EP2,
     EXPERTS,
     FROZEN_LLM,
@@ -20,6 +21,7 @@ from tests.support.ranks import (
     PP2,
     RECOMPUTE,
     SP,
+    SPREAD,
     TIED,
     TP2,
     curve,
@@ -69,6 +71,14 @@ LAYOUTS = {
     "pp2_dp2_overlap": (4, PP2, *OVERLAP),
     "pp2_interleaved_dp2": (4, PP2, INTERLEAVED),
     "tp2_dp2": (4, TP2),
+    "cp2": (2, CP2),
+    "cp4": (4, "model.context_parallel_size=4", RECOMPUTE),
+    "tp2_sp_cp2": (4, TP2, SP, CP2),
+    "pp2_cp2": (4, PP2, INTERLEAVED, CP2),
+    "cp2_ep2": (2, CP2, EP2),
+    "cp2_dp2_overlap": (4, CP2, *OVERLAP),
+    "spread_pp4": (4, PP4, SPREAD, "model.data.num_workers=1"),
+    "spread_pp2_cp2": (4, PP2, CP2, SPREAD),
     "experts_one_by_one": (1, "model.moe_grouped_gemm=false"),
     "ep2": (2, EP2),
     "tp2_ep2_recompute": (4, TP2, EP2, RECOMPUTE),
@@ -83,7 +93,7 @@ LAYOUTS = {
 }
 _FEW = ("tp2_sp", "pp2", "pp2_interleaved", "dp2_overlap")
 CASES = [
-    *(("all", layout) for layout in LAYOUTS if not re.search("tp3|ep2|experts", layout)),
+    *(("all", layout) for layout in LAYOUTS if not re.search("tp3|ep2|experts|spread", layout)),
     *(("lora", layout) for layout in ("tp2", *_FEW, "recompute", "recompute_tp2_sp")),
     *(("experts", layout) for layout in ("ep2", "tp2", "pp2", "dp2_overlap", "tp2_ep2_recompute")),
     ("experts", "experts_one_by_one"),
@@ -99,6 +109,10 @@ CASES = [
         ("one_sample", layout) for layout in ("dp2", "dp2_overlap", "pp2_interleaved")
     ),  # empty ranks
     ("three_groups", "tp3_sp"),
+    ("experts", "cp2_ep2"),
+    ("one_sample", "cp4"),
+    ("frozen_tower", "spread_pp4"),
+    ("lora", "spread_pp2_cp2"),
 ]
 
 

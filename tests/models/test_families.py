@@ -1,11 +1,25 @@
 """Each published family computes what transformers does, in any layout, and exports as itself."""
 
+from pathlib import Path
+
 import pytest
 
 from nemo_mm.models.family import FAMILIES, LanguageFamily
+from nemo_mm.training.callbacks.jsonl import read_metrics
 from tests.support import models, parity, tiny_families
 from tests.support.commands import nemo_mm
-from tests.support.ranks import PP2, RECOMPUTE, SP, TP2, run_ranks, train_rank
+from tests.support.ranks import (
+    CP2,
+    FROZEN_TOWER,
+    PP2,
+    RECOMPUTE,
+    SP,
+    SPREAD,
+    TP2,
+    curve,
+    run_ranks,
+    train_rank,
+)
 
 # LLaVA has tests of its own, as it is also what models from parts are.
 NAMES = [
@@ -56,3 +70,31 @@ def test_tp2_by_pp2_equals_one_process(name):
     assert outcomes[-1][0] == pytest.approx(loss, rel=1e-5)
     found = models.whole_tensors([outcome[1] for outcome in outcomes])
     parity.assert_same_gradients(found, models.whole_tensors([gradients]))
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", "gemma3"])
+@pytest.mark.slow
+def test_context_parallelism_equals_one_process(name):
+    """Between them they have M-RoPE, DeepStack, experts, windows, and images that see ahead."""
+    _, overrides = prepare(name)
+    expected = pytest.approx(figures("one", 1, overrides), rel=1e-4)
+    assert figures("cp3", 3, overrides, "model.context_parallel_size=3", RECOMPUTE) == expected
+
+
+@pytest.mark.slow
+def test_a_published_tower_spread_over_stages_equals_one_process():
+    overrides = [*prepare("qwen2_5_vl")[1], FROZEN_TOWER, "model.micro_batch_tokens=128"]
+    expected = pytest.approx(figures("one", 1, overrides), rel=1e-4)
+    assert figures("spread", 4, overrides, PP2, TP2, SPREAD) == expected
+
+
+def test_linear_attention_refuses_context_parallelism():
+    output = nemo_mm("plan", *prepare("qwen3_5")[1], CP2, "--gpus=2")
+    assert "context_parallel_size=2 cannot be used" in output.out and "Qwen3.5" in output.out
+
+
+def figures(run, ranks, overrides, *layout):
+    more = (f"exp_manager.explicit_log_dir={run}", "trainer.max_steps=2", *layout)
+    run_ranks(ranks, train_rank, [*overrides, *more])
+    lines = read_metrics(Path(run, "metrics.jsonl"))
+    return curve(lines) + [line["aux_loss"] for line in lines if "aux_loss" in line]

@@ -13,6 +13,7 @@ from nemo_mm.training.callbacks.jsonl import read_metrics
 from tests.support import datasets
 from tests.support.commands import nemo_mm
 from tests.support.ranks import (
+    CP2,
     EXPERTS,
     FROZEN_TOWER,
     INTERLEAVED,
@@ -21,6 +22,7 @@ from tests.support.ranks import (
     PP2,
     RECOMPUTE,
     SP,
+    SPREAD,
     TP2,
     roll_back,
     settings,
@@ -69,10 +71,17 @@ WAYS = {
     "tp2_live": (2, TP2, LIVE, RECOMPUTE),
     "pp2": (2, PP2),
     "pp2_live": (2, PP2, INTERLEAVED, LIVE),
+    "cp2": (2, CP2),
+    "cp4_live": (4, "model.context_parallel_size=4", LIVE),
+    "tp2_cp2": (4, TP2, CP2),
+    "spread_pp2": (2, PP2, SPREAD),
+    "spread_pp2_cp2_live": (4, PP2, CP2, SPREAD, LIVE),
     "dp2": (2, *OVERLAP, "model.optim.overlap_param_sync=true"),
 }
 CASES = [
-    *(("plain", way) for way in WAYS if way != "cached"),
+    *(("plain", way) for way in WAYS if way != "cached" and "spread" not in way),
+    ("modified", "cp2"),
+    *(("rpo", way) for way in ("spread_pp2", "spread_pp2_cp2_live")),
     *(("modified", way) for way in ("unshared", "tp2", "pp2_live", "dp2")),
     *(("rpo", way) for way in ("tp2_live", "dp2")),
     *(("lora", way) for way in ("cached", "tp2", "pp2")),

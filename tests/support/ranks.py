@@ -146,6 +146,8 @@ def curve(metrics):
 
 TP2 = "model.tensor_model_parallel_size=2"
 SP = "model.sequence_parallel=true"
+CP2 = "model.context_parallel_size=2"
+SPREAD = "model.spread_tower=true"
 PP2 = "model.pipeline_model_parallel_size=2"
 INTERLEAVED = "model.virtual_pipeline_model_parallel_size=2"
 RECOMPUTE = "model.activations_checkpoint_granularity=full"

@@ -7,6 +7,7 @@ from nemo_mm.utils.patching import Patches
 from tests.support import models
 from tests.support.models import assert_same_bits, saved_tensors
 from tests.support.ranks import (
+    CP2,
     FROZEN_LLM,
     FROZEN_TOWER,
     INTERLEAVED,
@@ -63,7 +64,7 @@ def test_a_run_moves_between_layouts(variant, mixed_data):
     expected = curve(train("whole", mixed_data, *options))
     run = "tp2"
     train(run, mixed_data, *options, TP2, ranks=2)
-    for step, ranks, layout in ((2, 2, (PP2,)), (4, 2, OVERLAP), (6, 1, ())):
+    for step, ranks, layout in ((2, 2, (PP2,)), (4, 2, (CP2,)), (6, 2, OVERLAP), (8, 1, ())):
         run = roll_back(run, step, f"from_{step}")
         found = curve(train(run, mixed_data, *options, *layout, ranks=ranks))
     assert found == pytest.approx(expected, rel=1e-4)

@@ -1,10 +1,11 @@
 """Load one rank's micro-batches for a step, and decode their media."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nemo_mm.data.batches.frame_shares import share_frames
+from nemo_mm.data.batches.context_parts import ContextPart, context_part
+from nemo_mm.data.batches.frame_shares import Frame, deal_to_stages, share_frames
 from nemo_mm.data.batches.micro_batch import ALIGNMENT, MicroBatch, collate
 from nemo_mm.data.batches.plan import BatchLimits, plan_step
 from nemo_mm.data.dataset import Corpus
@@ -26,6 +27,24 @@ class StepBatch:
     """Items whose media this rank could not decode, and why. They must be given no weight."""
     first: int = 0
     """How many of the step's items the earlier data-parallel ranks have."""
+    parts: list[ContextPart] = field(default_factory=list)
+    """Under context parallelism, this rank's tokens of each micro-batch."""
+    stage_frames: list[list[list[Frame]]] = field(default_factory=list)
+    """With a spread tower, the frames of each micro-batch that each pipeline stage encodes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaPlace:
+    """Where a rank stands among those that work on the same samples."""
+
+    frame_rank: int = 0
+    frame_ranks: int = 1
+    """The tensor and context ranks together, which divide each micro-batch's frames."""
+    cp_rank: int = 0
+    cp_size: int = 1
+    stage: int = 0
+    tower_stages: int = 1
+    """How many pipeline stages run the tower, counted from the first."""
 
 
 @dataclass(frozen=True)
@@ -38,29 +57,40 @@ class BatchLoader:
     alignment: int = ALIGNMENT
     share_prefixes: bool = False
     features: FeatureCache | None = None
-    tp_rank: int = 0
-    tp_size: int = 1
-    """A tensor-parallel rank decodes only the images and videos of which it encodes a frame."""
+    place: ReplicaPlace = ReplicaPlace()
 
     def __call__(self, items: Ids) -> StepBatch:
-        corpus, broken = self.corpus, dict[int, str]()
+        corpus, place, broken = self.corpus, self.place, dict[int, str]()
         plan = plan_step(corpus.lengths[items], corpus.frames[items], self.limits)
-        batches = [
-            self._micro_batch(items[indices].tolist(), broken) for indices in plan[self.rank]
-        ]
-        first = sum(len(indices) for of_rank in plan[: self.rank] for indices in of_rank)
-        return StepBatch(items, batches, broken, first)
-
-    def _micro_batch(self, items: list[int], broken: dict[int, str]) -> MicroBatch:
-        samples = [(item, sample) for item in items for sample in self._samples(item, broken)]
-        batch = collate(
-            samples, self.alignment, lambda item: self.corpus.locate(item)[0], self.share_prefixes
+        batches = [self._collate(items[indices].tolist(), broken) for indices in plan[self.rank]]
+        media = [batch.media for batch in batches]
+        shares = [share_frames(one, place.frame_ranks)[place.frame_rank] for one in media]
+        stage_frames = deal_to_stages(media, shares, place.tower_stages)
+        if self.decodes_media and place.stage < place.tower_stages:
+            for batch, frames in zip(batches, stage_frames, strict=True):
+                self._decode(batch, frames[place.stage], broken)
+        split = batches if place.cp_size > 1 else []
+        return StepBatch(
+            items,
+            [_without_sources(batch) for batch in batches],
+            broken,
+            first=sum(len(indices) for of_rank in plan[: self.rank] for indices in of_rank),
+            parts=[context_part(one, place.cp_rank, place.cp_size, self.limits) for one in split],
+            stage_frames=stage_frames if place.tower_stages > 1 else [],
         )
-        share = share_frames(batch.media, self.tp_size)[self.tp_rank]
-        needed = {frame.media_index for frame in share}
-        owners_to_decode = batch.media_items if self.decodes_media else []
-        for at, owners in enumerate(owners_to_decode):
-            if at not in needed and batch.media[at].kind != "audio":
+
+    def _collate(self, items: list[int], broken: dict[int, str]) -> MicroBatch:
+        samples = [(item, sample) for item in items for sample in self._samples(item, broken)]
+        alignment = self.alignment * self.place.cp_size
+        return collate(
+            samples, alignment, lambda item: self.corpus.locate(item)[0], self.share_prefixes
+        )
+
+    def _decode(self, batch: MicroBatch, frames: list[Frame], broken: dict[int, str]) -> None:
+        """Decode the images and videos of these frames and, on the first stage, all sounds."""
+        needed = {frame.media_index for frame in frames}
+        for at, owners in enumerate(batch.media_items):
+            if at not in needed and (batch.media[at].kind != "audio" or self.place.stage):
                 batch.pixels.append(np.empty(0))
                 continue
             library = self.corpus.locate(owners[0])[0].library
@@ -70,10 +100,6 @@ class BatchLoader:
             except DataError as error:
                 broken.update(dict.fromkeys(owners, str(error)))
                 batch.pixels.append(library.blank(batch.media[at]))
-        # Embedded files and stored pixels need not travel back from a worker.
-        return replace(
-            batch, media=[media_item._replace(source=None) for media_item in batch.media]
-        )
 
     def _load(self, batch: MicroBatch, at: int, library: MediaLibrary) -> Pixels:
         item = batch.media[at]
@@ -97,3 +123,8 @@ class BatchLoader:
         except DataError as error:
             broken[item] = str(error)
             return []
+
+
+def _without_sources(batch: MicroBatch) -> MicroBatch:
+    """Drop embedded files and stored pixels, which need not travel back from a worker."""
+    return replace(batch, media=[media_item._replace(source=None) for media_item in batch.media])

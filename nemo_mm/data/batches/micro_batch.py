@@ -56,12 +56,12 @@ class MicroBatch:
     padding: int = 0
     """The number of padding tokens at the end, which form a segment of their own."""
 
-    def stats(self, tp_rank: int = 0, tp_size: int = 1) -> BatchStats:
-        """Count what is computed, without padding. The tensor-parallel ranks' counts sum to it."""
+    def stats(self, frame_rank: int = 0, frame_ranks: int = 1) -> BatchStats:
+        """Count what is computed, without padding. The counts of the frames' ranks sum to it."""
         # Only the rank that encodes a frame knows whether it is in the cache.
-        share = share_frames(self.media, tp_size)[tp_rank]
+        share = share_frames(self.media, frame_ranks)[frame_rank]
         frames = sum(self.media[at].tiles or 1 for at, _ in share if at not in self.cached)
-        if tp_rank:
+        if frame_rank:
             return BatchStats(0, 0, frames, 0)
         real = len(self.cu_seqlens_q) - bool(self.padding)
         queries, keys = (
@@ -90,7 +90,7 @@ class MicroBatch:
             target_indices=self.target_indices[kept],
             targets=self.targets[kept],
             target_sequences=self.target_sequences[kept],
-            # Another tensor-parallel rank may have put blank frames in the place of its share.
+            # Another rank may have put blank frames in the place of its share.
             cache_names={
                 at: name
                 for at, name in self.cache_names.items()

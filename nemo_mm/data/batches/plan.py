@@ -30,6 +30,8 @@ class BatchLimits:
     attention_cost: float = 0.0
     """Work per squared length, where a token's other work is 1."""
     frame_cost: float = 0.0
+    target_cost: float = 0.0
+    """The head's work for one target. Only the dealing of tokens to context ranks counts it."""
 
     def cost(self, length: Any, frames: Any) -> Any:
         """Return the work of a sample, or of each in arrays of lengths and frames."""

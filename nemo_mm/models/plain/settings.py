@@ -13,6 +13,7 @@ _ANY_ORDER = "may leave weights unused on one rank, which would hang an overlapp
 _SERVED: dict[str, tuple[tuple[object, ...], str]] = {
     "route": (("auto", "transformers"), "is what this run was trained as"),
     "tensor_model_parallel_size": ((1,), _LAYOUT),
+    "context_parallel_size": ((1, None), _LAYOUT),
     "pipeline_model_parallel_size": ((1,), _LAYOUT),
     "virtual_pipeline_model_parallel_size": ((None, 1), _LAYOUT),
     "expert_model_parallel_size": ((1,), _LAYOUT),
