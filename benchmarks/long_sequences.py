@@ -25,6 +25,7 @@ from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.data.sample import IGNORE_INDEX, MediaItem, PlaceholderSpan, Sample
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.models.flops import FlopsModel, batch_limits
+from nemo_mm.utils.console import set_up_logging
 
 _VOCABULARY, _FRAMES = 128_256, 64
 _LLAMA_3 = (
@@ -120,6 +121,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=32_768)
     parser.add_argument("--model", choices=("7b", "tiny"), default="7b", help="for the memory")
     options = parser.parse_args()
+    set_up_logging()
     print_balance(options.tokens)
     whole, split = (activation_gib(options.model, options.tokens, size) for size in (1, 4))
     print(

@@ -1,7 +1,7 @@
 """Deal a micro-batch's tokens to the context-parallel ranks, which all-gather keys and values.
 
-The packed sequence is cut into two blocks for each rank. A rank gets a cheap block and a costly
-one, since later tokens attend to more keys.
+The packed sequence is cut into two or four blocks for each rank. A rank gets cheap blocks and
+costly ones, since later tokens attend to more keys.
 """
 
 from dataclasses import dataclass, replace
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from nemo_mm.data.batches.micro_batch import MicroBatch, collate
 from nemo_mm.data.batches.plan import BatchLimits
 from nemo_mm.data.sample import Ids
+
+_EVEN_ENOUGH = 1.04
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +32,24 @@ class ContextPart:
 
 def deal_tokens(whole: MicroBatch, ranks: int, limits: BatchLimits) -> NDArray[np.int64]:
     """Return each rank's token indices [ranks, T / ranks], rising, so that padding stays last."""
-    blocks = np.arange(len(whole.tokens)).reshape(2 * ranks, -1)
-    order = np.argsort(token_costs(whole, limits)[blocks].sum(1), kind="stable")
-    pairs = np.sort(np.stack([order[:ranks], order[::-1][:ranks]], 1))
-    return blocks[pairs].reshape(ranks, -1)
+    costs = token_costs(whole, limits)
+    dealt = _deal_blocks(costs, ranks, 2)
+    loads = costs[dealt].sum(1)
+    # Each further block of a long sample has keys of its own in memory, so few blocks come first.
+    if loads.max() > _EVEN_ENOUGH * loads.mean() and dealt.shape[1] % 4 == 0:
+        return _deal_blocks(costs, ranks, 4)
+    return dealt
+
+
+def _deal_blocks(costs: NDArray[np.float64], ranks: int, rounds: int) -> NDArray[np.int64]:
+    """Deal equal blocks, one to each rank in each round: the costliest to the least loaded."""
+    blocks = np.arange(len(costs)).reshape(rounds * ranks, -1)
+    block_costs, loads = costs[blocks].sum(1), np.zeros(ranks)
+    held = np.empty((rounds, ranks), np.int64)
+    for at, offered in enumerate(np.argsort(-block_costs, kind="stable").reshape(rounds, ranks)):
+        held[at, np.argsort(loads, kind="stable")] = offered
+        loads += block_costs[held[at]]
+    return blocks[np.sort(held.T)].reshape(ranks, -1)
 
 
 def token_costs(whole: MicroBatch, limits: BatchLimits) -> NDArray[np.float64]:
