@@ -26,7 +26,7 @@ _TEXT_TOKENS, _FRAMES = 256, 8
 _PHOTO, _CLIP = (768, 1024), (360, 640)  # heights and widths
 # Beyond 8,192 tokens for each tensor and context rank, a longer micro-batch gains next to nothing.
 _TOKENS, _MOST_TOKENS_PER_RANK = [1024 << doublings for doublings in range(7)], 8192
-_LEAST_TOKENS_PER_CONTEXT_RANK = 4096
+_LEAST_TOKENS_PER_CONTEXT_RANK = 8192
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ WITHOUT_EFFECT = {
     *_keys("model", "parallel_layout transformer_engine use_flash_attention compile_kernels"),
     *_keys("model", "gradient_accumulation_fusion moe_grouped_gemm make_vocab_size_divisible_by"),
     *_keys("model", "activations_checkpoint_granularity activations_checkpoint_method"),
-    *_keys("model", "activations_checkpoint_num_layers"),
+    *_keys("model", "activations_checkpoint_num_layers spread_tower"),
     *_keys("model.optim", "name overlap_grad_sync overlap_param_sync bucket_cap_mb"),
     *_keys("model.data", "num_workers preprocessing_num_workers preprocessing_batch_size"),
     *_keys("model.data", "cache_dir overwrite_cache feature_cache_gib max_dropped_share"),
@@ -45,6 +45,7 @@ LAYOUT = {
     *_keys("model", "micro_batch_size micro_batch_tokens micro_batch_frames sequence_parallel"),
     *_keys("model", "tensor_model_parallel_size expert_model_parallel_size pipeline_layers"),
     *_keys("model", "pipeline_model_parallel_size virtual_pipeline_model_parallel_size"),
+    *_keys("model", "context_parallel_size"),
     *_keys("model.data", "packing share_starts"),
     *_keys("model.dpo", "shared_prompts"),
 }

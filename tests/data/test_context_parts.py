@@ -31,7 +31,9 @@ def test_each_token_lies_on_one_rank_and_sees_the_same_keys(seed):
     rng = np.random.default_rng(seed)
     ranks, limits = int(rng.integers(2, 9)), BatchLimits(tokens=0, attention_cost=rng.random())
     samples = [random_sample(rng) for _ in range(rng.integers(6))]
-    whole = collate(list(enumerate(samples)), int(rng.choice([2, 8])) * ranks, share_prefixes=bool(seed % 2))
+    whole = collate(
+        list(enumerate(samples)), int(rng.choice([2, 8])) * ranks, share_prefixes=bool(seed % 2)
+    )
     parts = [context_part(whole, rank, ranks, limits) for rank in range(ranks)]
     owns = [np.flatnonzero(part.own_index >= 0) for part in parts]
     gathered, expected = np.concatenate(owns), list(keys_of_each_token(whole))

@@ -16,6 +16,7 @@ from tests.support import models
 from tests.support.commands import nemo_mm
 from tests.support.ranks import (
     AUDIO,
+    CP2,
     EP2,
     EXPERTS,
     FROZEN_LLM,
@@ -26,6 +27,7 @@ from tests.support.ranks import (
     PP2,
     RECOMPUTE,
     SP,
+    SPREAD,
     TIED,
     TP2,
     run_ranks,
@@ -122,8 +124,9 @@ ODD = ("model.hidden_size=40", "model.ffn_hidden_size=52", "model.make_vocab_siz
         ),
         (4, TP2, PP2, INTERLEAVED, *LORA, FROZEN_TOWER, "model.data.conv_template=llama_3"),
         (4, *EXPERTS, EP2, "model.mm_cfg.vision_encoder.model_type=siglip"),
+        (4, CP2, PP2, SPREAD, FROZEN_TOWER),
     ],
-    ids=["dp3", "pp2_dp2_tied_bf16", "tp2_pp2_lora", "ep2_dp4"],
+    ids=["dp3", "pp2_dp2_tied_bf16", "tp2_pp2_lora", "ep2_dp4", "cp2_pp2_spread"],
 )
 def test_parameter_gradient_and_optimizer_bytes_are_exact(layout, mixed_data):
     outcomes = run_ranks(
@@ -148,6 +151,7 @@ SHAPES = {
         FROZEN_LLM,
         "model.mm_cfg.vision_encoder.num_layers=4",
     ),
+    "cp2": (2, CP2, *WIDE, FROZEN_TOWER),
     "one_layer_recomputed": (1, *WIDE, RECOMPUTE, "model.activations_checkpoint_method=block"),
     "tp2_recomputed_large_vocabulary": (
         2,
@@ -206,3 +210,11 @@ def test_yi_34b_on_1024_gpus(monkeypatch):
     for overrides in offers:
         assert ParallelDims.of(load_config(["+conf=yi_34b", *overrides]).model, 1024).dp <= 256
     assert "No layout fits" in nemo_mm("plan", "+conf=yi_34b", "--gpus=2", status=1).out
+
+
+def test_context_parallelism_is_proposed_only_for_long_samples(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    job = ("plan", "+conf=llama3_8b_finetune", "--gpus=32", "--memory=40")
+    assert " CP" not in nemo_mm(*job).out
+    long = nemo_mm(*job, "model.encoder_seq_length=524288", "--sample-tokens=200000").out
+    assert " CP" in long.partition("fastest first by estimate:")[2].splitlines()[1]
