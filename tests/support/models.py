@@ -97,7 +97,7 @@ def built(overrides):
     from nemo_mm.engine.runtime import Runtime
     from nemo_mm.models.build import build_model
 
-    with Runtime(ranks, layout, machine, config.trainer) as runtime:
+    with Runtime(ranks, job.dims, machine, config.trainer) as runtime:
         media = job.processor.media
         model = build_model(spec, job.vocabulary, config.model, job.layers, runtime, media)
         load_weights(model.placements, WeightLoader(spec, config.model, job.cache))
