@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, Union, cast, get_args, get_origin
 
 import yaml
 from antlr4 import CommonTokenStream, InputStream
@@ -36,8 +36,12 @@ def _hint(key: str) -> Any:
     """Return a setting's type, or None for a key that the schema lacks."""
     hint: Any = Config
     for name in key.split("."):
-        hint = type_hints(hint).get(name) if dataclasses.is_dataclass(hint) else None
+        hint = _hints_of(hint).get(name)
     return hint
+
+
+def _hints_of(hint: Any) -> dict[str, Any]:
+    return type_hints(cast(type, hint)) if dataclasses.is_dataclass(hint) else {}
 
 
 def _merge(hint: Any, value: Any, spelt: Any) -> Any:
@@ -50,7 +54,7 @@ def _merge(hint: Any, value: Any, spelt: Any) -> Any:
         of_items = arguments[0] if origin is list else None
         return [_merge(of_items, *both) for both in zip(value, spelt, strict=True)]
     if dataclasses.is_dataclass(hint) and isinstance(value, dict) and isinstance(spelt, dict):
-        hints = type_hints(hint)
+        hints = _hints_of(hint)
         return {name: _merge(hints.get(name), value[name], spelt.get(name)) for name in value}
     if not (isinstance(value, int | float) and isinstance(spelt, str)):
         return value

@@ -26,9 +26,13 @@ _OTHER_LIBRARIES = ("num2words", "pillow", "pillow-heif", "av")
 _MEDIA_LIBRARIES = ("pillow", "pillow-heif", "av", "decord", "torchvision", "transformers")
 
 
-@cache
 def code_key(*classes: type) -> list[object]:
     """Identify the code that builds an index with a source and processors of these classes."""
+    return _index_code(classes)
+
+
+@cache
+def _index_code(classes: tuple[type, ...]) -> list[object]:
     roots: list[Name] = [
         ("nemo_mm.data.index.build", None),
         ("nemo_mm.data.sources.find", "open_shards"),
