@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
 
 from nemo_mm.config.data_schema import DataConfig
+from nemo_mm.config.grpo_schema import GrpoConfig
 from nemo_mm.config.preference_schema import DpoConfig, PairLimits, RewardConfig
 from nemo_mm.config.typed import (
     NonNegativeFloat,
@@ -352,6 +353,7 @@ class ModelConfig:
     peft: PeftConfig = field(default_factory=PeftConfig)
     dpo: DpoConfig = field(default_factory=DpoConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
+    grpo: GrpoConfig = field(default_factory=GrpoConfig)
 
     def __post_init__(self) -> None:
         self.objective = self.objective.strip().lower()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec
+from nemo_mm.config.rollout_schema import SamplingConfig
 from nemo_mm.config.typed import build
 from nemo_mm.data.batches.micro_batch import MicroBatch
 from nemo_mm.engine.device_batch import DeviceBatch
@@ -55,6 +56,17 @@ class ReferenceOptions:
 
     def stays_in_memory(self, spec: ModelSpec) -> bool:
         return self.generates or not self.is_precomputed(spec)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutOptions:
+    """Asks that the model's own completions take the place of the data's answers."""
+
+    sampling: SamplingConfig
+    completions: int = 1
+    """How many are sampled for each prompt."""
+    share: float = 1.0
+    """The share of steps that sample. The seed and the step's number decide which."""
 
 
 class StepContext(Protocol):
@@ -102,6 +114,7 @@ class Objective:
     """If set, a head with this many outputs takes the place of the language model's."""
     reference: ReferenceOptions | None = None
     """If set, each batch comes with `reference_log_probs`."""
+    rollout: RolloutOptions | None = None
     summed: Mapping[str, Shape] = {}
     """The reported values of which `metrics` gets the sum, each with its shape for one sample."""
     listed: Mapping[str, Shape] = {}

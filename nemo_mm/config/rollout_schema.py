@@ -1,0 +1,47 @@
+"""The settings of objectives that train on the model's own completions, and of their rewards."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from nemo_mm.config.typed import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Rule
+
+Share = Annotated[float, Rule("a number above 0, up to 1", lambda value: 0 < value <= 1)]
+
+
+@dataclass(kw_only=True)
+class SamplingConfig:
+    max_completion_length: PositiveInt = 512
+    """The maximum number of tokens in a completion."""
+    temperature: PositiveFloat = 1.0
+    """The temperature at which completions are sampled."""
+    top_k: NonNegativeInt = 0
+    """Sample among this many likeliest tokens. 0 allows all."""
+    top_p: Share = 1.0
+    """Sample among the likeliest tokens that together have this probability."""
+    repetition_penalty: PositiveFloat = 1.0
+    """Above 1, tokens that a completion already holds become less likely."""
+
+
+@dataclass(kw_only=True)
+class RewardFunctionsConfig:
+    reward_funcs: list[str] = field(default_factory=list)
+    """The reward functions."""
+    reward_weights: list[float] | None = None
+    """The weight of each reward function. Null gives each the weight 1."""
+
+
+@dataclass(kw_only=True)
+class VllmConfig:
+    use_vllm: bool = False
+    """Sample on a vLLM server, and not in the training processes."""
+    vllm_importance_sampling_correction: bool = True
+    """Weight the loss by how much likelier a completion is in training than on the server."""
+    vllm_importance_sampling_mode: Literal[
+        "sequence_mask", "sequence_truncate", "token_mask", "token_truncate"
+    ] = "sequence_mask"
+    """Whether that ratio is each completion's or each token's, and whether a ratio out of bounds
+    is set to 0 or to the bound."""
+    vllm_importance_sampling_clip_max: PositiveFloat | None = 3.0
+    """The upper bound of that ratio."""
+    vllm_importance_sampling_clip_min: NonNegativeFloat | None = None
+    """The lower bound of that ratio."""
