@@ -21,8 +21,10 @@ _HARMLESS = re.compile(
     r"(data_|\w+_)?source|(\w+_)?dataset|subset|split|license|url|lang(uage)?|"
     r"category|task|topic|domain|subject|type|tags|model|meta(data)?|date|timestamp|created(_at)?|"
     r"(\w+_)?(width|height)|\w+_(ratings|min)|"
+    r"exif|md5|sha(256|512)|"
     r"detail|format|media_type|signature|cache_control|parallel_tool_calls"
 )
+_HARMLESS_VALUES = (("mask", "User"), ("status", "success"))
 _NEVER_MEDIA = re.compile(r"u?u?id|key|__key__|__url__")
 _TRAINS_IF_TRUE = re.compile(r"(\w+_)?(loss|train|training|trainable|learn)(_\w+)?|weights?")
 _TRAINS_IF_FALSE = re.compile(r"mask|masked|ignore|skip|exclude|no_loss")
@@ -104,7 +106,7 @@ class _Judge:
             return "harmless", "", ""
         if kind := next(filter(None, map(kind_of, _leaves(value))), None):
             return self._media(name, value, kind, is_nested)
-        if _HARMLESS.fullmatch(name) or (name, value) == ("mask", "User") or self._is_copy(value):
+        if _HARMLESS.fullmatch(name) or (name, value) in _HARMLESS_VALUES or self._is_copy(value):
             return "harmless", "", ""
         if is_nested:
             return "warning", "", _PART_ADVICE.get(name, _HOOK)

@@ -4,9 +4,13 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.data.formats.media_fields import kind_of
+from nemo_mm.data.sources.side_files import without_side_files
 from nemo_mm.data.sources.splits import is_only_a_split, names_in, some_of, split_of
+from nemo_mm.data.sources.tar_samples import TAR_SUFFIXES, is_tar_name
 from nemo_mm.errors import DataError
 
 log = logging.getLogger(__name__)
@@ -18,13 +22,32 @@ _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "state.json")
 def data_files(folder: Path, suffixes: tuple[str, ...], split: str) -> list[str]:
     """Return the data files of all splits, as sorted paths relative to the folder.
 
-    Sub-folders often hold media and other tools' files, so they are searched only if the folder's
-    own files offer nothing for the split.
+    Tars often hold the media that other files name, or have been unpacked where they lie. So they
+    count only in a folder that has nothing else to read.
+    """
+    names = _search(folder, suffixes, split)
+    if not any(map(is_tar_name, names)):
+        return names
+    tars = list(filter(is_tar_name, names))
+    if others := _search(folder, _without_tars(suffixes), split):
+        log.info("%s: reading %s. To read the tars instead, name *.tar.", folder, some_of(others))
+        return others
+    return [] if sum(map(bool, map(kind_of, walk(folder)))) > len(tars) else tars
+
+
+def _without_tars(suffixes: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(suffix for suffix in suffixes if suffix not in TAR_SUFFIXES)
+
+
+def _search(folder: Path, suffixes: tuple[str, ...], split: str) -> list[str]:
+    """Search sub-folders only if the folder's own files offer nothing for the split.
+
+    They often hold media and other tools' files.
     """
     own = _own_files(folder, suffixes)
     if names_in(split, own) or not all(map(split_of, own)):
         return own
-    nested = [name for name in walk(folder) if _is_data(name, suffixes)]
+    nested = [name for name in without_side_files([*walk(folder)]) if _is_data(name, suffixes)]
     if own:
         nested = [name for name in nested if is_only_a_split(name.partition("/")[0])]
     return sorted({*own, *nested}, key=Path)
@@ -32,12 +55,22 @@ def data_files(folder: Path, suffixes: tuple[str, ...], split: str) -> list[str]
 
 def _own_files(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
     names = []
-    for path in sorted(path for path in folder.glob("[!.]*") if _is_data(path.name, suffixes)):
+    # A closing slash shows `without_side_files` that a name is a folder's.
+    visible = [entry for entry in _entries(folder) if not entry.name.startswith(".")]
+    listed = without_side_files([one.name + ("/" if one.is_dir() else "") for one in visible])
+    for path in sorted(folder / name for name in listed if _is_data(name.rstrip("/"), suffixes)):
         if path.is_dir():  # Spark writes a table as a folder with the name of a file.
             names += [f"{path.name}/{name}" for name in walk(path) if _is_data(name, suffixes)]
         else:
             names.append(path.name)
     return names
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError as error:
+        _refuse(error)
 
 
 def _is_data(name: str, suffixes: tuple[str, ...]) -> bool:
@@ -49,7 +82,7 @@ def subset_folder(folder: Path, dataset: DatasetConfig, suffixes: tuple[str, ...
     """Return the sub-folder that `subset` names, as in a copy of a repository on the hub."""
     if not dataset.subset:
         return folder
-    if _own_files(folder, suffixes):
+    if _own_files(folder, _without_tars(suffixes)):
         log.warning("%s holds data files itself, so its `subset` has no effect.", folder)
         return folder
     for parent in (folder, folder / "data"):
@@ -76,5 +109,5 @@ def walk(folder: Path) -> Iterator[str]:
         yield from (prefix + name for name in sorted(files) if not name.startswith("."))
 
 
-def _refuse(error: OSError) -> None:
+def _refuse(error: OSError) -> NoReturn:
     raise DataError(f"Cannot read the folder {error.filename}: {error.strerror}.") from error

@@ -16,7 +16,7 @@ _KEYWORDS = {
 }
 _SPLITS = {keyword: split for split, keywords in _KEYWORDS.items() for keyword in keywords}
 _SEPARATOR = "[-._ 0-9/]"
-_ENDING = re.compile(r"-\d+-of-\d+.*|(\.(gz|jsonl?|ndjson|csv|tsv|parquet|arrow))+$")
+_ENDING = re.compile(r"-\d+-of-\d+.*|(\.(gz|bz2|xz|jsonl?|ndjson|csv|tsv|parquet|arrow|tar|tgz))+$")
 
 
 def split_of(name: str) -> str | None:
