@@ -363,6 +363,16 @@ class ModelConfig:
         """Return how pairs are cut and stored. Only DPO has settings for that."""
         return self.dpo if self.objective == "dpo" else PairLimits()
 
+    @property
+    def reads_prompts(self) -> bool:
+        """Return whether the records need no answers, because the model writes all of its own."""
+        return self.objective == "grpo"
+
+    @property
+    def completion_room(self) -> int:
+        """Count the tokens that a prompt has to leave for its completion."""
+        return getattr(self, self.objective).max_completion_length if self.reads_prompts else 0
+
     def planned_keys(self) -> list[PlannedKey]:
         """List the keys whose values the planner is to choose."""
         if isinstance(self.parallel_layout, list):

@@ -77,6 +77,8 @@ class Conversation:
     """The record's own variables for a Jinja chat template."""
     ratings: list[Any] = field(default_factory=list)
     """The numbers that came with a pair, as in `Sample.ratings`."""
+    for_rewards: dict[str, Any] | None = None
+    """If set, only the prompt is used, and this holds the record's other columns."""
 
     @property
     def compares_videos(self) -> bool:

@@ -12,7 +12,8 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary
 from nemo_mm.config.preference_schema import PairLimits
 from nemo_mm.data import pairs
-from nemo_mm.data.conversation import Conversation, LeftOutError
+from nemo_mm.data.conversation import Conversation, LeftOutError, Message
+from nemo_mm.data.groups import store_record
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.media.processor import MediaProcessor
 from nemo_mm.data.read_stats import ReadStats
@@ -127,6 +128,7 @@ class Processor:
             "media": [self.media.layout_key(), self.media.kinds, self.media.needs_size],
             "code": [code_identity(type(self)), code_identity(type(self.media))],
             "pairs": [getattr(model.pair_limits, option.name) for option in fields(PairLimits)],
+            "prompts": model.completion_room,
             "reward": spec.scores and replace(model.reward, loss_type="btt"),
         }
 
@@ -172,6 +174,10 @@ class Processor:
 
     def adapt(self, conversation: Conversation, stats: ReadStats) -> list[Conversation]:
         """Fit a conversation to the template, and return one conversation for each sample."""
+        if conversation.for_rewards:  # the template only has to hold the prompt
+            answered = replace(conversation, response=[Message("assistant", "An answer.")])
+            self._fitter.adapt(answered, stats)
+            return [conversation]
         if not conversation.raw:
             return self._fitter.adapt(conversation, stats)
         if not self._raw.parses_special_tokens:
@@ -189,6 +195,8 @@ class Processor:
 
     def render(self, conversation: Conversation, media: list[MediaItem]) -> list[Turn]:
         """Render the training text. A pair's two sides follow its prompt, one after the other."""
+        if conversation.for_rewards:
+            return self._with_media(self._render_prompt(conversation), media)
         if conversation.compares_videos:
             first = media[: len(by_placeholder(media)[0])]
             return self._with_media(self._render_prompt(conversation), first)
@@ -206,6 +214,8 @@ class Processor:
         return renderer.render_prompt(conversation)
 
     def sample(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
+        if conversation.for_rewards:
+            return self._prompt_with_record(conversation, media)
         if conversation.compares_videos:
             videos = ([media[at] for at in group] for group in by_placeholder(media))
             sides = [self.for_scoring(conversation, video) for video in videos]
@@ -230,6 +240,16 @@ class Processor:
         labels = np.full_like(whole.tokens, IGNORE_INDEX)
         placeholders = self._place_media(whole, np.arange(len(labels)), labels)
         return Sample(whole.tokens, labels, media, placeholders)
+
+    def _prompt_with_record(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
+        sample, model = self.prompt(conversation, media), self.settings
+        if len(sample.tokens) + model.completion_room > model.encoder_seq_length:
+            raise LeftOutError(
+                f"a prompt of {len(sample.tokens)} tokens and a completion of up to "
+                f"{model.completion_room} exceed model.encoder_seq_length="
+                f"{model.encoder_seq_length}"
+            )
+        return replace(sample, record=store_record(conversation))
 
     def for_scoring(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
         """Return one input of a reward model: a question with its answer, or with none."""

@@ -15,6 +15,7 @@ from nemo_mm.data.formats.columns import USUAL_NAMES
 from nemo_mm.data.formats.converters import CONVERTERS
 from nemo_mm.data.formats.fields import Fields, Reading, column_name
 from nemo_mm.data.formats.grounding import fill_objects
+from nemo_mm.data.formats.prompts import still_unread, to_prompt
 from nemo_mm.data.formats.recognise import to_conversation
 from nemo_mm.data.formats.unread import judge_unread
 from nemo_mm.data.media.library import MediaLibrary, MissingEncoderError
@@ -179,13 +180,19 @@ class RecordReader:
         ):
             conversation, format_name = self._rated_videos(reading), "rated videos"
         else:
-            conversation, format_name = to_conversation(record, reading, self._shared.takes_pairs)
+            if self.processor.settings.reads_prompts:
+                conversation, format_name, reading = to_prompt(record, reading)
+            else:
+                takes_pairs = self._shared.takes_pairs
+                conversation, format_name = to_conversation(record, reading, takes_pairs)
             region_of = partial(self.library.visible_region, stats=stats)
             fill_objects(conversation, reading, region_of, self._shared.norm_bbox)
             if len(conversation.response) == 2:
                 conversation.ratings = _reference_scores(reading.record)
         # A user's converter has chosen what to read.
         unread = judge_unread(reading, conversation, format_name, may_stop=not self._converter)
+        if conversation.for_rewards:
+            unread = still_unread(unread)
         if len(conversation.response) == 2:
             format_name = "preference"
         stats.formats[format_name] += 1
@@ -201,6 +208,8 @@ class RecordReader:
 
     def _count_contents(self, conversation: Conversation, stats: ReadStats) -> None:
         stats.contents.update({kind for kind, _ in conversation.media()})
+        if conversation.for_rewards:
+            return
         history = [message for message in conversation.prompt if message.role in ANSWERING_ROLES]
         own = [*conversation.response, *(m for side in conversation.branches for m in side[::2])]
         trains_history = (

@@ -89,18 +89,21 @@ class Sample:
     media: list[MediaItem] = field(default_factory=list)
     placeholders: list[PlaceholderSpan] = field(default_factory=list)
     answer_starts: tuple[int, ...] = ()
-    """For a pair, stored as shared prompt, chosen, rejected: where each side's own tokens start."""
+    """For several answers, stored one after the other behind their shared prompt: where each one's
+    own tokens start. Of a pair, the chosen answer is the first."""
     was_cut: bool = False
     ratings: list[Any] = field(default_factory=list)
     """Numbers that came with a pair: labels and opinion scores, or the reference's scores."""
+    record: str = ""
+    """For a prompt without an answer: its messages and its other columns, as JSON."""
 
     def sequences(self) -> list[Ids]:
-        """Return the token indices of the one sequence, or of the chosen and the rejected one."""
+        """Return the token indices of the one sequence, or of each answer with the prompt."""
         indices = np.arange(len(self.tokens))
         if not self.answer_starts:
             return [indices]
-        prompt, rejected = self.answer_starts
-        return [indices[:rejected], np.delete(indices, slice(prompt, rejected))]
+        prompt, *answers = np.split(indices, self.answer_starts)
+        return [np.concatenate([prompt, answer]) for answer in answers]
 
     @property
     def length(self) -> int:

@@ -40,8 +40,9 @@ def unpack_runs(codes: NDArray[np.int32]) -> Ids:
 
 def encode(sample: Sample) -> Encoded:
     media: dict[bytes, int] = {}
+    record = [sample.record] if sample.record else []
     others = json.dumps(
-        [sample.media, sample.placeholders, sample.answer_starts, sample.ratings],
+        [sample.media, sample.placeholders, sample.answer_starts, sample.ratings, *record],
         default=lambda content: {"embedded": media.setdefault(content, len(media))},
     )
     tokens, labels = (pack_runs(ids).tobytes() for ids in (sample.tokens, sample.labels))
@@ -73,7 +74,7 @@ def decode(stored: bytes, shard: DataShard) -> Sample:
         file.read(entry) if isinstance(entry, int) else _reference(shard, *entry)
         for entry in json.loads(entries)
     ]
-    media, placeholders, answer_starts, ratings = json.loads(
+    media, placeholders, answer_starts, ratings, *record = json.loads(
         others, object_hook=lambda value: embedded[value["embedded"]]
     )
     return Sample(
@@ -83,6 +84,7 @@ def decode(stored: bytes, shard: DataShard) -> Sample:
         [PlaceholderSpan(*item) for item in placeholders],
         tuple(answer_starts),
         ratings=ratings,
+        record="".join(record),
     )
 
 

@@ -1,8 +1,9 @@
 """Turn samples into a form that a person can read."""
 
+import json
 from collections.abc import Iterator
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,7 +58,14 @@ def describe_sample(sample: Sample, tokenizer: Tokenizer) -> Iterator[tuple[str,
             yield f" {style}", ", ".join(map(repr, texts))
     if sample.ratings:
         yield " ratings", str(sample.ratings)
+    if sample.record:
+        yield " columns", str(shown_columns(sample))
     yield " labels", _compact(sample.labels)
+
+
+def shown_columns(sample: Sample) -> Any:
+    """Return the columns that a prompt hands to the reward functions, as JSON can hold them."""
+    return json.loads(sample.record)["columns"]
 
 
 def _compact(ids: Ids) -> str:

@@ -10,7 +10,7 @@ from PIL import Image
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.data.conversation import Conversation
 from nemo_mm.data.dataset import open_readers, validation_entries
-from nemo_mm.data.inspection.excerpts import Span, spans
+from nemo_mm.data.inspection.excerpts import Span, shown_columns, spans
 from nemo_mm.data.media.store import label
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.read_stats import ReadStats
@@ -65,6 +65,7 @@ class Shown:
             "tokens": len(self.sample.tokens),
             **({"chosen": answers[0], "rejected": answers[1]} if len(answers) == 2 else {}),
             **({"ratings": self.sample.ratings} if self.sample.ratings else {}),
+            **({"columns": shown_columns(self.sample)} if self.sample.record else {}),
         }
 
     def _trained_text(self, turns: list[Turn]) -> list[str]:
@@ -73,7 +74,7 @@ class Shown:
         They are spelt as in `text`, unless the trained tokens are not simply the answers.
         """
         rules = self.processor.supervision
-        if self.conversation.compares_videos:
+        if self.conversation.compares_videos or self.conversation.for_rewards:
             return []
         if self.sample.was_cut or rules.train_on_prompt:
             return [span.text for span in self.spans() if span.style not in ("plain", "media")]

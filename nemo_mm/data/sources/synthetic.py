@@ -119,6 +119,13 @@ def _shape_pairs(rng: random.Random, stem: Path) -> dict[str, Any]:
     }
 
 
+def _shape_prompts(rng: random.Random, stem: Path) -> dict[str, Any]:
+    """Make a question without an answer. Only a reward function reads its `solution`."""
+    name, attributes = _scene(rng, stem)
+    question = {"role": "user", "content": f"<image>\n{QUESTIONS['colour']}"}
+    return {"image": name, "prompt": [question], "solution": attributes["colour"]}
+
+
 def write_clip(path: Path, frames: list[Image.Image], rate: int = 4) -> str:
     import av
 
@@ -174,6 +181,7 @@ def _rated_clips(rng: random.Random, stem: Path) -> dict[str, Any]:
 _DATASETS: dict[str, tuple[Callable[[random.Random, Path], dict[str, Any]], int]] = {
     f"{PREFIX}shapes": (_shapes, 4000),
     f"{PREFIX}shape_pairs": (_shape_pairs, 1000),
+    f"{PREFIX}shape_prompts": (_shape_prompts, 1000),
     f"{PREFIX}clips": (_clips, 600),
     f"{PREFIX}rated_clips": (_rated_clips, 400),
 }
