@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -46,7 +47,11 @@ class Part(Protocol):
 
 
 class Corpus:
-    """Numbers the items of all parts of all datasets consecutively."""
+    """Numbers the items of all parts of all datasets consecutively.
+
+    A streamed corpus has further items, of which its arrays and `parts` know nothing. So look a
+    step's items up with `locate`, `sizes` and `dataset_of`.
+    """
 
     def __init__(self, datasets: Mapping[str, Sequence[Part]]) -> None:
         self.names = list(datasets)
@@ -69,6 +74,18 @@ class Corpus:
         """Return the part that holds an item, and the item's index within that part."""
         at = int(self._part_starts.searchsorted(item, "right")) - 1
         return self.parts[at], int(item - self._part_starts[at])
+
+    def sizes(self, items: Ids) -> tuple[Ids, Ids]:
+        """Return the items' lengths, and their numbers of frames."""
+        return self.lengths[items], self.frames[items]
+
+    def holding(self, items: Ids) -> AbstractContextManager[object]:
+        """Keep these items readable during the block, also in the workers that it starts."""
+        return nullcontext()
+
+    def files(self) -> list[list[Any]]:
+        """Return the name, the digest and the number of items of each file."""
+        return [[part.name, part.digest, len(part)] for part in self.parts]
 
     def dataset_of(self, items: Ids) -> Ids:
         return self.dataset_starts.searchsorted(items, "right") - 1

@@ -1,18 +1,56 @@
 """Order samples into an endless stream that is a pure function of the seed and the position."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_mm.data.sample import Ids
+from nemo_mm.errors import UserError
+
+Bookmark = dict[str, Any]
+"""What an order needs beside the position to go on from there. A checkpoint stores it as JSON."""
+
+
+class Draw(NamedTuple):
+    """The samples of one step, or the reason why there are none."""
+
+    items: Ids
+    bookmark: Bookmark | None = None
+    """Where the order stands after these samples."""
+    bad_records: int | None = None
+    """How much of `skip_bad_records` the data is known to use by now, if it is read bit by bit."""
+    error: UserError | None = None
+
+
+class Order(Protocol):
+    """Decides which samples each step trains on, whatever the layout."""
+
+    epoch_size: int
+    """The number of samples in an epoch, or 0 if it is not known."""
+
+    def draws(
+        self,
+        position: int,
+        bookmark: Bookmark | None,
+        size: int,
+        workers: int = 0,
+        gives_up: Callable[[float], bool] = ...,
+    ) -> AbstractContextManager[Iterator[Draw]]:
+        """Yield steps of `size` samples without end. The last arguments are a `Prefetcher`'s."""
+
+    def trained(self, bookmark: Bookmark | None) -> None:
+        """Note that no sample before this bookmark is needed any more."""
 
 
 @lru_cache(maxsize=4)
-def permutation(size: int, seed: int, stream: int, epoch: int = 0) -> Ids:
+def permutation(size: int, seed: int, stream: int, epoch: int = 0, *within: int) -> Ids:
     # NumPy promises the same raw bits in every release, but not the same shuffles.
-    bits = np.random.PCG64([seed, stream + 1, epoch]).random_raw(size)
+    bits = np.random.PCG64([seed, stream + 1, epoch, *within]).random_raw(size)
     return np.argsort(bits, kind="stable").astype(np.int32)
 
 
@@ -30,6 +68,14 @@ class SampleOrder:
         self._shares = np.array(weights or [1.0]) / sum(weights or [1.0])
         self._seed, self._shuffle = seed, shuffle
         self._latest: dict[int, tuple[int, Ids]] = {}  # each stream's epoch, and its permutation
+
+    def draws(
+        self, position: int, bookmark: Bookmark | None, size: int, *_: Any, **__: Any
+    ) -> AbstractContextManager[Iterator[Draw]]:
+        return nullcontext(Draw(self.take(at, size)) for at in itertools.count(position, size))
+
+    def trained(self, bookmark: Bookmark | None) -> None:
+        """Do nothing, since all samples stay at hand."""
 
     def take(self, position: int, count: int) -> Ids:
         """Return `count` samples from `position` on, continuing across the end of an epoch."""

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.data.formats.unread import UnreadField
@@ -11,6 +12,24 @@ from nemo_mm.errors import DataError
 
 log = logging.getLogger(__name__)
 _MOST_LISTED = 10
+
+
+class Tally(NamedTuple):
+    """Counts records: all of them, the bad ones, and those that are left out against their wish."""
+
+    records: int = 0
+    bad: int = 0
+    left_out: int = 0
+
+    def plus(self, problems: list[Problem], usable: int) -> "Tally":
+        return Tally(
+            self.records + usable + len(problems),
+            self.bad + sum(not problem.left_out for problem in problems),
+            self.left_out + sum(problem.left_out and not problem.unwanted for problem in problems),
+        )
+
+
+_NONE = Tally()
 
 
 def enforce_limits(problems: list[Problem], usable: int, data: DataConfig) -> int:
@@ -25,30 +44,36 @@ def warn_of_problems(problems: list[Problem]) -> None:
         log.warning("Passing over %d record(s):\n%s", len(problems), list_problems(problems))
 
 
-def count_skipped(problems: list[Problem], usable: int, data: DataConfig) -> int:
-    """Count how much of `skip_bad_records` the problems use. Raise if the settings forbid them."""
+def count_skipped(
+    problems: list[Problem], usable: int, data: DataConfig, earlier: Tally = _NONE
+) -> int:
+    """Count how much of `skip_bad_records` the problems use. Raise if the settings forbid them.
+
+    `earlier` counts the records that a stream has read before these.
+    """
+    total = earlier.plus(problems, usable)
     bad = [problem for problem in problems if not problem.left_out]
     left_out = [problem for problem in problems if problem.left_out and not problem.unwanted]
-    if len(bad) > data.skip_bad_records:
+    if total.bad > data.skip_bad_records:
         if unreadable := [problem for problem in bad if problem.needs_encoder]:
             raise DataError(
                 f"{len(unreadable)} record(s) hold media that the model cannot take. "
                 f"The first is {unreadable[0]}."
             )
         raise DataError(
-            f"{len(bad)} bad record(s):\n{list_problems(bad)}\nMend them, or pass over them with "
-            f"model.data.skip_bad_records={len(bad)}. `nemo-mm data check` lists them all."
+            f"{total.bad} bad record(s):\n{list_problems(bad)}\nMend them, or pass over them with "
+            f"model.data.skip_bad_records={total.bad}. `nemo-mm data check` lists them all."
         )
-    share = len(left_out) / max(usable + len(problems), 1)
+    share = total.left_out / max(total.records, 1)
     too_many = share > data.max_dropped_share
-    if too_many and len(bad) + len(left_out) > data.skip_bad_records:
+    if too_many and total.bad + total.left_out > data.skip_bad_records:
         raise DataError(
-            f"{len(left_out)} record(s), or {share:.1%}, give no "
+            f"{total.left_out} record(s), or {share:.1%}, give no "
             f"sample:\n{list_problems(left_out)}\n"
             "Mend them, raise model.encoder_seq_length if they are too long, or allow more than "
             f"model.data.max_dropped_share={data.max_dropped_share}."
         )
-    return len(bad) + len(left_out) * too_many
+    return total.bad + total.left_out * too_many
 
 
 def list_problems(problems: Sequence[object], limit: int = _MOST_LISTED) -> str:

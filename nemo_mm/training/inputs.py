@@ -35,7 +35,7 @@ def describe_inputs(setup: TrainSetup) -> dict[str, Any]:
     """Return the entries of a checkpoint's manifest by which a resume tells what has changed."""
     corpus = setup.data.corpus
     data = {
-        "files": [[part.name, part.digest, len(part)] for part in corpus.parts],
+        "files": corpus.files(),
         "training_samples": setup.order.epoch_size,
         "tokens": int(corpus.lengths.sum(dtype="int64")),
         "tolerated": setup.data.was_tolerated,

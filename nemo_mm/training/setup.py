@@ -15,7 +15,7 @@ from nemo_mm.config.model_spec import ModelSpec, Vocabulary, part_of
 from nemo_mm.config.schema import Config
 from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.data.dataset import Corpus, RunData, open_run_data, open_tolerantly
-from nemo_mm.data.order import SampleOrder
+from nemo_mm.data.order import Order, SampleOrder
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.sample import Ids
 from nemo_mm.engine.parallel_dims import ParallelDims
@@ -43,7 +43,7 @@ class TrainSetup:
     processor: Processor
     vocabulary: Vocabulary
     data: RunData
-    order: SampleOrder
+    order: Order
     schedule: Schedule
     flops: FlopsModel
 

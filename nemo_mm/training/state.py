@@ -3,12 +3,16 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nemo_mm.data.order import Bookmark
+
 
 @dataclass(kw_only=True)
 class TrainState:
     step: int = 0
     consumed_samples: int = 0
     """The position in the stream of samples."""
+    bookmark: Bookmark | None = None
+    """With streaming, where that position lies among the shards."""
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     broken_records: list[str] = field(default_factory=list)

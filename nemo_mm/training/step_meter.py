@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nemo_mm.data.batches.loader import StepBatch
 from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.data.sample import Ids
 from nemo_mm.engine.runtime import Runtime
@@ -21,6 +22,7 @@ from nemo_mm.training.totals import BATCH_STATS, StepTotals
 class _QueuedStep(NamedTuple):
     number: int
     items: Ids
+    tokens: int
     result: Tensor
     """A device tensor of the three values of `Optimizer.step`, and then the step's totals."""
 
@@ -50,8 +52,12 @@ class StepMeter:
         yield
         self.waited += time.perf_counter() - began
 
-    def add(self, step: int, items: Ids, result: Tensor) -> None:
-        self._unread.append(_QueuedStep(step, items, result))
+    def add(self, step: int, batch: StepBatch, result: Tensor) -> None:
+        self._unread.append(_QueuedStep(step, batch.items, batch.tokens, result))
+
+    @property
+    def has_unread_steps(self) -> bool:
+        return bool(self._unread)
 
     def read(self, data_wait_seconds: float, peak_memory: float) -> dict[str, float]:
         """Wait for the device, and return the last step's metrics and the unread steps' speed."""
@@ -68,7 +74,7 @@ class StepMeter:
                 self._guard.add(
                     StepOutcome(step.number, step.items, loss, bool(applied), bool(rescaled))
                 )
-        tokens = [int(setup.data.corpus.lengths[step.items].sum()) for step in steps]
+        tokens = [step.tokens for step in steps]
         peak = peak_flops(self._runtime.machine.device)
         return self._totals.metrics(totals) | {
             "grad_norm": grad_norm,

@@ -1,5 +1,6 @@
 """The training loop and its step. Losses are the objective's, and side jobs the callbacks'."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -18,10 +19,11 @@ from nemo_mm.engine.pipeline import run_schedule, wrap_for_training
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.engine.shards import Shard
 from nemo_mm.engine.tensor_files import StoredTensors
+from nemo_mm.errors import UserError
 from nemo_mm.models.build import LocalModel
 from nemo_mm.training.callback import Callback, TrainerContext
 from nemo_mm.training.context import ObjectiveContext
-from nemo_mm.training.dataloader import StepLoader
+from nemo_mm.training.dataloader import BatchSignals, StepLoader
 from nemo_mm.training.divergence import DivergenceGuard
 from nemo_mm.training.reference_scorer import ReferenceScorer
 from nemo_mm.training.setup import TrainSetup, relative_rate
@@ -31,6 +33,8 @@ from nemo_mm.training.stopping import STOP_REASONS, StopRequests
 from nemo_mm.training.totals import SQUARED_GRAD_NORM, LossReport, StepTotals
 from nemo_mm.training.watchdog import Watchdog
 
+log = logging.getLogger(__name__)
+
 
 class _HostSignals(NamedTuple):
     """What the hosts all-reduce once a step. Each value becomes the largest of any rank."""
@@ -38,9 +42,9 @@ class _HostSignals(NamedTuple):
     stop: float
     """An index into `STOP_REASONS`, whose first entry is None."""
     checkpoint: float
-    broken_in_next_batch: float
     data_wait_seconds: float
     peak_memory: float
+    next_batch: BatchSignals
 
 
 class Trainer:
@@ -74,6 +78,7 @@ class Trainer:
         self._context = TrainerContext(setup.config, setup.ranks.rank, setup.schedule.steps, 0)
         self._callbacks: Sequence[Callback] = ()
         self._has_user_callbacks = False
+        self._saved_step = self.state.step
 
     def train(
         self,
@@ -89,25 +94,51 @@ class Trainer:
         self._notify("on_train_start")
         self.guard.start()
         self.meter.restart()
-        batch, stop_reason, any_broken = self._next(batches), None, None
+        try:
+            stop_reason = self._run_steps(batches)
+        except UserError as error:
+            if error is self.loader.failure:
+                self._save_for_lack_of_data()
+            raise
+        self._end()
+        return stop_reason
+
+    def _run_steps(self, batches: Iterator[StepBatch]) -> str | None:
+        batch, stop_reason, is_sound = self._next(batches), None, None
         while batch is not None and not stop_reason:
             began = time.perf_counter()
             self._context.step = step = self.state.step + 1
             self._watchdog.now(f"computing step {step}")
             self._notify("on_step_start")
-            batch = self.loader.sync_failed_samples(batch, any_broken)
-            self.meter.add(step, batch.items, self.train_step(batch, step))
+            batch = self.loader.sync_failed_samples(batch, is_sound)
+            self.meter.add(step, batch, self.train_step(batch, step))
             self.state.step = step
-            self.state.consumed_samples += len(batch.items)
+            self.loader.trained(batch)
             # The device is still at work while the next batch comes and the hosts agree.
             batch = self._next(batches)
             self._notify("on_step_end")
             signals = self._all_reduce_signals(batch, time.perf_counter() - began)
-            any_broken = bool(signals.broken_in_next_batch)
+            is_sound = signals.next_batch.is_sound
             stop_reason = self._after_step(signals, batch)
+        return stop_reason
+
+    def _end(self) -> None:
         self.loader.finish_features()
         self._notify("on_train_end")
-        return stop_reason
+
+    def _save_for_lack_of_data(self) -> None:
+        """Log and save the last step that was trained, since the next batch cannot be loaded."""
+        self._context.step = step = self.state.step
+        metrics = {}
+        if self.meter.has_unread_steps:
+            signals = self._all_reduce_signals(None, step_seconds=0)
+            metrics = self.meter.read(signals.data_wait_seconds, signals.peak_memory)
+            self._notify("on_log", metrics)
+        if self._saved_step != step:
+            self._save(metrics)
+        self._end()
+        if step and self.setup.config.exp_manager.create_checkpoint_callback:
+            log.info("The run is saved after step %d. The same command goes on from there.", step)
 
     def train_step(self, batch: StepBatch, step: int) -> Tensor:
         """Queue one update on the device, and return its results there, for `StepMeter`."""
@@ -204,12 +235,15 @@ class Trainer:
             signals = self._all_reduce_signals(upcoming, step_seconds=0)
             stop_reason = stop_reason or STOP_REASONS[int(signals.stop)]
         if validates or signals.checkpoint or stop_reason:
-            self._watchdog.now(f"saving step {step}", is_slow=True)
-            self.guard.check(metrics)
-            self._notify("on_checkpoint", metrics)
-            self._context.checkpoint_requested = False
+            self._save(metrics)
         self.meter.restart()
         return stop_reason
+
+    def _save(self, metrics: dict[str, float]) -> None:
+        self._watchdog.now(f"saving step {self.state.step}", is_slow=True)
+        self.guard.check(metrics)
+        self._notify("on_checkpoint", metrics)
+        self._context.checkpoint_requested, self._saved_step = False, self.state.step
 
     def _all_reduce_signals(self, upcoming: StepBatch | None, step_seconds: float) -> _HostSignals:
         self._watchdog.now(f"computing step {self.state.step}")
@@ -219,11 +253,12 @@ class Trainer:
             if is_finished
             else self._stops.reason(step_seconds, self._context.stop_requested),
             checkpoint=self._context.checkpoint_requested,
-            broken_in_next_batch=len(upcoming.broken) if upcoming else 0,
             data_wait_seconds=self.meter.waited,
             peak_memory=peak_memory(self.runtime.machine.device),
+            next_batch=BatchSignals.of(upcoming),
         )
-        return _HostSignals(*self.runtime.all_reduce_max(local))
+        stop, save, wait, memory, *batch = self.runtime.all_reduce_max([*local[:4], *local[4]])
+        return _HostSignals(stop, save, wait, memory, BatchSignals(*batch))
 
     def _next(self, batches: Iterator[StepBatch]) -> StepBatch | None:
         self._watchdog.now(f"loading the data of step {self.state.step + 1}")

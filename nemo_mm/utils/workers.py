@@ -204,11 +204,14 @@ class Prefetcher(Generic[Item, Result]):
         if not self._pending:
             raise StopIteration
         self._submit(1)
-        result, trace = self._await(self._pending.popleft())
-        if trace:
-            result.add_note(f"In a data worker:\n{trace}")
-            raise result
-        return result
+        return self._result(self._pending.popleft())
+
+    def submit(self, item: Item) -> Callable[[], Result]:
+        """Start on an item that is not among `items`, and return what waits for its result."""
+        if not self._has_workers:
+            return partial(self._function, item)
+        self._pool.tasks.put(task := _Task(item))
+        return partial(self._result, task)
 
     def __enter__(self) -> "Prefetcher[Item, Result]":
         return self
@@ -229,6 +232,13 @@ class Prefetcher(Generic[Item, Result]):
         for item in islice(self._items, count):
             self._pending.append(_Task(item))
             self._pool.tasks.put(self._pending[-1])
+
+    def _result(self, task: _Task) -> Result:
+        result, trace = self._await(task)
+        if trace:
+            result.add_note(f"In a data worker:\n{trace}")
+            raise result
+        return result
 
     def _await(self, task: _Task) -> tuple[Any, str]:
         waited = 0.0  # counted, not measured: a suspended job is not stuck

@@ -161,7 +161,7 @@ def trainer(setup, runtime, model):
 
 def train_step(trainer, batch):
     """The step's metrics."""
-    trainer.meter.add(1, batch.items, trainer.train_step(batch, 1))
+    trainer.meter.add(1, batch, trainer.train_step(batch, 1))
     return trainer.meter.read(0, 0)
 
 

@@ -12,9 +12,10 @@ from nemo_mm.data.dataset import Corpus
 from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.media.store import label
+from nemo_mm.data.order import Bookmark
 from nemo_mm.data.sample import Ids, Pixels, Sample
-from nemo_mm.errors import DataError
-from nemo_mm.utils.files import check_stamp
+from nemo_mm.errors import DataError, UserError
+from nemo_mm.utils.files import check_stamp, new_checksum
 from nemo_mm.utils.workers import reading
 
 
@@ -31,6 +32,15 @@ class StepBatch:
     """Under context parallelism, this rank's tokens of each micro-batch."""
     stage_frames: list[list[list[Frame]]] = field(default_factory=list)
     """With a spread tower, the frames of each micro-batch that each pipeline stage encodes."""
+    tokens: int = 0
+    """The length of all the step's items together."""
+    digest: int = 0
+    """A hash of the step's items and their sizes, in which all ranks must agree."""
+    bookmark: Bookmark | None = None
+    bad_records: int | None = None
+    """These two are those of the step's `Draw`."""
+    error: UserError | None = None
+    """Why this rank has no batch, as when the network fails. The run then saves and stops."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +70,10 @@ class BatchLoader:
     place: ReplicaPlace = ReplicaPlace()
 
     def __call__(self, items: Ids) -> StepBatch:
-        corpus, place, broken = self.corpus, self.place, dict[int, str]()
-        plan = plan_step(corpus.lengths[items], corpus.frames[items], self.limits)
+        place, broken = self.place, dict[int, str]()
+        lengths, frame_counts = self.corpus.sizes(items)
+        plan = plan_step(lengths, frame_counts, self.limits)
+        described = np.concatenate([items, lengths, frame_counts], dtype=np.int64).tobytes()
         batches = [self._collate(items[indices].tolist(), broken) for indices in plan[self.rank]]
         media = [batch.media for batch in batches]
         shares = [share_frames(one, place.frame_ranks)[place.frame_rank] for one in media]
@@ -77,6 +89,8 @@ class BatchLoader:
             first=sum(len(indices) for of_rank in plan[: self.rank] for indices in of_rank),
             parts=[context_part(one, place.cp_rank, place.cp_size, self.limits) for one in split],
             stage_frames=stage_frames if place.tower_stages > 1 else [],
+            tokens=int(lengths.sum()),
+            digest=new_checksum(described).intdigest() % 2**52,  # a float64 carries it exactly
         )
 
     def _collate(self, items: list[int], broken: dict[int, str]) -> MicroBatch:

@@ -55,10 +55,11 @@ class FileIndex:
                 os.utime(path, (seal, seal))
 
     @classmethod
-    def open(cls, reader: RecordReader, data: DataConfig) -> "FileIndex":
-        processor = reader.processor
+    def open(cls, reader: RecordReader, data: DataConfig, cache: Path | None = None) -> "FileIndex":
+        """Open or build a file's index, which lies in the usual cache unless another is named."""
+        processor, folder = reader.processor, (cache or cache_folder(data.cache_dir)) / "index"
         code = code_key(reader.file.source or object, type(processor), type(processor.media))
-        key, folder = fingerprint([code, reader.identity()]), cache_folder(data.cache_dir) / "index"
+        key = fingerprint([code, reader.identity()])
         path, not_before = folder / f"{key}.index", time.time() if data.overwrite_cache else 0
         with suppress(_DamagedError):
             if (index := cls._current(reader, path, not_before)) is not None:
