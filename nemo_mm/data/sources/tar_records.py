@@ -13,12 +13,13 @@ from nemo_mm.data.formats.fields import column_name
 from nemo_mm.data.formats.media_fields import kind_of
 from nemo_mm.data.sources.base import RawRecord
 from nemo_mm.data.sources.known_columns import KnownColumns
+from nemo_mm.data.sources.pickled_lists import COLUMN_OF_PICKLED, read_pickled_list
 from nemo_mm.data.sources.tar_samples import TarSample
 from nemo_mm.data.sources.text_files import MAX_RECORD_CHARACTERS, TOO_LARGE, encoding_problem
 from nemo_mm.errors import ConfigError, DataError
 
 _TEXT_SUFFIXES = ("txt", "text", "transcript", "cls")
-_FIELD_OF_PART = {"txt": "text", "cls": "label"}
+_FIELD_OF_PART = {"txt": "text", "cls": "label", **COLUMN_OF_PICKLED}
 _NUMBER = re.compile(r"(\d+)")
 
 
@@ -44,12 +45,13 @@ def kind_of_part(part: str) -> str | None:
 
 
 def decode_part(part: str, content: bytes, encoding: str | None) -> Any:
-    """Decode JSON and text. Media stay bytes, and so do pickles, arrays and the like."""
+    """Decode JSON and text. Media stay bytes, and so do arrays, tensors and other pickles."""
     if part.endswith(".gz"):
         return decode_part(part.removesuffix(".gz"), _gunzip(part, content), encoding)
     if kind_of_part(part):
         return content
-    suffix = part.rpartition(".")[2]
+    if (suffix := part.rpartition(".")[2]) in COLUMN_OF_PICKLED:
+        return read_pickled_list(part, content)
     try:
         text = content.decode(encoding or "utf-8-sig", "surrogateescape")
     except LookupError as error:
@@ -102,7 +104,7 @@ class PartsToRecord:
             else:
                 self._add_fields(record, part.removesuffix(".gz"), value)
         if media:
-            self._add_media(record, _MediaParts(sample.key, media))
+            self._add_media(record, MediaParts(sample.key, media))
         return record
 
     def _add_fields(self, record: dict[str, Any], part: str, value: Any) -> None:
@@ -115,10 +117,10 @@ class PartsToRecord:
             fields = {"conversations" if name == "json" and type(value) is list else name: value}
         for name, item in fields.items():
             # A second value keeps its part's name, under which it is reported as unread.
-            is_taken = record.get(name) not in (None, "", item)
+            is_taken = record.get(name) not in (None, "", item) and part not in COLUMN_OF_PICKLED
             record[f"{name}_{part}".replace(".", "_") if is_taken else name] = item
 
-    def _add_media(self, record: dict[str, Any], media: "_MediaParts") -> None:
+    def _add_media(self, record: dict[str, Any], media: "MediaParts") -> None:
         """Put the media where the JSON names them, and the others in the usual columns."""
         columns = [name for names in self._columns.values() for name in names]
         for name, value in record.items():
@@ -138,7 +140,9 @@ class PartsToRecord:
             record[part.replace(".", "_")] = media.parts[part]
 
 
-class _MediaParts:
+class MediaParts:
+    """Hands out a sample's media, and remembers which."""
+
     def __init__(self, key: str, parts: dict[str, bytes]) -> None:
         self._prefix, self.parts, self.used = (
             f"{key.rpartition('/')[2]}.".lower(),

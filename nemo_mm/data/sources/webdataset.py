@@ -51,7 +51,7 @@ def _check_holds_samples(path: Path) -> None:
     if has_lone_media:
         order = " If it is a shard, pack it again with `tar --sort=name`." if has_lone_text else ""
         raise DataError(
-            f"{path} is a tar archive whose media have no text next to them, as KEY.txt or KEY.json "
-            f"is to KEY.jpg.{order} For an archive of media, name a file of records in "
+            f"{path} is a tar archive whose media have no text next to them, such as a KEY.txt "
+            f"for KEY.jpg.{order} For an archive of media, name a file of records in "
             "model.data.data_path, and the archive in model.data.image_folder."
         )
