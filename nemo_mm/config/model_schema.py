@@ -373,6 +373,18 @@ class ModelConfig:
         """Count the tokens that a prompt has to leave for its completion."""
         return getattr(self, self.objective).max_completion_length if self.reads_prompts else 0
 
+    def for_second_model(self, location: str) -> "ModelConfig":
+        """Return the settings of a frozen model that runs beside this one, on the same data."""
+        return ModelConfig(
+            restore_from_path=location,
+            route=self.route,
+            encoder_seq_length=self.encoder_seq_length,
+            make_vocab_size_divisible_by=self.make_vocab_size_divisible_by,
+            compile_kernels=self.compile_kernels,
+            moe_grouped_gemm=self.moe_grouped_gemm,
+            data=self.data,
+        )
+
     def planned_keys(self) -> list[PlannedKey]:
         """List the keys whose values the planner is to choose."""
         if isinstance(self.parallel_layout, list):

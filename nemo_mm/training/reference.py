@@ -9,21 +9,18 @@ import torch
 from torch import Tensor
 
 from nemo_mm.checkpoint.adapters import adapter_origin
-from nemo_mm.checkpoint.load import load_weights
-from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.checkpoint.weights import WeightLoader
-from nemo_mm.config.model_schema import ModelConfig
-from nemo_mm.config.model_spec import ModelSpec, part_of
+from nemo_mm.config.model_spec import part_of
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.pipeline import finish_gathering, run_forward
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.engine.shards import Shard
 from nemo_mm.engine.tensor_files import StoredTensors
 from nemo_mm.errors import ConfigError
-from nemo_mm.models.build import LocalModel, build_model
-from nemo_mm.models.processing import build_processor
+from nemo_mm.models.build import LocalModel
 from nemo_mm.objectives.base import ReferenceOptions
-from nemo_mm.training.setup import TrainSetup, typical_sample
+from nemo_mm.training.second_model import SecondModel, SecondModelSource
+from nemo_mm.training.setup import TrainSetup
 from nemo_mm.utils.files import changed_fields, fingerprint
 
 _PREFIX = "reference."
@@ -34,10 +31,8 @@ def reference_weights(setup: TrainSetup, options: ReferenceOptions) -> WeightLoa
     """Return the weights that the reference starts from. Nothing is read yet."""
     model, spec = setup.config.model, setup.spec
     if options.model:
-        model = _other_model(model, options)
-        spec = resolve_model(model)
-        _check_same_inputs(setup, model, spec, f"{options.key}.ref_model")
-    elif options.adapter and options.adapter != _FIRST_ADAPTER:
+        return _other_model(setup, options).weights()
+    if options.adapter and options.adapter != _FIRST_ADAPTER:
         source = adapter_origin(options.adapter, f"{options.key}.ref_adapter_name", model, spec)
         spec = replace(spec, origins=[source, *spec.origins])
     return WeightLoader(spec, model, setup.cache)
@@ -53,38 +48,18 @@ def reference_identities(setup: TrainSetup, options: ReferenceOptions) -> list[s
     return [fingerprint([*values, shape]), fingerprint(values)]
 
 
-def _other_model(model: ModelConfig, options: ReferenceOptions) -> ModelConfig:
-    return ModelConfig(
-        restore_from_path=options.model,
-        route=model.route,
-        encoder_seq_length=model.encoder_seq_length,
-        make_vocab_size_divisible_by=model.make_vocab_size_divisible_by,
-        compile_kernels=model.compile_kernels,
-        moe_grouped_gemm=model.moe_grouped_gemm,
-        data=model.data,
-    )
-
-
-def _check_same_inputs(setup: TrainSetup, model: ModelConfig, spec: ModelSpec, key: str) -> None:
-    """Refuse a reference model that cannot read the policy's micro-batches."""
-    processor = build_processor(replace(model, tokenizer=setup.config.model.tokenizer), spec)
-    tokenizer = processor.tokenizer
-
-    def inputs(of: ModelSpec) -> list[Any]:
-        tower = of.tower and [of.tower.image_size, of.tower.patch_dim, of.tower.keeps_class_token]
-        audio = of.audio and [of.audio.window_seconds, of.audio.stack]
-        own = of.published and of.published.processor
-        return [tower, of.projector.merged_side, audio, of.lita, of.marks, own or None]
-
-    ours, theirs = (t.pretrained.get_vocab() for t in (setup.processor.tokenizer, tokenizer))
-    is_alike = type(processor) is type(setup.processor) and inputs(spec) == inputs(setup.spec)
-    if not is_alike or not theirs.items() <= ours.items():
+def _other_model(setup: TrainSetup, options: ReferenceOptions) -> SecondModelSource:
+    """Resolve the named reference model, and refuse one that cannot read the policy's batches."""
+    assert options.model is not None
+    source = SecondModelSource.resolve(setup, f"{options.key}.ref_model", options.model)
+    processor = source.processor()
+    ours, theirs = (one.tokenizer.pretrained.get_vocab() for one in (setup.processor, processor))
+    if not source.takes_same_media(processor) or not theirs.items() <= ours.items():
         raise ConfigError(
-            f"{key}={model.restore_from_path} must have the policy's route and tokenizer, and "
-            "take images of the same size for as many tokens."
+            f"{source.name} must have the policy's route and tokenizer, and take images of the "
+            "same size for as many tokens."
         )
-    if setup.dims.fitted_to(spec.decoder, None) != setup.dims:
-        raise ConfigError(f"{key} has experts, so set model.sequence_parallel=true.")
+    return source
 
 
 class Reference:
@@ -166,32 +141,18 @@ class OtherModel(Reference):
         self, setup: TrainSetup, options: ReferenceOptions, runtime: Runtime, policy: LocalModel
     ) -> None:
         self._setup, self._options, self._policy, self._values = setup, options, policy, {}
-        settings = _other_model(setup.config.model, options)
-        spec = reference_weights(setup, options).spec
-        flops = replace(
-            setup.flops, layers=spec.decoder.num_layers, first_layers=spec.decoder.deepstack_layers
-        )
-        layers = flops.balance(setup.dims, typical_sample(setup.data.corpus))
-        size = max(setup.vocabulary.size, spec.decoder.vocab_size)
-        self._model = build_model(
-            spec,
-            replace(setup.vocabulary, size=size, trained_ids=()),
-            settings,
-            layers,
-            runtime,
-            setup.processor.media,
-        )
+        self._runtime = runtime
 
     def load(self, weights: WeightLoader) -> None:
-        load_weights(self._model.placements, weights)
-        self._model.check_loaded()
+        source = _other_model(self._setup, self._options)
+        self._second = SecondModel(source, self._runtime, self._policy)
 
     def restore(self, stored: StoredTensors) -> bool:
         return False
 
     @contextmanager
     def in_place_of(self, chunks: Sequence[Any]) -> Iterator[Sequence[Any]]:
-        yield self._model.chunks
+        yield self._second.model.chunks
 
     def _reference_batch(self, batch: DeviceBatch) -> DeviceBatch:
-        return replace(super()._reference_batch(batch), tower_output=None)
+        return self._second.view(batch, {"log_probs"})
