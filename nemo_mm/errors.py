@@ -43,6 +43,10 @@ class JobError(UserError):
     """The job cannot go on: a rank is lost, the folder is in use, or training diverged."""
 
 
+class NetworkError(JobError):
+    """A store failed or refused a request, and its retries too. This is never a bad record."""
+
+
 @contextmanager
 def reading_checkpoint(folder: Path, name: str) -> Iterator[None]:
     """Tell a missing file, which is damage, from a failure to read one, which may pass."""

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support import samples
+from tests.support.object_store import s3, s3_server  # noqa: F401
 
 # The tests run side by side, and the models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -50,6 +50,7 @@ KINDS = {
         "tar indexes, unpacked tars",
         rf"(?P<entry>{_KEY})(/(members|names|unpacked)\.(entry|lock)|(-names)?\.(npy|tar|lock))",
     ),
+    "downloads": Kind("copies of remote files", rf"(?P<entry>{_KEY})/[^/]+"),
     "nemo": Kind(
         "unpacked .nemo files",
         rf"(?P<entry>{_KEY})/(description|weights)(\.lock|\.done|(\.partial)?/.+)",

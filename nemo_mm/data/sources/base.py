@@ -8,7 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.media.embedded import Container
-from nemo_mm.utils.files import check_stamp, file_digest, file_stamp
+from nemo_mm.data.remote.paths import AnyPath
+from nemo_mm.data.sources.listing import ListedFile
+from nemo_mm.utils.files import check_stamp, file_digest, file_stamp, fingerprint
 from nemo_mm.utils.registry import Registry, check_subclass, subclasses_in
 
 
@@ -31,7 +33,7 @@ class DataShard:
     """Describes a part of a dataset that is read and indexed as one: most often a file."""
 
     name: str
-    home: Path
+    home: AnyPath
     """The folder in which its media lie, unless the settings name another."""
     digest: str
     """A hash or a version that changes whenever the records do."""
@@ -67,6 +69,11 @@ class DataSource:
     splits_itself: ClassVar[bool] = False
     """Whether each dataset that it claims has a `validation` split, to be used unasked."""
 
+    notes: Any = None
+    """While `shards` opens a file that `files` has listed: the `notes` of its `ListedFile`."""
+    known_digest: str | None = None
+    """While `shards` opens a remote or a streamed file: what identifies it, without reading it."""
+
     def claims(self, location: str) -> bool:
         """Return whether a dataset's whole path is this source's, as by a prefix like `hf://`."""
         return False
@@ -75,12 +82,22 @@ class DataSource:
         """Return whether this source reads the file, which begins with `head`."""
         return path.name.lower().removesuffix(".gz").endswith(self.suffixes)
 
+    def files(self, location: str, dataset: DatasetConfig, split: str) -> list[ListedFile] | None:
+        """List the files of a path that it has claimed, so that they can be opened one by one.
+
+        Each goes to the `shards` of the source that it names or that matches it, as a local path.
+        With None, `shards` is given the claimed path, and the dataset cannot be streamed.
+        """
+        return None
+
     def shards(self, path: str, dataset: DatasetConfig, split: str, cache: Path) -> list[DataShard]:
         """Return the shards of a path that it has claimed, or of a file that it has matched."""
         file = Path(path)
         records = partial(self.records, file, dataset)
         stamps = ((file, file_stamp(file)),)
-        digest, container = file_digest(file, cache), self._container(file)
+        digest, container = self.known_digest or file_digest(file, cache), self._container(file)
+        if self.notes is not None:
+            digest = fingerprint([digest, self.notes])
         return [DataShard(path, file.parent, digest, records, stamps=stamps, container=container)]
 
     def _container(self, path: Path) -> Container | None:

@@ -1,17 +1,21 @@
-"""Turn a dataset's path into its shards, by asking the sources in turn."""
+"""Turn a dataset's path into its files and its shards, by asking the sources in turn."""
 
-import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.data.remote.copies import DOWNLOADS
+from nemo_mm.data.remote.paths import AnyPath, as_path
+from nemo_mm.data.remote.patterns import expand, is_pattern
 from nemo_mm.data.sources.base import SOURCES, DataShard, DataSource, RawRecord
 from nemo_mm.data.sources.folders import data_files, subset_folder
+from nemo_mm.data.sources.listing import ListedFile, fetch, listed
 from nemo_mm.data.sources.media_folders import describe_media_beside, media_shard
-from nemo_mm.data.sources.metadata_files import as_metadata
+from nemo_mm.data.sources.metadata_files import as_metadata, is_metadata
 from nemo_mm.data.sources.splits import TRAIN, choose_split, warn_of_held_out
 from nemo_mm.data.sources.text_files import open_binary
 from nemo_mm.errors import DataError, UserError
@@ -21,32 +25,45 @@ _HEAD_BYTES = 1 << 14
 
 
 def open_shards(dataset: DatasetConfig, default_split: str, cache: Path) -> list[DataShard]:
-    sources, split = _sources(), dataset.split or default_split
+    return list(iter_shards(dataset, default_split, cache))
 
-    def shards_of(path: str, source: DataSource | None = None) -> list[DataShard]:
-        source = source or _source_of(Path(path), sources)
-        # A user's source that makes its own shards need not say what it reads.
-        stamps = ((Path(path), file_stamp(Path(path))),) if os.path.isfile(path) else ()  # noqa: PTH113
-        found = source.shards(path, dataset, split, cache)
-        shards = (replace(shard, stamps=shard.stamps or stamps) for shard in found)
-        return [
-            replace(one, records=partial(_raw_records, one), source=one.source or type(source))
-            for one in shards
-        ]
 
-    if claimant := next((source for source in sources if source.claims(dataset.path)), None):
-        return shards_of(dataset.path, claimant)
-    path = Path(dataset.path).expanduser()
-    if not path.is_dir():
-        return [shard for file in _named_files(path, split) for shard in shards_of(str(file))]
-    suffixes = tuple(suffix for source in sources for suffix in source.suffixes)
-    folder = subset_folder(path, dataset, suffixes)
-    names = data_files(folder, suffixes, split)
-    if not names or describe_media_beside(folder, names, dataset):
-        return [media_shard(folder, dataset, split)]
-    chosen = choose_split(names, split, bool(dataset.split), folder)
-    shards = (shard for name in names if name in chosen for shard in shards_of(str(folder / name)))
-    return [as_metadata(shard, folder, dataset, split) for shard in shards]
+def iter_shards(dataset: DatasetConfig, default_split: str, cache: Path) -> Iterator[DataShard]:
+    """Yield all shards of a dataset. A remote file is fetched only when its turn comes."""
+    split, folder = dataset.split or default_split, None
+    if claimant := _claimant(dataset):
+        if (files := claimant.files(dataset.path, dataset, split)) is None:
+            found = claimant.shards(dataset.path, dataset, split, cache)
+            yield from _completed(found, claimant, _stamps(dataset.path))
+            return
+    else:
+        folder, files = _unclaimed_files(dataset, split)
+        if folder and files is None:
+            yield media_shard(folder, dataset, split)
+    for file in files or ():
+        # A local file's content identifies it here, so that it may be moved or copied.
+        for shard in _open(file, dataset, split, cache, cache / DOWNLOADS, not file.is_remote):
+            yield as_metadata(shard, folder, dataset, split) if folder else shard
+
+
+def list_dataset(dataset: DatasetConfig, default_split: str) -> list[ListedFile] | None:
+    """List the files of a dataset's split, and fetch none.
+
+    Return None if it is not made of files that can be opened one by one, as a folder of media or
+    a plugin's location is not.
+    """
+    split = dataset.split or default_split
+    if claimant := _claimant(dataset):
+        return claimant.files(dataset.path, dataset, split)
+    folder, files = _unclaimed_files(dataset, split)
+    return None if folder and any(is_metadata(file.address) for file in files or ()) else files
+
+
+def open_file(
+    file: ListedFile, dataset: DatasetConfig, default_split: str, cache: Path, copies: Path
+) -> list[DataShard]:
+    """Return the shards of one file of `list_dataset`. A remote one is fetched below `copies`."""
+    return _open(file, dataset, dataset.split or default_split, cache, copies, by_content=False)
 
 
 def brings_validation(dataset: DatasetConfig) -> bool:
@@ -58,30 +75,109 @@ def _sources() -> list[DataSource]:
     return [SOURCES[name]() for name in dict.fromkeys([*reversed(SOURCES.registered), *SOURCES])]
 
 
-def _named_files(path: Path, split: str) -> list[Path]:
+def _claimant(dataset: DatasetConfig) -> DataSource | None:
+    return next((source for source in _sources() if source.claims(dataset.path)), None)
+
+
+def _unclaimed_files(
+    dataset: DatasetConfig, split: str
+) -> tuple[AnyPath | None, list[ListedFile] | None]:
+    """Return the folder, if the path names one, and its files, which a folder of media lacks."""
+    path = as_path(dataset.path)
+    if is_pattern(path) or not path.is_dir():
+        return None, _named_files(path, split)
+    suffixes = tuple(suffix for source in _sources() for suffix in source.suffixes)
+    folder = subset_folder(path, dataset, suffixes)
+    names = data_files(folder, suffixes, split)
+    if not names or describe_media_beside(folder, names, dataset):
+        return folder, None
+    chosen = choose_split(names, split, bool(dataset.split), folder)
+    return folder, [listed(folder / name) for name in names if name in chosen]
+
+
+def _named_files(path: AnyPath, split: str) -> list[ListedFile]:
     """List the files that a name or a pattern stands for. They are read whatever their split."""
-    if path.exists():
-        return [path]
-    if not (files := sorted(map(Path, glob.glob(str(path))))):  # noqa: PTH207
+    files = expand(path)
+    if missing := [file for file in files if not file.exists()]:
+        if files == [path]:
+            raise DataError(
+                f"The dataset {path} does not exist. Check model.data.data_path and val_dataset; "
+                "a dataset on the hub is named hf://OWNER/NAME."
+            )
         raise DataError(
-            f"The dataset {path} does not exist. Check model.data.data_path and val_dataset; "
-            "a dataset on the hub is named hf://OWNER/NAME."
+            f"{missing[0]} does not exist ({len(missing):,} of the {len(files):,} files of {path} "
+            "are missing). Correct the braces, or take the files that there are with `*`."
         )
-    if split == TRAIN:
-        shared = os.path.commonpath([file.absolute().parent for file in files])
-        warn_of_held_out([os.path.relpath(file, shared) for file in files], path)
-    return files
+    if split == TRAIN and files != [path]:
+        names = [os.path.abspath(str(file)) for file in files]  # noqa: PTH100
+        shared = os.path.commonpath({name.rpartition("/")[0] or "/" for name in names})
+        warn_of_held_out([name[len(shared) :].lstrip("/") for name in names], path)
+    return [listed(file) for file in files]
 
 
-def _source_of(path: Path, sources: list[DataSource]) -> DataSource:
-    if not path.is_file():
-        raise DataError(f"{path} is not a regular file. Data is read twice, so a pipe will not do.")
-    with open_binary(path) as file:
+def _open(
+    file: ListedFile,
+    dataset: DatasetConfig,
+    split: str,
+    cache: Path,
+    copies: Path,
+    by_content: bool,
+) -> list[DataShard]:
+    path = fetch(file, copies) if file.is_remote or not by_content else Path(file.address)
+    source = SOURCES[file.source]() if file.source else _source_of(path, file.address)
+    source.notes, source.known_digest = file.notes, None if by_content else file.digest
+    stamps = _stamps(str(path))
+    with _naming(path, file.address):
+        shards = _completed(source.shards(str(path), dataset, split, cache), source, stamps)
+    return [_at_address(one, path, file.address) for one in shards] if file.is_remote else shards
+
+
+def _stamps(path: str) -> tuple[tuple[Path, str], ...]:
+    return ((Path(path), file_stamp(Path(path))),) if os.path.isfile(path) else ()  # noqa: PTH113
+
+
+def _completed(
+    shards: Iterable[DataShard], source: DataSource, stamps: tuple[tuple[Path, str], ...]
+) -> list[DataShard]:
+    """Fill in what a source need not say: its class, and the file that it reads."""
+    stamped = (replace(shard, stamps=shard.stamps or stamps) for shard in shards)
+    return [
+        replace(one, records=partial(_raw_records, one), source=one.source or type(source))
+        for one in stamped
+    ]
+
+
+def _at_address(shard: DataShard, copy: Path, address: str) -> DataShard:
+    """Give the shard of a local copy the remote file's name, and its folder for media."""
+    return replace(
+        shard,
+        name=shard.name.replace(str(copy), address),
+        home=as_path(address).parent if shard.home == copy.parent else shard.home,
+        records=partial(_renamed_records, shard, copy, address),
+    )
+
+
+def _renamed_records(shard: DataShard, copy: Path, address: str) -> Iterator[RawRecord]:
+    with _naming(copy, address):
+        yield from shard.records()
+
+
+@contextmanager
+def _naming(copy: Path, address: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        error.args = (str(error).replace(str(copy), address),)
+        raise
+
+
+def _source_of(path: Path, name: str) -> DataSource:
+    with _naming(path, name), open_binary(path) as file:
         head = file.read(_HEAD_BYTES)
-    for source in sources:
+    for source in _sources():
         if source.matches(path, head):
             return source
-    raise DataError(f"No data source reads {path}. Convert it to JSON Lines, CSV or Parquet.")
+    raise DataError(f"No data source reads {name}. Convert it to JSON Lines, CSV or Parquet.")
 
 
 def _raw_records(shard: DataShard) -> Iterator[RawRecord]:

@@ -2,15 +2,16 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NoReturn
 
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.formats.media_fields import kind_of
+from nemo_mm.data.remote.paths import AnyPath, RemotePath
 from nemo_mm.data.sources.side_files import without_side_files
 from nemo_mm.data.sources.splits import is_only_a_split, names_in, some_of, split_of
 from nemo_mm.data.sources.tar_samples import TAR_SUFFIXES, is_tar_name
+from nemo_mm.data.sources.walking import refuse_folder, walk
 from nemo_mm.errors import DataError
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "state.json")
 
 
-def data_files(folder: Path, suffixes: tuple[str, ...], split: str) -> list[str]:
+def data_files(folder: AnyPath, suffixes: tuple[str, ...], split: str) -> list[str]:
     """Return the data files of all splits, as sorted paths relative to the folder.
 
     Tars often hold the media that other files name, or have been unpacked where they lie. So they
@@ -39,7 +40,7 @@ def _without_tars(suffixes: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(suffix for suffix in suffixes if suffix not in TAR_SUFFIXES)
 
 
-def _search(folder: Path, suffixes: tuple[str, ...], split: str) -> list[str]:
+def _search(folder: AnyPath, suffixes: tuple[str, ...], split: str) -> list[str]:
     """Search sub-folders only if the folder's own files offer nothing for the split.
 
     They often hold media and other tools' files.
@@ -53,7 +54,7 @@ def _search(folder: Path, suffixes: tuple[str, ...], split: str) -> list[str]:
     return sorted({*own, *nested}, key=Path)
 
 
-def _own_files(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
+def _own_files(folder: AnyPath, suffixes: tuple[str, ...]) -> list[str]:
     names = []
     # A closing slash shows `without_side_files` that a name is a folder's.
     visible = [entry for entry in _entries(folder) if not entry.name.startswith(".")]
@@ -66,11 +67,13 @@ def _own_files(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
     return names
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def _entries(folder: AnyPath) -> Iterable[os.DirEntry[str] | RemotePath]:
+    if isinstance(folder, RemotePath):
+        return folder.iterdir()
     try:
         return list(os.scandir(folder))
     except OSError as error:
-        _refuse(error)
+        refuse_folder(error)
 
 
 def _is_data(name: str, suffixes: tuple[str, ...]) -> bool:
@@ -78,7 +81,7 @@ def _is_data(name: str, suffixes: tuple[str, ...]) -> bool:
     return base.removesuffix(".gz").endswith(suffixes) and base not in _DESCRIPTIONS
 
 
-def subset_folder(folder: Path, dataset: DatasetConfig, suffixes: tuple[str, ...]) -> Path:
+def subset_folder(folder: AnyPath, dataset: DatasetConfig, suffixes: tuple[str, ...]) -> AnyPath:
     """Return the sub-folder that `subset` names, as in a copy of a repository on the hub."""
     if not dataset.subset:
         return folder
@@ -94,20 +97,3 @@ def subset_folder(folder: Path, dataset: DatasetConfig, suffixes: tuple[str, ...
             f"`subset` out, or choose from {some_of(found)}."
         )
     return folder
-
-
-def walk(folder: Path) -> Iterator[str]:
-    """Yield the relative paths of all visible files below a folder, in a fixed order."""
-    seen = set()
-    for parent, folders, files in os.walk(folder, onerror=_refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:  # Links may lead in a circle.
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
-        prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
-        yield from (prefix + name for name in sorted(files) if not name.startswith("."))
-
-
-def _refuse(error: OSError) -> NoReturn:
-    raise DataError(f"Cannot read the folder {error.filename}: {error.strerror}.") from error

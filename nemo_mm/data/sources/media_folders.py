@@ -12,12 +12,14 @@ from typing import Any
 
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.formats.media_fields import kind_of
+from nemo_mm.data.remote.paths import AnyPath, RemotePath
 from nemo_mm.data.sources.base import DataShard, RawRecord
-from nemo_mm.data.sources.folders import walk
 from nemo_mm.data.sources.json_wrappers import resembles_a_wrapper
 from nemo_mm.data.sources.known_columns import KnownColumns
+from nemo_mm.data.sources.listing import listed
 from nemo_mm.data.sources.splits import choose_split, is_only_a_split, some_of
 from nemo_mm.data.sources.text_files import encoding_problem, read_text
+from nemo_mm.data.sources.walking import walk
 from nemo_mm.errors import DataError
 from nemo_mm.utils.files import check_stamp, file_stamp, fingerprint
 
@@ -26,7 +28,7 @@ _CAPTION_SUFFIXES = (".txt", ".TXT", ".caption")
 _LARGEST_DESCRIPTION_BYTES = 1 << 20
 
 
-def describe_media_beside(folder: Path, files: list[str], dataset: DatasetConfig) -> bool:
+def describe_media_beside(folder: AnyPath, files: list[str], dataset: DatasetConfig) -> bool:
     """Return whether the data files are one `.json` per media file, which they do not name."""
     if not all(name.endswith(".json") for name in files):
         return False
@@ -41,9 +43,9 @@ def describe_media_beside(folder: Path, files: list[str], dataset: DatasetConfig
     return Path(media[_stem(files[0])]).name not in str(first)
 
 
-def _small_object(path: Path, encoding: str | None) -> dict[str, Any]:
+def _small_object(path: AnyPath, encoding: str | None) -> dict[str, Any]:
     """Return the object that is a small file's whole content, or else an empty one."""
-    if not path.is_file() or path.stat().st_size > _LARGEST_DESCRIPTION_BYTES:
+    if not path.is_file() or listed(path).size > _LARGEST_DESCRIPTION_BYTES:
         return {}
     try:
         value = json.loads(read_text(path, encoding))
@@ -56,7 +58,7 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def media_shard(folder: Path, dataset: DatasetConfig, split: str) -> DataShard:
+def media_shard(folder: AnyPath, dataset: DatasetConfig, split: str) -> DataShard:
     """Return one shard with a record for each image, video or audio clip in the folder."""
     names = list(walk(folder))
     media = _of_split([name for name in names if kind_of(name)], folder, dataset, split)
@@ -75,7 +77,7 @@ def media_shard(folder: Path, dataset: DatasetConfig, split: str) -> DataShard:
     return DataShard(str(folder), folder, digest, records, dataset=dataset)
 
 
-def _of_split(media: list[str], folder: Path, dataset: DatasetConfig, split: str) -> list[str]:
+def _of_split(media: list[str], folder: AnyPath, dataset: DatasetConfig, split: str) -> list[str]:
     """Only a folder can be a split here, since a file's or a class's name may hold any word."""
     parents = {parent: _split_folder(parent) for parent in dict.fromkeys(map(_parent, media))}
     if not any(is_only_a_split(group.rpartition("/")[2]) for group in parents.values()):
@@ -108,7 +110,7 @@ def _texts_of(name: str, texts: set[str]) -> list[str]:
     return described + [caption for caption in captions if caption in texts][:1]
 
 
-def _digest(folder: Path, media: list[str], texts: set[str]) -> tuple[str, dict[str, str]]:
+def _digest(folder: AnyPath, media: list[str], texts: set[str]) -> tuple[str, dict[str, str]]:
     """Hash the texts' content, since their times differ between the copies on several nodes.
 
     Return each one's stamp too, by which a change before it is read will show.
@@ -117,15 +119,18 @@ def _digest(folder: Path, media: list[str], texts: set[str]) -> tuple[str, dict[
     for name in media:
         digest.update(os.fsencode(name) + b"\0")
         for text in _texts_of(name, texts):
+            if isinstance(path := folder / text, RemotePath):  # its listing has its version
+                digest.update(listed(path).digest.encode())
+                continue
             # A file that cannot be read is reported later, as a bad record.
             with suppress(OSError):
-                stamps[text] = file_stamp(folder / text)
-                digest.update((folder / text).read_bytes() + b"\0")
+                stamps[text] = file_stamp(path)
+                digest.update(path.read_bytes() + b"\0")
     return digest.hexdigest(), stamps
 
 
 def _captioned_records(
-    folder: Path, media: list[str], texts: set[str], stamps: dict[str, str], encoding: str | None
+    folder: AnyPath, media: list[str], texts: set[str], stamps: dict[str, str], encoding: str | None
 ) -> Iterator[RawRecord]:
     for name in media:
         own = _texts_of(name, texts)
@@ -135,11 +140,11 @@ def _captioned_records(
         except DataError as error:
             record = RawRecord(None, None, str(error))
         for text in filter(stamps.__contains__, own):
-            check_stamp(folder / text, stamps[text])
+            check_stamp(Path(str(folder), text), stamps[text])
         yield record
 
 
-def _fields(folder: Path, name: str, texts: list[str], encoding: str | None) -> dict[Any, Any]:
+def _fields(folder: AnyPath, name: str, texts: list[str], encoding: str | None) -> dict[Any, Any]:
     if not texts:
         raise DataError(f"{name} has no caption; write {_stem(name)}.txt, or remove the file")
     fields: dict[Any, Any] = {}
@@ -154,7 +159,7 @@ def _fields(folder: Path, name: str, texts: list[str], encoding: str | None) -> 
     return fields
 
 
-def _why_no_records(folder: Path, media: list[str], names: list[str]) -> str:
+def _why_no_records(folder: AnyPath, media: list[str], names: list[str]) -> str:
     if not media:
         has_texts = any(name.endswith(".txt") for name in names)
         hint = f" To read its text files line by line, name '{folder}/*.txt'." if has_texts else ""

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.data.remote.paths import AnyPath, as_path
 from nemo_mm.data.sources.base import DataShard, RawRecord
 from nemo_mm.data.sources.splits import TRAIN, choose_split, is_only_a_split, split_of
 from nemo_mm.utils.files import fingerprint
@@ -13,9 +14,13 @@ from nemo_mm.utils.files import fingerprint
 OTHER_SPLITS_LEFT_OUT = "records whose `file_name` lies in another split's folder are left out"
 
 
-def as_metadata(shard: DataShard, folder: Path, dataset: DatasetConfig, split: str) -> DataShard:
+def is_metadata(name: str) -> bool:
+    return Path(name).name.lower().startswith("metadata.")
+
+
+def as_metadata(shard: DataShard, folder: AnyPath, dataset: DatasetConfig, split: str) -> DataShard:
     """Adapt a shard that was found in `folder`, if it is a metadata file."""
-    if not Path(shard.name).name.lower().startswith("metadata."):
+    if not is_metadata(shard.name):
         return shard
     if shard.home != folder:
         return replace(shard, dataset=_with_media_in(shard.home, shard.dataset or dataset))
@@ -28,12 +33,12 @@ def as_metadata(shard: DataShard, folder: Path, dataset: DatasetConfig, split: s
     return replace(shard, digest=digest, records=partial(_outside, others, shard))
 
 
-def _with_media_in(home: Path, dataset: DatasetConfig) -> DatasetConfig:
+def _with_media_in(home: AnyPath, dataset: DatasetConfig) -> DatasetConfig:
     """Names start from the metadata file, even if the settings name a folder above it."""
 
     def unless_above(setting: str | list[str] | None) -> str | list[str] | None:
         above = (parent.resolve() for parent in home.absolute().parents)
-        is_above = isinstance(setting, str) and Path(setting).expanduser().resolve() in above
+        is_above = isinstance(setting, str) and as_path(setting).resolve() in above
         return None if is_above else setting
 
     return replace(

@@ -7,9 +7,9 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
+from nemo_mm.data.remote.paths import AnyPath
 from nemo_mm.errors import ConfigError, DataError
 
 MAX_RECORD_CHARACTERS = 64 << 20  # room for embedded media
@@ -20,7 +20,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
-def open_binary(path: Path) -> Iterator[BinaryIO]:
+def open_binary(path: AnyPath) -> Iterator[BinaryIO]:
     """Open a file for reading, and unpack gzip whatever the file's name."""
     try:
         with path.open("rb") as file:
@@ -36,7 +36,7 @@ def open_binary(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
+def open_text(path: AnyPath, encoding: str | None) -> Iterator[TextIO]:
     """Open a text file, in which every kind of line end reads as a newline.
 
     See `encoding_problem` for undecodable bytes.
@@ -57,7 +57,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
             ) from error
 
 
-def read_text(path: Path, encoding: str | None) -> str:
+def read_text(path: AnyPath, encoding: str | None) -> str:
     """Read a small file whole."""
     with open_text(path, encoding) as file:
         return "".join(bounded_lines(file, path))
@@ -94,7 +94,7 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
         yield number, None
 
 
-def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+def bounded_lines(file: TextIO, path: AnyPath) -> Iterator[str]:
     """Yield the lines of a format whose records may span lines, so that none can be passed over."""
     for number, line in numbered_lines(file):
         if line is None:

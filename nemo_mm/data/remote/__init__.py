@@ -1,0 +1,1 @@
+"""Read files in object stores, through fsspec."""
