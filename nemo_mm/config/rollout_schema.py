@@ -25,9 +25,18 @@ class SamplingConfig:
 @dataclass(kw_only=True)
 class RewardFunctionsConfig:
     reward_funcs: list[str] = field(default_factory=list)
-    """The reward functions."""
+    """The rewards. Each is a built-in or registered name, `module:function`, `file.py:function`,
+    or a reward model's run or export."""
     reward_weights: list[float] | None = None
     """The weight of each reward function. Null gives each the weight 1."""
+    reward_timeout_seconds: PositiveFloat | None = None
+    """How long a function may take over one prompt's completions. Null is half of
+    `trainer.timeout_seconds`."""
+    soft_punish_cache: PositiveInt | None = None
+    """Over this many last tokens of `max_completion_length`, the reward `length` falls from 0 to
+    -1. Null is a fifth of that length."""
+    repetition_ngram_size: PositiveInt = 3
+    """The number of tokens in the n-grams that the reward `repetition` counts."""
 
 
 @dataclass(kw_only=True)

@@ -10,16 +10,16 @@ from PIL import Image
 from nemo_mm.data.inspection.show import Shown
 from nemo_mm.data.media.store import label
 from nemo_mm.data.records import Problem
+from nemo_mm.data.sample import MediaItem
 
 _THUMBNAIL = (176, 176)
 _MOST_FRAMES = 8
-_HEAD = """<!doctype html>
+PAGE_START = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Training samples</title>
 <style>
 :root { color-scheme: light dark }
 body { font: 15px system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -33,6 +33,8 @@ img { border-radius: 4px; margin-right: 2px }
 .rejected, .problem { background: #ef444444 }
 .media { background: #3b82f633; border-radius: 3px }
 </style>
+"""
+_HEAD = f"""{PAGE_START}<title>Training samples</title>
 <h1>Training samples</h1>
 <p>As the model gets them: <span class="trained">trained</span>, not trained,
 <span class="media">media</span>, <span class="rejected">rejected answer or bad record</span>.</p>
@@ -46,15 +48,16 @@ def render_page(items: Iterable[Shown | Problem]) -> str:
 def _article(item: Shown | Problem) -> str:
     if isinstance(item, Problem):
         return f'<span class="problem">{escape(str(item))}</span>'
-    figures = (
-        f"<figure>{''.join(map(_thumbnail, frames[:: len(frames) // (_MOST_FRAMES + 1) + 1]))}"
-        f"<figcaption>{escape(label(media_item.source))}</figcaption></figure>"
-        for media_item, frames in zip(item.sample.media, item.frames, strict=True)
-    )
+    figures = (figure(*pair) for pair in zip(item.sample.media, item.frames, strict=True))
     text = "".join(
         f'<span class="{span.style}">{escape(span.text)}</span>' for span in item.spans()
     )
     return f"<h2>{escape(item.title)}</h2>{''.join(figures)}<pre>{text}</pre>"
+
+
+def figure(item: MediaItem, frames: list[Image.Image]) -> str:
+    shown = "".join(map(_thumbnail, frames[:: len(frames) // (_MOST_FRAMES + 1) + 1]))
+    return f"<figure>{shown}<figcaption>{escape(label(item.source))}</figcaption></figure>"
 
 
 def _thumbnail(image: Image.Image) -> str:

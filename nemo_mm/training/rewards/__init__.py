@@ -1,0 +1,1 @@
+"""Reward functions and reward models, which score the completions that a run samples."""

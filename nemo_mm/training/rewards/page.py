@@ -1,0 +1,122 @@
+"""Keep some of a run's completions in `completions.jsonl`, and the latest on a page."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nemo_mm.data.groups import Group
+from nemo_mm.data.inspection.page import PAGE_START, figure
+from nemo_mm.errors import DataError
+from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.training.rewards.arguments import prompt_text
+from nemo_mm.utils.files import write_text
+
+_MOST_PROMPTS = 48
+_MOST_BYTES = 4 << 20
+_MOST_MEDIA = 4
+_LONGEST_TEXT = 4000
+_ARTICLE = re.compile(r'^<article data-step="(\d+)">.*</article>$', re.MULTILINE)
+_HEAD = f"""{PAGE_START}<title>Completions</title>
+<style>
+table {{ width: 100%; border-collapse: collapse; margin-top: .5rem }}
+th, td {{ text-align: left; vertical-align: top; padding: .2rem .5rem; overflow-wrap: normal }}
+td pre {{ overflow-wrap: anywhere }}
+</style>
+<h1>Completions</h1>
+<p>The latest step is first. A completion is <span class="chosen">better</span> or
+<span class="rejected">worse</span> than the others of its prompt.</p>
+"""
+
+
+class CompletionsPage:
+    def __init__(self, run_folder: Path, first_step: int, names: Sequence[str] = ()) -> None:
+        """Drop the steps from `first_step` on, which are yet to run. `names` are the rewards'."""
+        self._lines, self._page = run_folder / "completions.jsonl", run_folder / "completions.html"
+        self._names = list(names)
+        kept = [record for record in read_metrics(self._lines) if record["step"] < first_step]
+        write_text(self._lines, "".join(json.dumps(record) + "\n" for record in kept))
+        # The page is the only place that holds the thumbnails of the earlier steps.
+        earlier = self._page.read_text("utf-8", "replace") if self._page.exists() else ""
+        self._articles = [one[0] for one in _ARTICLE.finditer(earlier) if int(one[1]) < first_step]
+        self._write_page()
+
+    def add(
+        self, step: int, groups: Sequence[Group], rewards: ArrayLike, advantages: ArrayLike
+    ) -> None:
+        """Add the rewards [completions] or [completions, functions], and the advantages."""
+        rows = zip(np.asarray(rewards), np.asarray(advantages).tolist(), strict=False)
+        articles = []
+        with self._lines.open("a") as file:
+            for group in groups:
+                completions = list(self._completions(group, rows))
+                about = {"step": step, "record": group.place, "prompt": prompt_text(group)}
+                file.writelines(json.dumps(about | one) + "\n" for one in completions)
+                articles.append(_article(step, group, completions))
+        self._articles[:0] = articles
+        self._write_page()
+
+    def _completions(
+        self, group: Group, rows: Iterator[tuple[Any, float]]
+    ) -> Iterator[dict[str, Any]]:
+        for text in group.completions:
+            row, advantage = next(rows)
+            values = [None if math.isnan(value) else value for value in np.ravel(row).tolist()]
+            names = self._names
+            if len(names) != len(values):
+                names = [f"reward_{at + 1}" if at else "reward" for at in range(len(values))]
+            rewards = dict(zip(names, values, strict=True))
+            yield {"completion": text, "rewards": rewards, "advantage": advantage}
+
+    def _write_page(self) -> None:
+        del self._articles[_MOST_PROMPTS:]
+        while len(self._articles) > 1 and sum(map(len, self._articles)) > _MOST_BYTES:
+            self._articles.pop()
+        write_text(self._page, _HEAD + "\n".join([*self._articles, "</html>\n"]))
+
+
+def _article(step: int, group: Group, completions: list[dict[str, Any]]) -> str:
+    """Write a prompt and its completions on one line, by which a resume finds them again."""
+    columns = "".join(
+        f"<pre><b>{escape(name)}</b>: {_text(str(value))}</pre>"
+        for name, value in group.columns.items()
+    )
+    titles = ["completion", *completions[0]["rewards"], "advantage"]
+    header = "".join(f"<th>{escape(title)}</th>" for title in titles)
+    return (
+        f'<article data-step="{step}"><h2>Step {step}: {escape(group.place)}</h2>'
+        f"{''.join(_figures(group))}<pre>{_text(prompt_text(group))}</pre>{columns}"
+        f"<table><tr>{header}</tr>{''.join(map(_row, completions))}</table></article>"
+    ).translate({ord("\n"): "&#10;", ord("\r"): "&#13;"})
+
+
+def _row(completion: dict[str, Any]) -> str:
+    advantage = completion["advantage"]
+    style = "chosen" if advantage > 0 else "rejected" if advantage < 0 else ""
+    values = ("" if value is None else f"{value:.3g}" for value in completion["rewards"].values())
+    cells = "".join(f"<td>{value}</td>" for value in values)
+    return (
+        f"<tr><td><pre>{_text(completion['completion'])}</pre></td>{cells}"
+        f'<td class="{style}">{advantage:+.2f}</td></tr>'
+    )
+
+
+def _figures(group: Group) -> Iterator[str]:
+    for kind, source in group.conversation.media()[:_MOST_MEDIA]:
+        try:
+            item = group.library.describe(kind, source)
+            yield figure(item, group.library.frames(item))
+        except DataError as error:
+            yield f'<span class="problem">{escape(str(error))}</span>'
+
+
+def _text(text: str) -> str:
+    """Escape a text. A long one loses its middle, since an answer stands at the end."""
+    half = _LONGEST_TEXT // 2
+    return escape(text if len(text) <= _LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}")

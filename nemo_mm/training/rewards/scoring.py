@@ -1,0 +1,91 @@
+"""Score a step's completions with every reward, and give all ranks of a replica the result."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_mm.config.rollout_schema import RewardFunctionsConfig
+from nemo_mm.data.groups import Group
+from nemo_mm.errors import ConfigError
+from nemo_mm.training.rewards.arguments import TrainerState
+from nemo_mm.training.rewards.calls import GroupScores, call_functions
+from nemo_mm.training.rewards.names import KEY, find_rewards
+from nemo_mm.training.rewards.time_limit import TimedRunner
+
+if TYPE_CHECKING:
+    from nemo_mm.engine.runtime import Runtime
+    from nemo_mm.training.setup import TrainSetup
+
+
+def check_rewards(settings: RewardFunctionsConfig) -> None:
+    """Refuse rewards that cannot be found, and weights that do not fit them."""
+    if not settings.reward_funcs:
+        raise ConfigError(
+            f"{KEY} is empty. Name at least one reward, such as [exact_match] or "
+            "[my_rewards.py:my_function]."
+        )
+    count, weights = len(find_rewards(settings)), settings.reward_weights
+    if weights is not None and len(weights) != count:
+        raise ConfigError(
+            f"model.grpo.reward_weights has {len(weights)} weight(s), but {KEY} has {count} "
+            "reward(s). Give one weight for each."
+        )
+    if weights and not any(weights):
+        raise ConfigError("model.grpo.reward_weights are all 0, so nothing would be learnt.")
+
+
+class Rewards:
+    """All ranks call these methods together, those of one replica with the same groups."""
+
+    def __init__(
+        self, setup: "TrainSetup", settings: RewardFunctionsConfig, runtime: "Runtime"
+    ) -> None:
+        self._setup, self._runtime = setup, runtime
+        self._rewards = find_rewards(settings)
+        self.names = [reward.name for reward in self._rewards]
+        self.metrics: dict[str, float] = {}
+        """The means, over all replicas, of what the last `score` got through `log_metric`."""
+        # The functions give up before the watchdog does, which could name no record.
+        patience = setup.config.trainer.timeout_seconds / 2
+        self._runner = TimedRunner(settings.reward_timeout_seconds or patience)
+        self._column_names: set[str] = set()
+
+    def score(self, groups: Sequence[Group], step: int) -> NDArray[np.float64]:
+        """Return the rewards [completions, functions], with NaN for None. Steps count from 1."""
+        scores = self._call_functions(groups, step)
+        tables = [np.column_stack([own.values[name] for name in self.names]) for own in scores]
+        return np.concatenate([np.empty((0, len(self.names))), *tables])
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _call_functions(self, groups: Sequence[Group], step: int) -> list[GroupScores]:
+        runtime, scores = self._runtime, []
+        self._column_names.update(*runtime.gather({key for one in groups for key in one.columns}))
+        with runtime.raise_on_all_ranks():
+            if runtime.tp_rank == runtime.cp_rank == runtime.pp_rank == 0:
+                columns, state = sorted(self._column_names), self._state(step)
+                scores = call_functions(self._rewards, groups, columns, state, self._runner)
+        gathered = runtime.gather((runtime.dp_rank, scores))
+        self.metrics = _mean_metrics([own for _, some in gathered for own in some])
+        return [own for replica, some in gathered if replica == runtime.dp_rank for own in some]
+
+    def _state(self, step: int) -> TrainerState:
+        setup, done = self._setup, max(step - 1, 0)
+        return TrainerState(
+            global_step=done,
+            max_steps=setup.schedule.steps,
+            epoch=done * setup.config.model.global_batch_size / setup.order.epoch_size,
+            is_world_process_zero=self._runtime.is_rank_zero,
+        )
+
+
+def _mean_metrics(scores: list[GroupScores]) -> dict[str, float]:
+    logged = defaultdict(list)
+    for own in scores:
+        for name, values in own.metrics.items():
+            logged[name] += values
+    return {name: float(np.mean(values)) for name, values in sorted(logged.items())}
