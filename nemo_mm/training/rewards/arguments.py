@@ -59,11 +59,11 @@ def group_keywords(group: Group, column_names: Collection[str]) -> dict[str, Any
         "images": images,
         "videos": list(conversation.videos),
         "audios": list(conversation.audios),
-        "prompts": prompt_text(group) if conversation.raw else _messages(group, iter(images)),
+        "prompts": _messages(group, iter(images)) if group.is_chat else prompt_text(group),
     }
     return {name: [value] * count for name, value in record.items()} | {
         "completions": [
-            text if conversation.raw else [{"role": "assistant", "content": text}]
+            [{"role": "assistant", "content": text}] if group.is_chat else text
             for text in group.completions
         ],
         "completion_ids": [ids.tolist() for ids in group.completion_ids],
@@ -89,10 +89,9 @@ def accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str
 
 
 def prompt_text(group: Group) -> str:
-    """Return a raw prompt as it stands, and a chat as lines that begin with the role."""
-    conversation = group.conversation
-    if conversation.raw:
-        return "".join(message.content for message in conversation.prompt)
+    """Return a prompt that is one text as it stands, and a chat as lines that begin with the role."""
+    if not group.is_chat:
+        return group.conversation.prompt[-1].content
     return "\n".join(f"{role}: {text}" for role, text in _turns(group))
 
 
