@@ -52,8 +52,9 @@ class ReadStats:
     def add(self, other: "ReadStats") -> None:
         """Add the counts of `other`."""
         for name in _COUNTERS:
-            if counts := getattr(other, name):
-                getattr(self, name).update(counts)
+            # This runs for each record, and `Counter.update` is slow to start.
+            for key, count in getattr(other, name).items():
+                getattr(self, name)[key] += count
 
 
 _COUNTERS = tuple(option.name for option in fields(ReadStats) if option.name != "watched")

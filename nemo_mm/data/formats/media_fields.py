@@ -16,6 +16,13 @@ _SUFFIXES = {
     "audio": "wav mp3 flac ogg oga opus m4a aac wma aiff",
 }
 _KIND_OF_SUFFIX = {suffix: kind for kind, listed in _SUFFIXES.items() for suffix in listed.split()}
+# HEIC and AVIF images begin as an MP4 does, and differ in the brand.
+_MARKS = {
+    "audio": re.compile(rb"RIFF....WAVE|ID3|fLaC|OggS|....ftypM4A", re.DOTALL),
+    "video": re.compile(
+        rb"RIFF....AVI |\x1a\x45\xdf\xa3|....ftyp(iso|mp4|avc|qt|M4V|3g)", re.DOTALL
+    ),
+}
 _LONGEST_NAME = 4096
 OTHER_MEDIA_COLUMN = re.compile(
     r"(file_?names?|jpe?g|png|"
@@ -38,13 +45,13 @@ class Slot(NamedTuple):
 
 
 def kind_of(value: Any) -> str | None:
-    """Return the kind of media that a value looks like, going by a file's suffix."""
+    """Return the kind of media that a value looks like, going by a file's suffix or start."""
     if isinstance(value, list):
         return kind_of(value[0]) if value else None
     if isinstance(value, dict) and "bytes" in value:  # as the `datasets` library stores media
         return kind_of(value.get("path")) or kind_of(value["bytes"])
     if isinstance(value, bytes):
-        return "image" if value else None
+        return _kind_of_content(value) if value else None
     if not isinstance(value, str):
         return None
     if value.startswith(("data:image/", "data:video/", "data:audio/")):
@@ -53,6 +60,10 @@ def kind_of(value: Any) -> str | None:
         return None
     stem, _, suffix = value.partition("?")[0].rpartition(".")
     return _KIND_OF_SUFFIX.get(suffix.strip().lower()) if stem else None
+
+
+def _kind_of_content(content: bytes) -> str:
+    return next((kind for kind, mark in _MARKS.items() if mark.match(content)), "image")
 
 
 def media_list(value: Any, path: str, reading: Reading) -> list[Any]:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 from nemo_mm.data.conversation import Conversation
@@ -65,11 +65,16 @@ class UnreadField(NamedTuple):
 
     @property
     def key(self) -> str:
-        return json.dumps(self)
+        return _key_of(self)
 
     @classmethod
     def of_key(cls, key: str) -> "UnreadField":
         return cls(*json.loads(key))
+
+
+@lru_cache(maxsize=1024)
+def _key_of(field: UnreadField) -> str:
+    return json.dumps(field)
 
 
 def judge_unread(

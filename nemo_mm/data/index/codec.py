@@ -25,17 +25,21 @@ class Encoded(NamedTuple):
 
 def pack_runs(ids: Ids) -> NDArray[np.int32]:
     """Run-length encode ids. They are shifted to be positive; -n repeats the last id n times."""
-    starts = np.flatnonzero(np.diff(ids, prepend=IGNORE_INDEX - 1))
-    pairs = np.empty((len(starts), 2), np.int32)
-    pairs[:, 0] = ids[starts] - IGNORE_INDEX + 1
-    pairs[:, 1] = starts + 1 - np.append(starts[1:], len(ids))
+    # NumPy's `diff`, `append` and `roll` would take longer than all else on a short sample.
+    is_edge = np.ones(len(ids) + 1, bool)
+    is_edge[1:-1] = ids[1:] != ids[:-1]
+    (edges,) = is_edge.nonzero()
+    pairs = np.empty((len(edges) - 1, 2), np.int32)
+    pairs[:, 0] = ids[edges[:-1]] + (1 - IGNORE_INDEX)
+    pairs[:, 1] = edges[:-1] + 1 - edges[1:]
     return pairs[pairs != 0]
 
 
 def unpack_runs(codes: NDArray[np.int32]) -> Ids:
-    is_count = codes < 0
-    ids = np.where(is_count, np.roll(codes, 1), codes).astype(np.int64) + IGNORE_INDEX - 1
-    return ids.repeat(np.where(is_count, -codes, 1))
+    (counts,) = (codes < 0).nonzero()
+    ids = codes.astype(np.int64) + (IGNORE_INDEX - 1)
+    ids[counts] = ids[counts - 1]
+    return ids.repeat(np.maximum(-codes, 1))
 
 
 def encode(sample: Sample) -> Encoded:

@@ -1,7 +1,7 @@
 """Read Parquet and Arrow files. Embedded media stay bytes."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import count
+from itertools import count, filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from nemo_mm.data.sources.text_files import open_binary
 from nemo_mm.errors import DataError, first_line
 
 RECORDS_AT_ONCE = 64  # records may hold images
+_FAILED_DOWNLOADS = ("failed_to_download", "failed_to_resize")
 
 
 class ArrowSource(DataSource):
@@ -20,6 +21,8 @@ class ArrowSource(DataSource):
     priority = 3
 
     def matches(self, path: Path, head: bytes) -> bool:
+        if len(head) < len(PARQUET_MARK) and super().matches(path, head):
+            raise DataError(f"{path} is empty or cut short. Fetch it again, or leave it out.")
         return head.startswith((PARQUET_MARK, b"ARROW1", b"\xff\xff\xff\xff"))
 
     def _container(self, path: Path) -> TableContainer:
@@ -64,6 +67,13 @@ def records_of(
     try:
         for batch in batches:
             features = features_of(batch.schema) if features is None else features
-            yield from (raw._replace(place=next(rows)) for raw in decode_batch(batch, features))
+            placed = (raw._replace(place=next(rows)) for raw in decode_batch(batch, features))
+            yield from filterfalse(_is_failed_download, placed)
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(f"{origin} is cut short or damaged ({first_line(error)}).") from error
+
+
+def _is_failed_download(raw: RawRecord) -> bool:
+    """img2dataset keeps a row without an image for each address that gave none."""
+    status = raw.value and raw.value.get("status")
+    return status in _FAILED_DOWNLOADS and "error_message" in raw.value

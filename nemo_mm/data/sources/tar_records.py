@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from nemo_mm.config.data_schema import DatasetConfig
@@ -40,6 +41,7 @@ def raw_records(
             yield RawRecord(None, record, size=size, place=sample.place)
 
 
+@lru_cache(maxsize=1024)
 def kind_of_part(part: str) -> str | None:
     return kind_of(f"key.{part}")
 
@@ -124,7 +126,8 @@ class PartsToRecord:
         """Put the media where the JSON names them, and the others in the usual columns."""
         columns = [name for names in self._columns.values() for name in names]
         for name, value in record.items():
-            record[name] = media.fill_in(value, is_reference=name in columns)
+            if name in columns or isinstance(value, list | dict):
+                record[name] = media.fill_in(value, is_reference=name in columns)
         used_kinds = set(map(kind_of_part, media.used))
         for kind, names in self._columns.items():
             if kind in used_kinds or not (parts := _main_parts(media.parts, kind)):

@@ -127,7 +127,7 @@ def _members(file: BinaryIO) -> Iterator[Member]:
 def _parse_header(header: bytes, position: int) -> tuple[bytes, int, bytes]:
     """Return a member's name, size and type."""
     # The checksum counts its own eight bytes as spaces.
-    total = sum(header) - sum(header[148:156]) + 8 * ord(" ")
+    total = _sum(header[:148]) + 8 * ord(" ") + _sum(header[156:334]) + _sum(header[334:])
     if header[148:156].strip(b" \0").lstrip(b"0") != b"%o" % total:
         raise ValueError(f"byte {position:,} begins no tar header")
     name, digits = header[:100].partition(b"\0")[0], header[124:136]
@@ -135,6 +135,11 @@ def _parse_header(header: bytes, position: int) -> tuple[bytes, int, bytes]:
         name = header[345:500].partition(b"\0")[0] + b"/" + name
     size = int.from_bytes(digits[1:]) if digits[0] == 0x80 else int(digits.strip(b" \0") or b"0", 8)
     return name, size, header[156:157]
+
+
+def _sum(content: bytes) -> int:
+    """Add up at most 256 bytes, many times faster than `sum` does."""
+    return (zlib.adler32(content) & 0xFFFF) - 1
 
 
 def _pax_fields(content: bytes) -> dict[bytes, bytes]:
