@@ -12,6 +12,7 @@ from torch import Tensor
 from nemo_mm.data.batches.context_parts import ContextPart
 from nemo_mm.data.batches.frame_shares import Frame
 from nemo_mm.data.batches.micro_batch import MicroBatch
+from nemo_mm.engine.jsd import TeacherTargets
 from nemo_mm.engine.key_value_cache import KeyValueCache
 
 
@@ -33,6 +34,8 @@ class DeviceBatch:
     """This micro-batch's share of the step's loss divisor, such as its trained tokens or pairs."""
     reference_log_probs: Tensor | None = None
     """The reference model's log-probabilities [sequences], on the last stage, if there is one."""
+    teacher: TeacherTargets | None = None
+    """If set, on the last stage, the head also computes `divergences` and `entropies`."""
     tower_output: dict[int, Tensor] | None = None
     """If given, a frozen tower's output for each media item is kept here, and used from here."""
     aux_losses: dict[int, Tensor] = field(default_factory=dict)

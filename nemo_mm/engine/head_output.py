@@ -57,6 +57,16 @@ class HeadOutput:
         return self._field("scores")
 
     @property
+    def divergences(self) -> Tensor:
+        """Return each target's divergence from the teacher [N], if the objective has one."""
+        return self.computed["divergences"]
+
+    @property
+    def entropies(self) -> Tensor:
+        """Return, beside `divergences`, the entropy at each target [N], without a gradient."""
+        return self.computed["entropies"]
+
+    @property
     def num_targets(self) -> Tensor:
         """Count each sequence's targets [S]."""
         return self.sum_per_sequence(torch.ones_like(self.sequence_index, dtype=torch.float32))

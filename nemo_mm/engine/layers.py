@@ -139,7 +139,7 @@ def megatron_config(
     """Build Megatron's configuration. `layers` has the number of layers in each pipeline chunk."""
     return TransformerConfig(
         **_decoder_options(decoder),
-        **_parallel_options(dims, layers),
+        **_parallel_options(dims.for_decoder(decoder), layers),
         **_recompute_options(model, machine),
         **_speed_options(decoder, model, dims, machine),
         **model.fp8_options(),

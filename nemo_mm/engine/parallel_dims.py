@@ -112,17 +112,26 @@ class ParallelDims:
         """Return what a micro-batch's length must be a multiple of, for the layers to run."""
         return (self.tp if self.sequence_parallel else 1) * (16 if fp8 else 1)
 
-    def fitted_to(self, decoder: DecoderSpec, layers: Sequence[int] | None) -> "ParallelDims":
+    def fitted_to(
+        self, decoder: DecoderSpec, layers: Sequence[int] | None, teacher: DecoderSpec | None = None
+    ) -> "ParallelDims":
         """Check the sizes against the decoder, and turn on sequence parallelism if it needs that.
 
-        Megatron trains experts under tensor parallelism only with sequence parallelism.
+        Megatron trains experts under tensor parallelism only with sequence parallelism. A
+        `teacher` runs under the same layout, and it is enough that one of the two has experts.
         """
-        self._check_fits(decoder, layers)
-        return (
-            replace(self, sequence_parallel=True)
-            if decoder.num_moe_experts and self.tp > 1
-            else self
-        )
+        has_experts = any(one and one.num_moe_experts for one in (decoder, teacher))
+        (self.for_decoder(decoder) if has_experts else self)._check_fits(decoder, layers)
+        if teacher:
+            try:
+                self.for_decoder(teacher)._check_fits(teacher, None)
+            except ConfigError as error:
+                raise ConfigError(f"The teacher runs under the same layout. {error}") from error
+        return replace(self, sequence_parallel=True) if has_experts and self.tp > 1 else self
+
+    def for_decoder(self, decoder: DecoderSpec) -> "ParallelDims":
+        """Return the sizes as one of a job's models sees them. It may have no experts to spread."""
+        return self if decoder.num_moe_experts else replace(self, ep=1)
 
     def _check_fits(self, decoder: DecoderSpec, layers: Sequence[int] | None) -> None:
         if (decoder.num_moe_experts or 1) % self.ep:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.head_output import STATISTICS
+from nemo_mm.engine.jsd import TeacherTargets, terms_of_logits
 
 _CHUNK_LOGITS = 1 << 26
 _FIELDS = ("log_probs", "mean_logits", "log_sum_squared_probs")
@@ -21,10 +22,12 @@ def head_fields(logits: Sequence[Tensor], batch: DeviceBatch) -> dict[str, Tenso
     Only one chunk's logits are held in float32 at any time.
     """
     fields = {"logits": torch.cat(list(logits)).float()} if "logits" in batch.outputs else {}
+    rows = max(_CHUNK_LOGITS // (8 if batch.teacher else 1) // logits[0].shape[1], 1)
+    chunks = [chunk for of_sequence in logits for chunk in of_sequence.split(rows)]
+    if batch.teacher:
+        fields |= _divergences(chunks, batch.teacher)
     if not batch.outputs - {"logits"}:
         return fields
-    rows = max(_CHUNK_LOGITS // logits[0].shape[1], 1)
-    chunks = [chunk for of_sequence in logits for chunk in of_sequence.split(rows)]
     targets = batch.put(batch.host.targets).split(list(map(len, chunks)))
     score = partial(recomputed, _score, with_statistics=bool(batch.outputs & STATISTICS))
     log_probs, *statistics = torch.cat(list(map(score, chunks, targets))).unbind(1)
@@ -36,6 +39,18 @@ def recomputed(function: Callable[..., Any], *arguments: Any, **options: Any) ->
     if not torch.is_grad_enabled():
         return function(*arguments, **options)
     return checkpoint(partial(function, **options), *arguments, use_reentrant=False)
+
+
+def _divergences(chunks: Sequence[Tensor], teacher: TeacherTargets) -> dict[str, Tensor]:
+    common, options = teacher.common_tokens, (teacher.beta, teacher.temperature)
+    theirs = teacher.logits(slice(None)).split(list(map(len, chunks)))
+    terms = torch.cat(
+        [
+            recomputed(terms_of_logits, own[:, :common], other[:, :common], *options)
+            for own, other in zip(chunks, theirs, strict=True)
+        ]
+    )
+    return {"divergences": terms[:, 0], "entropies": terms[:, 2].detach()}
 
 
 def _score(logits: Tensor, targets: Tensor, with_statistics: bool) -> Tensor:
