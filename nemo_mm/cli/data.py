@@ -76,9 +76,10 @@ def check(options: argparse.Namespace, overrides: list[str]) -> int:
     from nemo_mm.data.inspection.check import check_data
     from nemo_mm.engine.parallel_dims import ParallelDims
     from nemo_mm.models.flops import FlopsModel, batch_limits
+    from nemo_mm.training.streaming import as_training_would
 
     config, processor, takes_pairs = _load(overrides)
-    model = config.model
+    model = as_training_would(config, processor).model
     flops = FlopsModel.of(processor.spec, model, processor.vocabulary(model).size)
     limits = batch_limits(model, ParallelDims.as_configured(config), flops)
     report = check_data(model, processor, limits, takes_pairs)
@@ -153,16 +154,30 @@ def _up_to(items: Iterable[Any], limit: int | None, counted: type) -> Iterator[A
 def prepare(options: argparse.Namespace, overrides: list[str]) -> None:
     """Download the models and build the index, so that training needs no network."""
     from nemo_mm.checkpoint.weights import WeightLoader
-    from nemo_mm.data.dataset import open_run_data
     from nemo_mm.utils.files import cache_folder
 
     config, processor, takes_pairs = _load(overrides)
-    data = open_run_data(config.model, processor, takes_pairs)
+    indexed = _index(config, processor, takes_pairs)
     WeightLoader(processor.spec, config.model, cache_folder(config.model.data.cache_dir)).identity()
     for name in dict.fromkeys(weights.source.name for weights in processor.spec.origins):
         log.info("The weights of %s are at hand.", name)
-    counts = f"{len(data.corpus):,} samples"
-    log.info("The index of %s is in %s", counts, cache_folder(config.model.data.cache_dir))
+    log.info("The index of %s is in %s", indexed, cache_folder(config.model.data.cache_dir))
+
+
+def _index(config: "Config", processor: "Processor", takes_pairs: bool) -> str:
+    """Index what a new run needs for its first step, and say what that is."""
+    from nemo_mm.data.dataset import open_run_data
+    from nemo_mm.data.streaming.lists import CannotStreamError
+    from nemo_mm.objectives.base import make_objective
+    from nemo_mm.training.streaming import open_streamed, without_streaming
+
+    if config.model.data.streaming:
+        try:
+            data, _ = open_streamed(config, processor, make_objective(config.model))
+            return f"the stream's first {len(data.corpus):,} samples"
+        except CannotStreamError as cause:
+            config = without_streaming(config, cause)
+    return f"{len(open_run_data(config.model, processor, takes_pairs).corpus):,} samples"
 
 
 def pack(options: argparse.Namespace, overrides: list[str]) -> None:

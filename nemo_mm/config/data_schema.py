@@ -122,6 +122,10 @@ class DataConfig(SourceOptions):
     """Read only this many records from the start of each validation dataset."""
     packed_sequence: bool = False
     """Whether the dataset paths are prefixes of stored packed sequences."""
+    streaming: bool | None = False
+    """Fetch and index the data's files a window at a time, while training goes on."""
+    streaming_window: PositiveInt = 8
+    """With `streaming`: how many of a dataset's files are shuffled together."""
     plugins: list[str] | None = None
     """Modules or `.py` files to import first. They register objectives, families and more."""
     pre_tokenization_hook: str | None = None

@@ -39,7 +39,7 @@ WITHOUT_EFFECT = [
     *_under(
         "model.data.",
         """lazy_preprocess is_multimodal media_type image_token_len sep_token_between_frames
-        crop_size streaming preprocess_on_fly neat_packing use_fast_tokenizer""",
+        crop_size preprocess_on_fly neat_packing use_fast_tokenizer""",
     ),
     *_under("model.nsys_profile.", "start_step end_step ranks gen_shape"),
     *_under(

@@ -83,6 +83,10 @@ class Corpus:
         """Keep these items readable during the block, also in the workers that it starts."""
         return nullcontext()
 
+    def digests(self) -> list[str]:
+        """Return a hash of each part's content, in which the copies of all nodes agree."""
+        return [part.digest for part in self.parts]
+
     def files(self) -> list[list[Any]]:
         """Return the name, the digest and the number of items of each file."""
         return [[part.name, part.digest, len(part)] for part in self.parts]
@@ -121,24 +125,32 @@ def validation_entries(data: DataConfig) -> list[DatasetConfig]:
     return [replace(entry, max_samples=data.val_max_samples, split="validation") for entry in drawn]
 
 
-def open_corpus(data: DataConfig, processor: Processor, takes_pairs: bool = False) -> Corpus:
-    """Open the training datasets, then those for validation. Bad records do not raise here."""
+def named_datasets(data: DataConfig) -> dict[str, tuple[DatasetConfig, str]]:
+    """Return the training datasets, then those for validation, each with its split."""
     training, validation = data.training_sets(), validation_entries(data)
     if not training:
         raise ConfigError("There is no data. Set model.data.data_path.")
-    datasets: dict[str, list[Part]] = {}
-    readers, opened, logged = Readers(data, processor, takes_pairs), 0, time.monotonic()
+    datasets: dict[str, tuple[DatasetConfig, str]] = {}
     for split, entries in (("train", training), ("validation", validation)):
         for entry in entries:
             name = entry.name or Path(entry.path).name.partition(".")[0] or "data"
             name += f"_{len(datasets)}" if name in datasets else ""
-            datasets[name] = []
-            for part in _open_parts(entry, split, readers):
-                datasets[name].append(part)
-                opened += 1
-                if opened % 100 == 0 and time.monotonic() - logged > _LOG_SECONDS:
-                    log.info("Indexed %d files so far.", opened)
-                    logged = time.monotonic()
+            datasets[name] = entry, split
+    return datasets
+
+
+def open_corpus(data: DataConfig, processor: Processor, takes_pairs: bool = False) -> Corpus:
+    """Open the training datasets, then those for validation. Bad records do not raise here."""
+    entries, datasets = named_datasets(data), dict[str, list[Part]]()
+    readers, opened, logged = Readers(data, processor, takes_pairs), 0, time.monotonic()
+    for name, (entry, split) in entries.items():
+        datasets[name] = []
+        for part in open_parts(entry, split, readers):
+            datasets[name].append(part)
+            opened += 1
+            if opened % 100 == 0 and time.monotonic() - logged > _LOG_SECONDS:
+                log.info("Indexed %d files so far.", opened)
+                logged = time.monotonic()
     return Corpus(datasets)
 
 
@@ -152,7 +164,7 @@ def open_readers(
     return Readers(data, processor, takes_pairs).open(entry, split)
 
 
-def _open_parts(entry: DatasetConfig, split: str, readers: Readers) -> Iterator[Part]:
+def open_parts(entry: DatasetConfig, split: str, readers: Readers) -> Iterator[Part]:
     data, remaining = readers.data, entry.max_samples
     if data.packed_sequence and (split == "train" or Path(f"{entry.path}.idx").exists()):
         yield StoredPacks(entry, data, readers.processor)
@@ -201,15 +213,24 @@ def judge(
 ) -> RunData:
     """Return the run's data, or raise the reason why training must not start."""
     bad_records = count_skipped(problems, len(corpus), model.data)
-    _check_objective_fits(corpus, model.objective, takes_pairs)
+    check_trainable(corpus, model.objective, takes_pairs)
+    return _split(corpus, model, bad_records)
+
+
+def check_trainable(corpus: Corpus, objective: str, takes_pairs: bool | None) -> None:
+    """Raise if the samples do not suit the objective, or lack a field that would change them."""
+    _check_objective_fits(corpus, objective, takes_pairs)
     for part in corpus.parts:
         check_unread(part.name, part.metadata.get("unread", {}))
-    return _split(corpus, model, bad_records)
 
 
 def _warn(corpus: Corpus, data: DataConfig) -> None:
     warn_of_problems(corpus.problems())
     log_notes(corpus.counts("warnings"), corpus.counts("unread"))
+    warn_of_unused_rate(data)
+
+
+def warn_of_unused_rate(data: DataConfig) -> None:
     if data.val_rate and data.val_dataset:
         log.warning("model.data.val_rate is not used, since model.data.val_dataset is set.")
 
@@ -240,7 +261,7 @@ def _split(corpus: Corpus, model: ModelConfig, bad_records: int) -> RunData:
     training = [np.arange(starts[at], starts[at + 1]) for at in range(count)]
     validation = np.arange(starts[count], starts[-1])[: data.valid_size]
     if not len(validation) and (data.val_rate or data.valid_size):
-        validation = _held_out(int(starts[count]), data, model.seed)
+        validation = held_out(int(starts[count]), data, model.seed)
         training = [np.setdiff1d(items, validation, assume_unique=True) for items in training]
         if not all(map(len, training)):
             raise ConfigError(
@@ -250,6 +271,7 @@ def _split(corpus: Corpus, model: ModelConfig, bad_records: int) -> RunData:
     return RunData(corpus, training, validation, bad_records)
 
 
-def _held_out(total: int, data: DataConfig, seed: int) -> Ids:
+def held_out(total: int, data: DataConfig, seed: int) -> Ids:
+    """Choose which of `total` samples serve for validation."""
     by_rate = max(round(total * data.val_rate), 1) if data.val_rate else total
     return permutation(total, seed, stream=-1)[: min(by_rate, data.valid_size or total)]

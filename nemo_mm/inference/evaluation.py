@@ -15,7 +15,9 @@ from nemo_mm.data.index.file_index import FileIndex
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.order import permutation
 from nemo_mm.data.read_stats import ReadStats
-from nemo_mm.data.records import Problem, RecordReader
+from nemo_mm.data.records import Problem, Readers, RecordReader
+from nemo_mm.data.streaming.lists import SHARD_LIST
+from nemo_mm.data.streaming.start import open_stream
 from nemo_mm.data.verdict import enforce_limits, log_notes
 from nemo_mm.errors import ConfigError, DataError
 from nemo_mm.inference.generation import Sampling
@@ -101,7 +103,12 @@ def _held_out_cases(model: TrainedModel) -> Iterator[list[_Case]]:
         raise ConfigError("The run has no validation records. Name a dataset with --data.")
     objective = OBJECTIVES.get(model.config.model.objective)  # its plugin may be absent
     takes_pairs = objective.sample_format == "pair" if objective else None
-    run_data = open_tolerantly(model.config.model, model.processor, takes_pairs)
+    if data.streaming:  # it has held out samples of its first windows only
+        readers = Readers(data, model.processor, bool(takes_pairs))
+        stored = model.config.exp_manager.run_folder / SHARD_LIST
+        run_data, _ = open_stream(model.config, readers, takes_pairs, stored_list=stored)
+    else:
+        run_data = open_tolerantly(model.config.model, model.processor, takes_pairs)
     places = (run_data.corpus.problem(item, "") for item in run_data.validation)
     wanted = {(place.file, place.index) for place in places}
     for part in run_data.corpus.parts:

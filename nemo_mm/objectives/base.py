@@ -1,7 +1,7 @@
 """The interface of an objective, and the registry in which the rest of the code finds one."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
 import numpy as np
@@ -208,10 +208,14 @@ def make_objective(model: ModelConfig) -> Objective:
             f"model.objective={model.objective} takes no model.objective_options. {way_out}."
         )
     if has_own_key:
-        return kind(getattr(model, kind.options_key))
-    given = model.objective_options or {}
-    objective = kind(kind.Options and build(kind.Options, given, "model.objective_options"))
-    _check_declarations(objective, model)
+        objective = kind(getattr(model, kind.options_key))
+    else:
+        given = model.objective_options or {}
+        objective = kind(kind.Options and build(kind.Options, given, "model.objective_options"))
+        _check_declarations(objective, model)
+    if model.data.streaming and objective.reference and objective.reference.precompute is None:
+        # A stream's samples are not known ahead, so its reference scores them as they come.
+        objective.reference = replace(objective.reference, precompute=False)
     return objective
 
 

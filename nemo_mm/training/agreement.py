@@ -15,7 +15,7 @@ def check_ranks_agree(setup: TrainSetup, runtime: Runtime) -> None:
     """Raise if any rank's setup differs from rank 0's. All ranks call this."""
     corpus, model = setup.data.corpus, setup.config.model
     local_values = {
-        "data": [part.digest for part in corpus.parts],
+        "data": corpus.digests(),
         "samples, as when media are missing": hashlib.sha256(corpus.lengths.tobytes()).hexdigest(),
         "tokenizer": setup.processor.tokenizer.fingerprint(),
         "model": [setup.dims, setup.layers, setup.spec.decoder, setup.spec.tower],

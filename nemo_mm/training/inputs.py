@@ -33,11 +33,11 @@ _MOST_NAMES = 5
 
 def describe_inputs(setup: TrainSetup) -> dict[str, Any]:
     """Return the entries of a checkpoint's manifest by which a resume tells what has changed."""
-    corpus = setup.data.corpus
+    corpus, streams = setup.data.corpus, setup.config.model.data.streaming
     data = {
         "files": corpus.files(),
         "training_samples": setup.order.epoch_size,
-        "tokens": int(corpus.lengths.sum(dtype="int64")),
+        "tokens": 0 if streams else int(corpus.lengths.sum(dtype="int64")),
         "tolerated": setup.data.was_tolerated,
     }
     media = dict(islice(_media_checksums(corpus), _HASHED_FILES))

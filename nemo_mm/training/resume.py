@@ -28,6 +28,7 @@ from nemo_mm.training.changes import (
 from nemo_mm.training.inputs import describe_inputs
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.training.status import read_status, writing_to
+from nemo_mm.training.streaming import keep_shard_list
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,12 @@ def admit(setup: TrainSetup, saved: Checkpoint | None, dtype: torch.dtype) -> di
 
     Return the run's provenance: the entries of a manifest by which a later job is judged.
     """
+    provenance = _provenance(setup, saved, dtype)
+    keep_shard_list(setup.config, setup.order)
+    return provenance
+
+
+def _provenance(setup: TrainSetup, saved: Checkpoint | None, dtype: torch.dtype) -> dict[str, Any]:
     inputs, weights = describe_inputs(setup), BaseWeights(setup.spec, setup.cache)
     if saved is None:
         _check_steps_without_checkpoint(setup.config)

@@ -18,6 +18,7 @@ from nemo_mm.data.dataset import Corpus, RunData, open_run_data, open_tolerantly
 from nemo_mm.data.order import Order, SampleOrder
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.sample import Ids
+from nemo_mm.data.streaming.lists import CannotStreamError
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import ConfigError, DataError, WeightsError
@@ -27,6 +28,7 @@ from nemo_mm.models.processing import build_processor
 from nemo_mm.objectives.base import Objective, make_objective
 from nemo_mm.planning.spread_tower import with_spread_tower
 from nemo_mm.training.lr_scheduler import Schedule
+from nemo_mm.training.streaming import open_streamed, with_stored_window, without_streaming
 from nemo_mm.utils.files import cache_folder
 
 log = logging.getLogger(__name__)
@@ -94,17 +96,30 @@ def _resumable(config: Config) -> Checkpoint | None:
 
 
 def prepare_setup(config: Config, ranks: Ranks, dims: ParallelDims, spec: ModelSpec) -> TrainSetup:
+    saved = _resumable(config) if config.model.data.streaming else None
+    try:
+        return _prepare(with_stored_window(config, saved), ranks, dims, spec, saved)
+    except CannotStreamError as cause:
+        config = without_streaming(config, cause)
+    return _prepare(config, ranks, dims, spec, saved)
+
+
+def _prepare(
+    config: Config, ranks: Ranks, dims: ParallelDims, spec: ModelSpec, saved: Checkpoint | None
+) -> TrainSetup:
     objective = make_objective(config.model)
     model = family_of(spec).fit_settings(objective.check(config.model, spec), spec)
     config = replace(config, model=model)
     processor = build_processor(model, spec)
     vocabulary = processor.vocabulary(model)
     _check_something_trains(model, spec, vocabulary)
-    data = _open_data(config, processor, objective.sample_format == "pair")
-    shuffles = model.data.dataloader_type == "cyclic"
-    order = SampleOrder(
-        data.training, model.data.concat_sampling_probabilities, model.seed, shuffles
-    )
+    if model.data.streaming:
+        data, order = open_streamed(config, processor, objective, saved, ranks)
+    else:
+        data = _open_data(config, processor, objective.sample_format == "pair")
+        weights = model.data.concat_sampling_probabilities
+        shuffles = model.data.dataloader_type == "cyclic"
+        order = SampleOrder(data.training, weights, model.seed, shuffles)
     flops, typical = FlopsModel.of(spec, model, vocabulary.size), typical_sample(data.corpus)
     dims = with_spread_tower(dims, model, spec, flops, typical)
     return TrainSetup(

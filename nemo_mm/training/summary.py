@@ -10,6 +10,7 @@ import torch
 from nemo_mm.checkpoint.manifest import Checkpoint
 from nemo_mm.config.model_spec import PARTS
 from nemo_mm.data.inspection.excerpts import describe_sample
+from nemo_mm.data.streaming.order import StreamOrder
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.models.build import LocalModel
 from nemo_mm.models.family import family_of
@@ -64,14 +65,23 @@ def _parts(setup: TrainSetup, counts: Counter[tuple[str, bool]]) -> Iterator[tup
 def _data(setup: TrainSetup) -> Iterator[tuple[str, str]]:
     data, model, size = setup.data, setup.config.model, setup.order.epoch_size
     unit = setup.sample_unit
-    epochs = setup.schedule.steps * model.global_batch_size / size
+    steps = f"{setup.schedule.steps:,} of {model.global_batch_size} {unit}"
+    if size:
+        steps += f", or {setup.schedule.steps * model.global_batch_size / size:.3g} epoch(s)"
     cut = f", {count:,} cut short" if (count := data.corpus.column("was_cut").sum()) else ""
+    amount = f"{size:,} {unit}" if size else unit.capitalize()
+    if isinstance(setup.order, StreamOrder):
+        shards = sum(len(stream.shards) for stream in setup.order.streams)
+        amount += f" streamed from {shards:,} shard(s), {model.data.streaming_window} at a time,"
+        cut = cut and f"{cut} so far"
     yield (
         "Data",
-        f"{size:,} {unit} to train and {len(data.validation):,} to validate{cut}, template "
+        f"{amount} to train and {len(data.validation):,} to validate{cut}, template "
         f"{setup.processor.template.name}",
     )
-    if len(data.training) > 1:
+    if len(data.training) > 1 and (
+        model.data.concat_sampling_probabilities or not model.data.streaming
+    ):
         weights = model.data.concat_sampling_probabilities or [
             len(items) for items in data.training
         ]
@@ -82,11 +92,8 @@ def _data(setup: TrainSetup) -> Iterator[tuple[str, str]]:
         yield "Mix", ", ".join(shares)
     if repairs := data.corpus.counts("repairs"):
         yield "Repairs", ", ".join(f"{name} ({count:,})" for name, count in repairs.items())
-    yield (
-        "Steps",
-        f"{setup.schedule.steps:,} of {model.global_batch_size} {unit}, or {epochs:.3g} epoch(s)",
-    )
-    part, item = data.corpus.locate(int(data.training[0][0]))
+    yield "Steps", steps
+    part, item = data.corpus.locate(next((int(one[0]) for one in data.training if len(one)), 0))
     for name, text in describe_sample(part.samples(item)[0], setup.processor.tokenizer):
         yield name, textwrap.shorten(text, _EXAMPLE_WIDTH, placeholder=" ...")
 

@@ -51,6 +51,7 @@ KINDS = {
         rf"(?P<entry>{_KEY})(/(members|names|unpacked)\.(entry|lock)|(-names)?\.(npy|tar|lock))",
     ),
     "downloads": Kind("copies of remote files", rf"(?P<entry>{_KEY})/[^/]+"),
+    "windows": Kind("streamed shards and indexes", rf"holders\.lock|(?P<entry>{_KEY})/.+"),
     "nemo": Kind(
         "unpacked .nemo files",
         rf"(?P<entry>{_KEY})/(description|weights)(\.lock|\.done|(\.partial)?/.+)",

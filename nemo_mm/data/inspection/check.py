@@ -15,8 +15,9 @@ from nemo_mm.data.dataset import Corpus, judge, open_corpus
 from nemo_mm.data.media.store import label
 from nemo_mm.data.order import SampleOrder
 from nemo_mm.data.processor import Processor
-from nemo_mm.data.records import Problem
+from nemo_mm.data.records import Problem, Readers
 from nemo_mm.data.sample import Ids
+from nemo_mm.data.streaming.survey import survey
 from nemo_mm.data.verdict import notes_on, unread_fields
 from nemo_mm.errors import DataError, UserError
 from nemo_mm.utils.progress import counting
@@ -31,8 +32,13 @@ def check_data(
     model: ModelConfig, processor: Processor, limits: BatchLimits, takes_pairs: bool | None = None
 ) -> dict[str, Any]:
     """Return the report of `data check --json`."""
-    corpus = open_corpus(model.data, processor, bool(takes_pairs))
-    broken = _find_broken(corpus, model.data.preprocessing_num_workers or usable_cpus())
+    workers = model.data.preprocessing_num_workers or usable_cpus()
+    if model.data.streaming:
+        readers = Readers(model.data, processor, bool(takes_pairs))
+        corpus, broken = survey(readers, partial(_find_broken, workers=workers))
+    else:
+        corpus = open_corpus(model.data, processor, bool(takes_pairs))
+        broken = _find_broken(corpus, workers)
     problems = corpus.problems() + [corpus.problem(item, why) for item, why in broken.items()]
     problems.sort(key=lambda problem: (problem.file, problem.index))
     usable = np.setdiff1d(np.arange(len(corpus)), list(broken))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -9,13 +10,14 @@ from PIL import Image
 
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.data.conversation import Conversation
-from nemo_mm.data.dataset import open_readers, validation_entries
+from nemo_mm.data.dataset import validation_entries
 from nemo_mm.data.inspection.excerpts import Span, shown_columns, spans
 from nemo_mm.data.media.store import label
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.read_stats import ReadStats
-from nemo_mm.data.records import Problem
+from nemo_mm.data.records import Problem, Readers
 from nemo_mm.data.sample import Sample
+from nemo_mm.data.streaming.survey import readers_in_turn
 from nemo_mm.data.text.render import Turn, text_of
 from nemo_mm.errors import ConfigError, DataError
 
@@ -107,13 +109,11 @@ def read_for_showing(
             f"There are no records to show. Name their file in model.data.{key}; stored packs keep "
             "none."
         )
-    readers = [
-        reader
-        for entry in entries
-        for reader in open_readers(entry, split, data, processor, takes_pairs)
-    ]
+    shared, files = Readers(data, processor, takes_pairs), []
+    open_entry = partial(readers_in_turn, readers=shared) if data.streaming else shared.open
     has_records = has_usable = False
-    for reader in readers:
+    for reader in (reader for entry in entries for reader in open_entry(entry, split)):
+        files.append(reader.file.name)
         for index, record in islice(reader.records(), max(start, 0), None):
             has_records = True
             for outcome in reader.read(index, record, stats or ReadStats()):
@@ -127,7 +127,7 @@ def read_for_showing(
                 else:
                     has_usable = True
                     yield Shown(reader.file.name, index, *outcome, frames, processor)
-    names = ", ".join(reader.file.name for reader in readers)
+    names = ", ".join(files)
     if not has_records:
         cause = f" from index {start} on. Lower --start" if start > 0 else ". Check the file"
         raise DataError(f"There are no records in {names}{cause}.")
