@@ -257,7 +257,7 @@ def test_limits_may_part_the_prompts_but_never_cut_a_picture():
 
     def sample(*options):
         return (
-            datasets.run_data(path, *(f"model.dpo.{option}" for option in options))
+            datasets.run_data(path, "model.objective=dpo", *(f"model.dpo.{o}" for o in options))
             .corpus.parts[0]
             .samples(0)[0]
         )
