@@ -21,6 +21,17 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
+@dataclass
+class SampledTokens:
+    """Holds what is known of a micro-batch's S sampled completions, which have N tokens."""
+
+    advantages: Tensor  # [S]
+    log_probs: Tensor
+    """The log-probabilities with which the tokens were drawn [N]."""
+    old_log_probs: Tensor | None = None
+    """Those that the training pass gave before the step's first update [N]."""
+
+
 @dataclass(eq=False)
 class DeviceBatch:
     """A micro-batch on its way to the device. Each stage copies only the arrays that it needs."""
@@ -46,6 +57,10 @@ class DeviceBatch:
     """If the tower is spread: of this rank's share of the frames, those that each stage encodes."""
     tower_share: list[Tensor] = field(default_factory=list)
     """Then, on the first stage, the tower's output for that share, in pieces."""
+    sampled: SampledTokens | None = None
+    temperature: float = 1.0
+    vocabulary: int | None = None
+    """Sampled tokens are scored at the sampler's temperature, and among its first token ids."""
 
     def own_tokens(self) -> "DeviceBatch":
         """Return the batch as this rank's layers see it."""

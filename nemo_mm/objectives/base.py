@@ -11,9 +11,10 @@ from torch import Tensor
 
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec
-from nemo_mm.config.rollout_schema import SamplingConfig
+from nemo_mm.config.rollout_schema import RewardFunctionsConfig, SamplingConfig, VllmConfig
 from nemo_mm.config.typed import build
 from nemo_mm.data.batches.micro_batch import MicroBatch
+from nemo_mm.data.sample import Ids
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.head_output import OUTPUTS, HeadOutput
 from nemo_mm.engine.shards import Shape
@@ -58,6 +59,26 @@ class ReferenceOptions:
         return self.generates or not self.is_precomputed(spec)
 
 
+class Judge(Protocol):
+    """Turns the rewards [prompts, completions, functions] of a whole step into what is learnt."""
+
+    @property
+    def options(self) -> RewardFunctionsConfig: ...
+
+    def advantages(self, rewards: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Return each completion's advantage [prompts, completions]."""
+
+    def reward_metrics(
+        self, rewards: NDArray[np.float64], names: Sequence[str]
+    ) -> dict[str, float]: ...
+
+    def has_gradient(self, advantages: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """Tell which completions have to be computed."""
+
+    def idle_terms(self, lengths: Ids) -> tuple[Ids, dict[str, Ids]]:
+        """Return the weights of those that are not, and any `summed` values that are not zero."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class RolloutOptions:
     """Asks that the model's own completions take the place of the data's answers."""
@@ -67,6 +88,15 @@ class RolloutOptions:
     """How many are sampled for each prompt."""
     share: float = 1.0
     """The share of steps that sample. The seed and the step's number decide which."""
+    judge: Judge | None = None
+    """If set, the completions get rewards, and each batch comes with `sampled`."""
+    updates: int = 1
+    """How many updates a step makes on its completions."""
+    resamples: int = 0
+    """How many further batches a step may draw, for prompts whose completions are all as good."""
+    masks_truncated: bool = False
+    """Whether completions that reach the limit are left out of the loss."""
+    server: VllmConfig | None = None
 
 
 class StepContext(Protocol):
@@ -184,6 +214,11 @@ class Objective:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up what `state_dict` has returned. It is called after `setup`."""
+
+
+def without_dropout(model: ModelConfig) -> ModelConfig:
+    peft = replace(model.peft, lora_tuning=replace(model.peft.lora_tuning, adapter_dropout=0.0))
+    return replace(model, hidden_dropout=0.0, attention_dropout=0.0, peft=peft)
 
 
 def _built_in() -> dict[str, type[Objective]]:

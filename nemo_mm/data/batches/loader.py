@@ -41,6 +41,9 @@ class StepBatch:
     """These two are those of the step's `Draw`."""
     error: UserError | None = None
     """Why this rank has no batch, as when the network fails. The run then saves and stops."""
+    prompts: dict[int, list[Pixels]] = field(default_factory=dict)
+    """In a run that samples, this replica's places in `items`, each with its decoded media. There
+    are no micro-batches then."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +76,6 @@ class BatchLoader:
         place, broken = self.place, dict[int, str]()
         lengths, frame_counts = self.corpus.sizes(items)
         plan = plan_step(lengths, frame_counts, self.limits)
-        described = np.concatenate([items, lengths, frame_counts], dtype=np.int64).tobytes()
         batches = [self._collate(items[indices].tolist(), broken) for indices in plan[self.rank]]
         media = [batch.media for batch in batches]
         shares = [share_frames(one, place.frame_ranks)[place.frame_rank] for one in media]
@@ -90,7 +92,7 @@ class BatchLoader:
             parts=[context_part(one, place.cp_rank, place.cp_size, self.limits) for one in split],
             stage_frames=stage_frames if place.tower_stages > 1 else [],
             tokens=int(lengths.sum()),
-            digest=new_checksum(described).intdigest() % 2**52,  # a float64 carries it exactly
+            digest=digest_of(items, lengths, frame_counts),
         )
 
     def _collate(self, items: list[int], broken: dict[int, str]) -> MicroBatch:
@@ -137,6 +139,11 @@ class BatchLoader:
         except DataError as error:
             broken[item] = str(error)
             return []
+
+
+def digest_of(items: Ids, lengths: Ids, frames: Ids) -> int:
+    described = np.concatenate([items, lengths, frames], dtype=np.int64).tobytes()
+    return new_checksum(described).intdigest() % 2**52  # a float64 carries it exactly
 
 
 def _without_sources(batch: MicroBatch) -> MicroBatch:
