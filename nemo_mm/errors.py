@@ -1,5 +1,6 @@
 """Errors that a user can fix. The command line shows them without a traceback."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -9,10 +10,17 @@ from typing import TypeVar
 __all__ = ["ConfigError", "DataError", "JobError", "UserError", "WeightsError"]
 
 T = TypeVar("T")
+# A secret key may hold slashes. A port, and the revision in hf://OWNER/NAME@REVISION, are no login.
+_LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:(?!\d+/)[^\s@]*@|[^/\s@]+@)(?:[^/\s@]*@)*")
+# A question mark alone is a wildcard.
+_QUERY = re.compile(r"(://[^\s?]*\?)[^\s/=]*=[^\s'\"]*")
 
 
 class UserError(Exception):
     """A user's mistake. The message names the setting, file or record, the cause and the fix."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class ConfigError(UserError):
@@ -73,6 +81,11 @@ def look_up(table: Mapping[str, T], name: str, key: str) -> T:
         choices = ", ".join(sorted(table))
         raise ConfigError(f"{key}={name} is unknown.{suggest(name, table)} Choices: {choices}.")
     return table[name]
+
+
+def without_secrets(text: str) -> str:
+    """Mask the logins and the query strings of all addresses in a text."""
+    return _QUERY.sub(r"\1***", _LOGIN.sub("***@", text)) if "://" in text else text
 
 
 def first_line(error: BaseException) -> str:

@@ -2,7 +2,7 @@
 
 from nemo_mm.data.conversation import Conversation, Message
 from nemo_mm.data.formats.converters import register_converter
-from nemo_mm.data.media.store import open_media
+from nemo_mm.data.media.locations import open_media
 from nemo_mm.data.packs.padded import knapsack_rows, neva_collate
 from nemo_mm.data.text.templates import Template, register_template
 from nemo_mm.data.tokenized.loader import EndlessLoader

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict, fields, replace
 from itertools import accumulate, pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from nemo_mm.data.groups import store_record
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.media.processor import MediaProcessor
 from nemo_mm.data.read_stats import ReadStats
+from nemo_mm.data.remote.paths import AnyPath
 from nemo_mm.data.sample import (
     IGNORE_INDEX,
     Ids,
@@ -114,7 +114,7 @@ class Processor:
             ends=tuple(sorted(filter(None, ends))),
         )
 
-    def library(self, folders: SourceOptions, home: Path) -> MediaLibrary:
+    def library(self, folders: SourceOptions, home: AnyPath) -> MediaLibrary:
         sampler = self.settings.reward.sample_type if self.spec.scores else None
         return MediaLibrary(self.settings.data, self.media, folders, home, sampler)
 

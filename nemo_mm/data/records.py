@@ -21,6 +21,7 @@ from nemo_mm.data.formats.unread import judge_unread
 from nemo_mm.data.media.library import MediaLibrary, MissingEncoderError
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.read_stats import ReadStats
+from nemo_mm.data.remote.paths import AnyPath
 from nemo_mm.data.sample import Sample
 from nemo_mm.data.sources.base import DataShard, RawRecord
 from nemo_mm.data.sources.find import open_shards
@@ -76,7 +77,7 @@ class Readers:
         files = open_shards(entry, split, cache_folder(self.data.cache_dir))
         return [RecordReader(file, entry, self) for file in files]
 
-    def library(self, dataset: DatasetConfig, home: Path) -> MediaLibrary:
+    def library(self, dataset: DatasetConfig, home: AnyPath) -> MediaLibrary:
         key = str([dataset.image_folder or home, dataset.video_folder, dataset.audio_folder])
         if key not in self._libraries:
             self._libraries[key] = self.processor.library(dataset, home)

@@ -2,14 +2,11 @@
 
 import re
 
-from nemo_mm.errors import ConfigError
+from nemo_mm.errors import ConfigError, without_secrets
 
-OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "hf")
+OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "hf", "memory")
+"""The kinds of address that a record may give. None names a server, so no record chooses one."""
 _ADDRESS = re.compile(r"(?:\w+::)*([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
-# A secret key may hold slashes. A port, and the revision in hf://OWNER/NAME@REVISION, are no login.
-_LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:(?!\d+/)[^\s@]*@|[^/\s@]+@)(?:[^/\s@]*@)*")
-# A question mark alone is a wildcard.
-_QUERY = re.compile(r"(://[^\s?]*\?)[^\s/=]*=[^\s'\"]*")
 _CHAIN = re.compile(r"::[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 
@@ -17,11 +14,6 @@ def protocol_of(location: object) -> str | None:
     """Return the `s3` of `s3://bucket/key`. A local path has none."""
     match = _ADDRESS.match(location) if isinstance(location, str) else None
     return match[1].lower() if match and match[1].lower() != "file" else None
-
-
-def without_secrets(text: str) -> str:
-    """Mask the logins and the query strings of all addresses in a text."""
-    return _QUERY.sub(r"\1***", _LOGIN.sub("***@", text)) if "://" in text else text
 
 
 def address_problem(address: str) -> str | None:

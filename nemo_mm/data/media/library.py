@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,13 @@ from PIL import Image
 from nemo_mm.config.data_schema import DataConfig, SourceOptions
 from nemo_mm.data.conversation import Excerpt
 from nemo_mm.data.media import audio, decord_reader, image_files, images, video
+from nemo_mm.data.media.locations import open_media
 from nemo_mm.data.media.processor import MediaProcessor, VisibleRegion
 from nemo_mm.data.media.references import locate
-from nemo_mm.data.media.store import MediaStore, label, open_media
+from nemo_mm.data.media.store import MediaStore, Stamp, label
 from nemo_mm.data.media.timeline import WHOLE, Timeline, TimeRange
 from nemo_mm.data.read_stats import ReadStats
+from nemo_mm.data.remote.paths import AnyPath
 from nemo_mm.data.sample import FrameTimes, MediaItem, Pixels
 from nemo_mm.errors import DataError
 from nemo_mm.utils.code_identity import code_identity
@@ -38,7 +39,7 @@ class MediaLibrary:
         data: DataConfig,
         media: MediaProcessor,
         folders: SourceOptions,
-        home: Path,
+        home: AnyPath,
         reward_sampler: str | None = None,
     ) -> None:
         """Open the media stores. Media lie in `home` unless `folders` says otherwise."""
@@ -164,10 +165,10 @@ class MediaLibrary:
         """Return the name or the bytes of each file that an item is read from."""
         return self._frame_files(item) or [item.source]
 
-    def stamps(self, item: MediaItem) -> list[tuple[Path, str]]:
+    def stamps(self, item: MediaItem) -> list[Stamp]:
         """Return the files on disk that hold an item, each with its `file_stamp`."""
         names = (source for source in self.files(item) if isinstance(source, str))
-        return [self._store(item).stamp(name) for name in names]
+        return list(filter(None, map(self._store(item).stamp, names)))
 
     def colour_was_corrected(self, item: MediaItem) -> bool:
         """Return whether runs with checkpoints of format 1 or 2 saw the item in other colours."""
@@ -312,7 +313,7 @@ class MediaLibrary:
 
 
 @lru_cache(maxsize=4)
-def _probe(store: MediaStore, name: str, stamp: tuple[Any, ...]) -> Timeline:
+def _probe(store: MediaStore, name: str, stamp: Stamp | None) -> Timeline:
     """Probe a clip once for the records in a row that use parts of it. `stamp` is for the key."""
     with store.open(name) as file:
         return video.probe(file, name)

@@ -12,7 +12,7 @@ from nemo_mm.data.media import containers, image_files
 from nemo_mm.data.media.embedded import Embedded
 from nemo_mm.data.media.store import MediaStore
 from nemo_mm.data.read_stats import ReadStats
-from nemo_mm.errors import DataError
+from nemo_mm.errors import DataError, without_secrets
 
 _LONGEST_NAME = 4096
 # A shorter text may as well be the name of a missing file, such as a hash without a suffix.
@@ -74,7 +74,9 @@ def _name_or_bytes(reference: Any, kind: str) -> str | bytes:
     if reference.startswith("data:"):
         return _decode_base64(reference.partition(",")[2], kind)
     if reference.startswith(("http://", "https://")):
-        raise DataError(f"{reference:.200} is an address; download it, and name the file")
+        raise DataError(
+            f"{without_secrets(reference):.200} is an address; download it, and name the file"
+        )
     name = unquote(reference[7:]) if reference.startswith("file://") else reference
     if not name.strip() or "\0" in name:
         raise DataError(f"{name!r:.60} cannot be the name of any {kind}")

@@ -1,12 +1,9 @@
 """Open media files by name, from a folder, a tar or tar shards."""
 
-import glob
 import io
 import os
-import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,19 +16,19 @@ from nemo_mm.data.media import audio, images, video
 from nemo_mm.data.media.embedded import Embedded
 from nemo_mm.data.media.frame_folders import frames_among
 from nemo_mm.data.media.tar_index import index_archives, names_in_folder
-from nemo_mm.errors import DataError
+from nemo_mm.data.remote.paths import AnyPath
+from nemo_mm.errors import DataError, without_secrets
 from nemo_mm.utils.entries import content_checksum, remembered
 from nemo_mm.utils.files import cache_folder, check_stamp, checksum, file_stamp, fingerprint
 
 Location = str | os.PathLike[str]
+Stamp = tuple[Path, str]
 _LONGEST_QUOTE = 300
 _REMEMBERED_BYTES = 2**22  # a smaller file is hashed about as fast as its checksum is looked up
 
 
 class MediaStore(ABC):
     """Finds and decodes media files. No file stays open, so forked processes can share a store."""
-
-    _cache_dir: Location | None
 
     @abstractmethod
     def find(self, name: str) -> str | None:
@@ -46,42 +43,22 @@ class MediaStore(ABC):
         """Return what identifies this store in the key of an index."""
 
     @abstractmethod
-    def watched(self, name: str, content: bool) -> Path | None:
+    def watched(self, name: str, content: bool) -> AnyPath | None:
         """Return the path whose mtime changes if the file comes, goes or changes its `content`."""
 
     @abstractmethod
-    def _open(self, name: str) -> BinaryIO: ...
+    def open(self, source: str | bytes | Embedded) -> BinaryIO: ...
 
     @abstractmethod
-    def _holder(self, name: str) -> Path:
-        """Return the file on disk that holds the content of `name`."""
-
-    def stamp(self, name: str) -> tuple[Path, str]:
-        """Return the file on disk that holds `name`, and its `file_stamp`."""
-        try:
-            holder = self._holder(self.require(name))
-            return holder, file_stamp(holder)
-        except OSError as error:
-            raise DataError(f"{name} cannot be read: {error.strerror}") from error
+    def stamp(self, name: str) -> Stamp | None:
+        """Return the file on disk that holds `name`, if one does, and its `file_stamp`."""
 
     def digest(self, source: str | bytes | Embedded) -> str:
-        """Return the checksum of a file's content. That of a large file is remembered."""
+        """Return the checksum of a file's content."""
         if isinstance(source, Embedded):
             return source.digest
-        if isinstance(source, bytes):
-            return checksum(source)
-        holder, stamp = self.stamp(source)
         with self.open(source) as file:
-
-            def compute() -> str:
-                file.seek(0)
-                digest = content_checksum(file)
-                check_stamp(holder, stamp)
-                return digest
-
-            if file.seek(0, os.SEEK_END) < _REMEMBERED_BYTES:
-                return compute()
-            return remembered(cache_folder(self._cache_dir), fingerprint([stamp, source]), compute)
+            return checksum(file.read())
 
     def find_outside(self, name: str, takes_folder: bool = False) -> str | None:
         """Return the full path of a file that the current directory has, if this store may."""
@@ -109,16 +86,8 @@ class MediaStore(ABC):
 
     def missing(self, name: str) -> DataError:
         """Return the error for a name under which there is no file."""
-        shown = name if len(name) <= _LONGEST_QUOTE else f"{name:.60}..."
+        shown = name if len(name) <= _LONGEST_QUOTE else f"{without_secrets(name):.60}..."
         return DataError(f"{shown} is not found in {self}")
-
-    def open(self, source: str | bytes | Embedded) -> BinaryIO:
-        if not isinstance(source, str):
-            return io.BytesIO(bytes(source))
-        try:
-            return self._open(self.require(source))
-        except OSError as error:
-            raise DataError(f"{source} cannot be read: {error.strerror}") from error
 
     def image(self, name: str | bytes) -> Image.Image:
         """Decode an image to upright, 8-bit RGB."""
@@ -145,7 +114,50 @@ def label(source: Any) -> str:
     return source if isinstance(source, str) else "(embedded)"
 
 
-class FolderStore(MediaStore):
+class _DiskStore(MediaStore):
+    _cache_dir: Location | None
+
+    @abstractmethod
+    def _open(self, name: str) -> BinaryIO: ...
+
+    @abstractmethod
+    def _holder(self, name: str) -> Path:
+        """Return the file on disk that holds the content of `name`."""
+
+    def stamp(self, name: str) -> Stamp:
+        try:
+            holder = self._holder(self.require(name))
+            return holder, file_stamp(holder)
+        except OSError as error:
+            raise DataError(f"{name} cannot be read: {error.strerror}") from error
+
+    def digest(self, source: str | bytes | Embedded) -> str:
+        """Remember the checksum of a large file."""
+        if not isinstance(source, str):
+            return super().digest(source)
+        holder, stamp = self.stamp(source)
+        with self.open(source) as file:
+
+            def compute() -> str:
+                file.seek(0)
+                digest = content_checksum(file)
+                check_stamp(holder, stamp)
+                return digest
+
+            if file.seek(0, os.SEEK_END) < _REMEMBERED_BYTES:
+                return compute()
+            return remembered(cache_folder(self._cache_dir), fingerprint([stamp, source]), compute)
+
+    def open(self, source: str | bytes | Embedded) -> BinaryIO:
+        if not isinstance(source, str):
+            return io.BytesIO(bytes(source))
+        try:
+            return self._open(self.require(source))
+        except OSError as error:
+            raise DataError(f"{source} cannot be read: {error.strerror}") from error
+
+
+class FolderStore(_DiskStore):
     def __init__(self, root: Path, cache_dir: Location | None = None) -> None:
         self._root, self._cache_dir = root.resolve(), cache_dir
 
@@ -208,13 +220,14 @@ def _is_file(folder: Location, name: str) -> bool:
     return os.path.isfile(os.path.join(folder, name))  # noqa: PTH113, PTH118
 
 
-class TarStore(MediaStore):
-    def __init__(self, archives: list[Path], cache: Path) -> None:
-        self._cache_dir, self._index = cache, index_archives(archives, cache)
+class TarStore(_DiskStore):
+    def __init__(self, archives: list[Path], cache: Path, name: str) -> None:
+        """`name` is what to call the first archive."""
+        self._cache_dir, self._index, self._name = cache, index_archives(archives, cache), name
 
     def __str__(self) -> str:
-        first, *more = self._index.archives
-        return f"{first}" + (f" and {len(more)} more shard(s)" if more else "")
+        more = len(self._index.archives) - 1
+        return self._name + (f" and {more} more shard(s)" if more else "")
 
     def find(self, name: str) -> str | None:
         return name if self._index.find(name) is not None else None
@@ -233,30 +246,3 @@ class TarStore(MediaStore):
 
     def _open(self, name: str) -> BinaryIO:
         return self._index.open(name)
-
-
-def open_media(
-    folder_or_tar: Location | Sequence[Location], cache_dir: Location | None = None
-) -> MediaStore:
-    """Open a folder, a tar, or shards given as a list, with `*` or with `{000..009}`."""
-    given = [folder_or_tar] if isinstance(folder_or_tar, str | os.PathLike) else folder_or_tar
-    paths = [path for location in given for path in _expand(Path(location).expanduser())]
-    if missing := [path for path in paths if not path.exists()]:
-        raise DataError(
-            f"The media folder or archive {missing[0]} does not exist. "
-            "Check model.data.image_folder and model.data.video_folder."
-        )
-    if len(paths) == 1 and paths[0].is_dir():
-        return FolderStore(paths[0], cache_dir)
-    if not paths or any(path.is_dir() for path in paths):
-        raise DataError(f"Media must lie in one folder or in tar files, not in {folder_or_tar}.")
-    return TarStore(paths, cache_folder(cache_dir))
-
-
-def _expand(path: Path) -> list[Path]:
-    if path.exists():
-        return [path]
-    if span := re.search(r"\{(\d{1,7})\.\.(\d{1,7})\}", str(path)):
-        numbers = range(int(span[1]), int(span[2]) + 1)
-        return [Path(str(path).replace(span[0], str(n).zfill(len(span[1])), 1)) for n in numbers]
-    return [Path(match) for match in sorted(glob.glob(str(path)))] or [path]  # noqa: PTH207

@@ -14,8 +14,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from nemo_mm.errors import ConfigError, DataError, NetworkError, UserError, first_line
-from nemo_mm.utils.addresses import address_problem, protocol_of, without_secrets
+from nemo_mm.errors import (
+    ConfigError,
+    DataError,
+    NetworkError,
+    UserError,
+    first_line,
+    without_secrets,
+)
+from nemo_mm.utils.addresses import address_problem, protocol_of
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -81,8 +88,10 @@ def read_range(address: str, offset: int, size: int) -> bytes:
     """Fetch these bytes and no more. A file that fsspec opens would read 50 MiB ahead."""
     if size <= 0:
         return b""
+    options = {"cache_type": "none"} if protocol_of(address) == "hf" else {}
+    end = offset + size
     return _request(
-        address, lambda system: system.cat_file(address, start=offset, end=offset + size)
+        address, lambda system: system.cat_file(address, start=offset, end=end, **options)
     )
 
 
@@ -199,7 +208,9 @@ def _why_unknown(protocol: str, error: Exception) -> str:
 
 def _fresh(system: Any) -> Any:
     """Drop the listings that fsspec remembers, which would hide a change."""
-    system.invalidate_cache()
+    # The hub's revision is fixed, and it lists a whole folder to describe one file.
+    if type(system).__name__ != "HfFileSystem":
+        system.invalidate_cache()
     return system
 
 
