@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,12 +80,6 @@ class Segments(PackedSeqParams):
         """Return each query's index among the keys [T]: a segment's own tokens are its last."""
         ends = self._batch.host.cu_seqlens_kv[1:]
         return self._batch.put(_ranges(ends - self.query_lengths, ends))
-
-    def first_keys(self) -> list[int]:
-        """Return the index of each segment's first token, which names a sequence in generation."""
-        host = self._batch.host
-        starts = host.cu_seqlens_kv[:-1]
-        return list((starts if host.kv_indices is None else host.kv_indices[starts]).tolist())
 
     def of_runs(self, window: int | None) -> "ImageRuns | None":
         """Return a segment for each run of an image's features, whose keys end with the run."""
@@ -179,9 +173,13 @@ class PackedAttention(torch.nn.Module):
         has_own = self.settings.window and segments.sliding_rotation is not None
         if (rotation := segments.sliding_rotation if has_own else segments.rotation) is not None:
             query, key = Rotation.apply(query, key, rotation)
+        if (cache := segments.cache) is not None:
+            if cache.entering is None:
+                scale, window = self.settings.scale, self.settings.window
+                output = cache.attend(self.layer_number, query, key, value, scale, window)
+                return output.reshape(len(query), 1, -1)
+            cache.store_prompts(self.layer_number, key, value)
         value = value.contiguous()  # as a view it would keep the unrotated queries and keys alive
-        if segments.cache is not None:
-            key, value = segments.cache.extend(self.layer_number, key, value)
         if segments.batch and segments.batch.part:
             key, value = gather_keys(key, value)
         output = self._attend(query, key, value, segments, self.settings)
@@ -281,7 +279,7 @@ def flash_attention(
     )
 
 
-@cache
+@lru_cache
 def _varlen_kernel() -> tuple[Callable[..., Any], bool]:
     from torch.nn.attention.varlen import varlen_attn
 

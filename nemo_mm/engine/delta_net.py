@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_mm.config.model_spec import DeltaNetSpec
 from nemo_mm.engine.attention import Segments
-from nemo_mm.engine.delta_rule import DeltaInputs, fused_delta_rule, plain_delta_rule
+from nemo_mm.engine.delta_rule import DeltaInputs, delta_step, fused_delta_rule, plain_delta_rule
 
 
 class GatedDeltaNet(nn.Module):
@@ -51,7 +51,9 @@ class GatedDeltaNet(nn.Module):
             [sum(sizes.convolved_parts), *sizes.other_parts], 2
         )
         log_decay = -self.A_log.float().exp() * F.softplus(decay.flatten(1).float() + self.dt_bias)
-        scan = self._scan if segments.cache is None else self._scan_on
+        scan = self._scan
+        if segments.cache is not None:
+            scan = self._scan_prompts if segments.cache.entering else self._step
         output = scan(mixed.flatten(1), log_decay, beta.flatten(1).sigmoid(), segments)
         return self.out_proj(self.out_norm(output, gate).flatten(1)[:, None])
 
@@ -69,29 +71,29 @@ class GatedDeltaNet(nn.Module):
             )
         return output if rows is None else output.index_select(0, segments.own_keys)
 
-    def _scan_on(
+    def _scan_prompts(
         self, mixed: Tensor, log_decay: Tensor, beta: Tensor, segments: Segments
     ) -> Tensor:
-        """In generation, go on from each sequence's state and its last inputs, and store both."""
+        """Run over prompts, and store each one's state and its last inputs."""
         assert segments.cache is not None
         lengths, history = segments.query_lengths, self.sizes.taps - 1
-        stored, names = segments.cache.states.get(self.layer_number, {}), segments.first_keys()
-        fresh = (mixed.new_zeros(history, mixed.shape[1]), None)
-        earlier = [
-            stored[name] if keys > queries else fresh
-            for name, queries, keys in zip(names, lengths, segments.key_lengths, strict=True)
-        ]
-        parts = [
-            torch.cat([tail, new])
-            for (tail, _), new in zip(earlier, mixed.split(lengths), strict=True)
-        ]
-        convolved = self.conv1d(torch.cat(parts), None).split([len(part) for part in parts])
-        inputs = self._inputs(torch.cat([part[history:] for part in convolved]), log_decay, beta)
-        output, states = plain_delta_rule(inputs, lengths, [state for _, state in earlier])
-        segments.cache.states[self.layer_number] = {
-            name: (part[len(part) - history :].clone(), state)
-            for name, part, state in zip(names, parts, states, strict=True)
-        }
+        inputs = self._inputs(self.conv1d(mixed, segments.key_places), log_decay, beta)
+        output, states = plain_delta_rule(inputs, lengths)
+        # A negative padding cuts.
+        tails = [F.pad(part, (0, 0, history - len(part), 0)) for part in mixed.split(lengths)]
+        segments.cache.fork_states(self.layer_number, list(zip(tails, states, strict=True)))
+        return output
+
+    def _step(self, mixed: Tensor, log_decay: Tensor, beta: Tensor, segments: Segments) -> Tensor:
+        """Take one token of each completion. Any further rows are padding."""
+        assert segments.cache is not None
+        output = mixed.new_zeros(len(mixed), beta.shape[1], self.sizes.value_width)
+        if count := len(segments.cache):
+            tails, states = (part[:count] for part in segments.cache.states[self.layer_number])
+            seen = torch.cat([tails, mixed[:count, None]], 1)  # [completions, taps, channels]
+            tails.copy_(seen[:, 1:])
+            inputs = self._inputs(self.conv1d.at_last(seen), log_decay[:count], beta[:count])
+            output[:count] = delta_step(inputs, states)
         return output
 
     def _inputs(self, mixed: Tensor, log_decay: Tensor, beta: Tensor) -> DeltaInputs:
@@ -109,18 +111,21 @@ class _Convolution(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(channels, 1, taps))
 
-    def forward(self, values: Tensor, places: Tensor | None) -> Tensor:
+    def forward(self, values: Tensor, places: Tensor) -> Tensor:
         """Convolve [T, channels]. By its place in its segment, no token sees an earlier segment."""
         return _recomputed(_convolve, values, self.weight, places)
 
+    def at_last(self, values: Tensor) -> Tensor:
+        """Return the output at the last token of each of [sequences, taps, channels]."""
+        return F.silu((values * self.weight[:, 0].T.float()).sum(1)).to(values.dtype)
 
-def _convolve(values: Tensor, weight: Tensor, places: Tensor | None) -> Tensor:
+
+def _convolve(values: Tensor, weight: Tensor, places: Tensor) -> Tensor:
     present, *past = weight[:, 0].float().unbind(1)[::-1]
     padded, total = F.pad(values, (0, 0, len(past), 0)), values * present
     for distance, tap in enumerate(past, 1):
         earlier = padded.narrow(0, len(past) - distance, len(values))
-        if places is not None:
-            earlier = earlier.where(places[:, None] >= distance, 0)
+        earlier = earlier.where(places[:, None] >= distance, 0)
         total = torch.addcmul(total, earlier, tap)
     return F.silu(total).to(values.dtype)
 

@@ -5,7 +5,6 @@ for the key k towards the value v: S += beta k (v - S'k)'. The output is S'q.
 In shapes, T counts tokens, H value heads, N chunks and C a chunk's tokens; K and V are widths.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,12 +23,10 @@ class DeltaInputs(NamedTuple):
     beta: Tensor  # [T, H]
 
 
-def plain_delta_rule(
-    inputs: DeltaInputs, lengths: list[int], states: Sequence[Tensor | None] = ()
-) -> tuple[Tensor, list[Tensor]]:
+def plain_delta_rule(inputs: DeltaInputs, lengths: list[int]) -> tuple[Tensor, list[Tensor]]:
     """Return the outputs [T, H, V], and each segment's last state [H, K, V].
 
-    It computes in float32. A segment starts from its entry in `states`, or else from zero.
+    It computes in float32.
     """
     size = min(_CHUNK, max(lengths))
     query, key, value, log_decay, beta = (_in_chunks(x, lengths, size) for x in inputs)
@@ -50,8 +47,8 @@ def plain_delta_rule(
     chunks = zip(from_values, from_state, keys_at_end, since_start[:, :, -1:], strict=True)
     zero = key.new_zeros(key.shape[1], key.shape[-1], value.shape[-1])
     before, written, last_states = [], [], []
-    for length, given in zip(lengths, states or [None] * len(lengths), strict=True):
-        state = zero if given is None else given
+    for length in lengths:
+        state = zero
         for _ in range(0, length, size):
             own, erased, keys, decay = next(chunks)
             before.append(state)
@@ -63,6 +60,16 @@ def plain_delta_rule(
     padded = output.transpose(1, 2).flatten(0, 1).split([n + -n % size for n in lengths])
     real = torch.cat([part[:length] for part, length in zip(padded, lengths, strict=True)])
     return real.to(inputs.value.dtype), last_states
+
+
+def delta_step(inputs: DeltaInputs, states: Tensor) -> Tensor:
+    """Return the outputs [T, H, V] of one token in each of T sequences, whose states move on."""
+    query, key, value, log_decay, beta = (x.float() for x in inputs)
+    query, key = _unit(query) * query.shape[-1] ** -0.5, _unit(key)
+    states.mul_(log_decay.exp()[..., None, None])
+    written = beta[..., None, None] * (value[:, :, None] - key[:, :, None] @ states)
+    states.addcmul_(key[..., None], written)
+    return (query[:, :, None] @ states)[:, :, 0]
 
 
 def _in_chunks(values: Tensor, lengths: list[int], size: int) -> Tensor:

@@ -96,7 +96,8 @@ def _run_schedule(
         return model(batch), finish
 
     for model in models:
-        model.train(train)
+        if train or model.training:  # for each generated token, the walk would take too long
+            model.train(train)
         if train:
             model.zero_grad_buffer()
     models[0].config.incoming_shapes = _incoming_shapes(micro_batches, models[0].config)

@@ -35,18 +35,20 @@ class Answerer:
         self,
         questions: Sequence[Question],
         sampling: Sampling,
-        on_text: Callable[[str], None] = lambda text: None,
+        on_text: Callable[[str], None] | None = None,
     ) -> Iterator[dict[str, Any]]:
         """Yield each question's record with its `response`."""
         model, prompts = self._model, list(map(self._prompt, questions))
         for batch in self._batches(len(questions)):
             samples, clocks = zip(*prompts[batch], strict=True)
             # Times are shown in seconds, once their tokens are whole.
-            stream = (lambda text: None) if any(clocks) else on_text
+            stream = None if any(clocks) else on_text
             answers = model.generate(self._library, samples, sampling, stream)
             for question, clock, answer in zip(questions[batch], clocks, answers, strict=True):
                 if clock:
-                    on_text(answer := clock.decode(answer))
+                    answer = clock.decode(answer)
+                    if on_text:
+                        on_text(answer)
                 yield question.record | {"response": answer}
 
     def score(self, questions: Sequence[Question]) -> Iterator[dict[str, Any]]:

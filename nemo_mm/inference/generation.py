@@ -1,20 +1,10 @@
-"""Continue several prompts at once, as segments of one packed sequence over a key-value cache."""
+"""How tokens are sampled, and where a completion ends."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from nemo_mm.data.batches.micro_batch import MicroBatch, collate
-from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.processor import Processor
-from nemo_mm.data.sample import Ids, Sample
-from nemo_mm.engine.key_value_cache import KeyValueCache
 from nemo_mm.errors import ConfigError
-
-Logits = Callable[[MicroBatch, KeyValueCache], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,145 +30,62 @@ class Sampling:
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise ConfigError(f"For generation, {broken[0]}.")
 
-    def adjust(self, logits: Tensor, earlier: list[list[int]]) -> Tensor:
-        """Apply the penalty, the temperature, top-k and top-p to logits [answers, vocabulary]."""
-        from transformers import generation
 
-        steps = generation.LogitsProcessorList()
-        if self.repetition_penalty != 1:
-            steps.append(
-                generation.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))
-            )
-        if self.temperature:
-            steps.append(generation.TemperatureLogitsWarper(float(self.temperature)))
-            if self.top_k:
-                steps.append(generation.TopKLogitsWarper(self.top_k))
-            if self.top_p < 1:
-                steps.append(generation.TopPLogitsWarper(self.top_p))
-        return steps(torch.tensor(earlier, dtype=torch.long, device=logits.device), logits)
+class Endings:
+    """Knows where a completion ends: at a stop token, at a stop text, or at the limit."""
 
-    def choose(self, logits: Tensor, generator: torch.Generator) -> int:
-        """Draw a token from one answer's adjusted logits."""
-        if not self.temperature:
-            return int(logits.argmax())
-        return int(torch.multinomial(logits.softmax(0), 1, generator=generator))
-
-
-class _Answer:
-    """One prompt's continuation, as ids and as the text that is certain so far."""
-
-    def __init__(self, kv_indices: Ids, processor: Processor, sampling: Sampling) -> None:
-        self.kv_indices, self.ids, self.text, self.done = kv_indices, list[int](), "", False
-        self.grid_shift = 0
-        """For M-RoPE: how far its positions are ahead of the number of its tokens."""
-        self._tokenizer = processor.tokenizer
-        self._sampling = sampling
-        self._stop_ids = processor.stop_ids()
+    def __init__(self, processor: Processor, sampling: Sampling) -> None:
+        self.limit = sampling.max_new_tokens
+        self._tokenizer, self._stop_ids = processor.tokenizer, processor.stop_ids()
         self._stop_texts = list(sampling.stop)
         # A caption ends at a line end, which a tokenizer may join to the letter before it.
         if processor.template.layout == "caption":
             self._stop_texts.append("\n")
-        self._generator = torch.Generator().manual_seed(sampling.seed)
 
-    def extend(self, logits: Tensor) -> str:
-        """Draw one token from `logits`, and return the text that it adds."""
-        token = self._sampling.choose(logits, self._generator)
-        self.done = token in self._stop_ids or len(self.ids) + 1 == self._sampling.max_new_tokens
-        self.ids += [token] if token not in self._stop_ids else []
-        text = self._tokenizer.decode(self.ids).lstrip()
-        if stops := [text.index(stop) for stop in self._stop_texts if stop in text]:
-            text, self.done = text[: min(stops)], True
-        if not self.done:  # hold back what may become a stop text, or half of a character
-            unsure = max((len(stop) - 1 for stop in self._stop_texts), default=0)
-            text = text[: max(len(text) - unsure, 0)].rstrip("\ufffd")
-        earlier, self.text = self.text, text.rstrip()
-        return self.text[len(earlier) :]
+    def is_finished(self, ids: list[int]) -> bool:
+        if ids[-1] in self._stop_ids:
+            return True
+        return bool(self._stop_texts) and self._stop_in(self._decode(ids)) is not None
 
+    def text(self, ids: list[int]) -> str:
+        """Return the text of a whole completion, without what ended it."""
+        text = self._decode(ids)
+        return text[: self._stop_in(text)].rstrip()
 
-def generate(
-    logits: Logits,
-    processor: Processor,
-    library: MediaLibrary,
-    prompts: Sequence[Sample],
-    sampling: Sampling,
-    on_text: Callable[[str], None] = lambda text: None,
-    alignment: int = 1,
-) -> list[str]:
-    """Generate an answer to each prompt, and pass text to `on_text` as it comes.
+    def certain_text(self, ids: list[int]) -> str:
+        """Return the text so far, without what may become a stop text or is half a character."""
+        text = self._decode(ids)
+        unsure = max((len(stop) - 1 for stop in self._stop_texts), default=0)
+        return text[: max(len(text) - unsure, 0)][: self._stop_in(text)].rstrip("\ufffd").rstrip()
 
-    Each answer is the same whatever else is in the batch.
-    """
-    cache, batch = KeyValueCache(), _prefill(prompts, library, alignment)
-    cu_seqlens = batch.cu_seqlens_q.tolist()
-    answers = [
-        _Answer(np.arange(*cu_seqlens[at : at + 2]), processor, sampling)
-        for at in range(len(prompts))
-    ]
-    if batch.grid_positions is not None:
-        for answer in answers:
-            largest = batch.grid_positions[:, answer.kv_indices].max()
-            answer.grid_shift = int(largest) + 1 - len(answer.kv_indices)
-    active, cached = answers, len(batch.tokens)
-    while active:
-        token_logits = logits(batch, cache)[:, : len(processor.tokenizer)]
-        adjusted = sampling.adjust(token_logits, [answer.ids for answer in active]).cpu()
-        for answer, answer_logits in zip(active, adjusted, strict=True):
-            on_text(answer.extend(answer_logits))
-        active = [answer for answer in active if not answer.done]
-        for at, answer in enumerate(active):
-            answer.kv_indices = np.append(answer.kv_indices, cached + at)
-        batch = _next_step(active, cached, alignment)
-        cached += len(batch.tokens)
-    return [answer.text for answer in answers]
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids[:-1] if ids[-1] in self._stop_ids else ids).lstrip()
+
+    def _stop_in(self, text: str) -> int | None:
+        return min((text.index(stop) for stop in self._stop_texts if stop in text), default=None)
 
 
-def generate_singly(
-    continue_prompt: Callable[[MicroBatch, Callable[[Tensor], int | None], int], None],
-    processor: Processor,
-    library: MediaLibrary,
-    prompts: Sequence[Sample],
-    sampling: Sampling,
-    on_text: Callable[[str], None] = lambda text: None,
-) -> list[str]:
-    """Do as `generate`, with a model that runs its own loop over one prompt at a time."""
+@dataclass(eq=False)
+class Continuation:
+    """A completion while it grows."""
 
-    def answer_to(prompt: Sample) -> str:
-        answer = _Answer(np.arange(0), processor, sampling)
+    name: tuple[int, ...]
+    """It decides the noise: the seed, the prompt's key and the completion's number."""
+    endings: Endings
+    on_token: Callable[[list[int]], None] | None = None
+    ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    is_finished: bool = False
 
-        def choose(logits: Tensor) -> int | None:
-            adjusted = sampling.adjust(logits[None, : len(processor.tokenizer)], [answer.ids])
-            on_text(answer.extend(adjusted[0].cpu()))
-            return None if answer.done else answer.ids[-1]
+    @property
+    def has_ended(self) -> bool:
+        return self.is_finished or len(self.ids) >= self.endings.limit
 
-        continue_prompt(_prefill([prompt], library, 1), choose, sampling.max_new_tokens)
-        return answer.text
-
-    return list(map(answer_to, prompts))
-
-
-def _prefill(prompts: Sequence[Sample], library: MediaLibrary, alignment: int) -> MicroBatch:
-    # The collator takes a sample's last token for a target, so each gets one more.
-    padded = [
-        replace(p, tokens=np.append(p.tokens, 0), labels=np.append(p.labels, 0)) for p in prompts
-    ]
-    batch = collate(list(enumerate(padded)), alignment)
-    return replace(batch, pixels=[library.load(media_item) for media_item in batch.media])
-
-
-def _next_step(answers: list[_Answer], cached: int, alignment: int) -> MicroBatch:
-    """Build a micro-batch of each answer's last token. Padding tokens attend to themselves."""
-    padding = [np.array([cached + len(answers) + at]) for at in range(-len(answers) % alignment)]
-    keys = [*(answer.kv_indices for answer in answers), *padding]
-    lengths = np.array([len(kv_indices) for kv_indices in keys], np.int64)
-    shifts = np.array([*(answer.grid_shift for answer in answers), *[0] * len(padding)], np.int64)
-    return replace(
-        collate([]),
-        tokens=np.array([*(answer.ids[-1] for answer in answers), *[0] * len(padding)]),
-        positions=lengths - 1,
-        grid_positions=np.tile(lengths - 1 + shifts, (3, 1)),
-        cu_seqlens_q=np.arange(len(keys) + 1, dtype=np.int32),
-        cu_seqlens_kv=np.append(0, lengths.cumsum()).astype(np.int32),
-        kv_indices=np.concatenate([np.arange(0), *keys]),
-        target_indices=np.arange(len(answers)),
-        padding=len(padding),
-    )
+    def extend(self, token: int, log_prob: float, entropy: float) -> None:
+        self.ids.append(token)
+        self.log_probs.append(log_prob)
+        self.entropies.append(entropy)
+        self.is_finished = self.endings.is_finished(self.ids)
+        if self.on_token:
+            self.on_token(self.ids)

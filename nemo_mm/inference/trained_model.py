@@ -13,12 +13,12 @@ from nemo_mm.data.batches.micro_batch import MicroBatch
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.sample import Sample
 from nemo_mm.engine.device_batch import DeviceBatch
-from nemo_mm.engine.key_value_cache import KeyValueCache
 from nemo_mm.engine.machine import inspect_machine
 from nemo_mm.engine.mesh import MeshPosition
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import ConfigError
-from nemo_mm.inference.generation import Sampling, generate, generate_singly
+from nemo_mm.inference.generation import Sampling
+from nemo_mm.inference.texts import answer_in_words, load_prompts
 from nemo_mm.objectives.base import make_objective
 from nemo_mm.utils.patching import Patches
 
@@ -39,7 +39,8 @@ class TrainedModel:
         self._patches: list[Patches] = []
         with self:
             # Megatron loads only now, since the machine decides what it may import.
-            from nemo_mm.models.build import build_model, own_generation
+            from nemo_mm.inference.local_rollout import LocalRollout
+            from nemo_mm.models.build import build_model
 
             layers, position = [spec.decoder.num_layers], MeshPosition(self._machine)
             model = build_model(
@@ -48,7 +49,8 @@ class TrainedModel:
             for parameter in model.placements:
                 parameter.requires_grad = False
             load_weights(model.placements, saved.weights)
-        self._stage, self._own_generation = model.chunks[0].eval(), own_generation(model.chunks)
+        self._stage = model.chunks[0].eval()
+        self.rollout = LocalRollout(model.chunks, position, self.processor, settings)
 
     def __enter__(self) -> "TrainedModel":
         from nemo_mm.engine.single_process import run_alone
@@ -75,12 +77,11 @@ class TrainedModel:
         library: MediaLibrary,
         prompts: Sequence[Sample],
         sampling: Sampling,
-        on_text: Callable[[str], None] = lambda text: None,
+        on_text: Callable[[str], None] | None = None,
     ) -> list[str]:
         """Generate an answer to each prompt, and pass text to `on_text` as it comes."""
-        if own := self._own_generation:
-            return generate_singly(own, self.processor, library, prompts, sampling, on_text)
-        return generate(self.logits, self.processor, library, prompts, sampling, on_text)
+        loaded = load_prompts(library, prompts)
+        return answer_in_words(self.rollout, self.processor, loaded, sampling, on_text)
 
     @torch.no_grad()
     def log_probs(self, batch: MicroBatch) -> Tensor:
@@ -88,9 +89,9 @@ class TrainedModel:
         return self._stage(DeviceBatch(batch, self._machine.device)).log_probs
 
     @torch.no_grad()
-    def logits(self, batch: MicroBatch, cache: KeyValueCache | None = None) -> Tensor:
+    def logits(self, batch: MicroBatch) -> Tensor:
         """Return the logits [targets, vocabulary]."""
-        on_device = DeviceBatch(batch, self._machine.device, cache, frozenset({"logits"}))
+        on_device = DeviceBatch(batch, self._machine.device, outputs=frozenset({"logits"}))
         return self._stage(on_device).logits
 
     @torch.no_grad()

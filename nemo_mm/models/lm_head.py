@@ -45,6 +45,8 @@ class OutputLayer(nn.Module):
         if self.row_changes is not None:  # each rank makes the gradient of its own vocab rows
             deltas = tensor_parallel.copy_to_tensor_model_parallel_region(self.row_changes)
             extra = hidden @ deltas[self._local_delta_indices].T
+        if "own_logits" in outputs:  # for generation: this rank's columns, without a gradient
+            return {"own_logits": self.shard.logits(hidden, self.weight, extra)}
         fields = {}
         if "logits" in outputs:
             logits = all_logits(hidden, self.weight, self.shard, extra).float()

@@ -60,6 +60,15 @@ class MediaEncoder(nn.Module):
         unused = [features for indices, features in outputs if not indices]
         return torch.cat([*unused, *(by_item[at] for at in range(len(media)))])
 
+    @property
+    def tower_trains(self) -> bool:
+        return self.vision is not None and _trains(self.vision)
+
+    def tower_output(self, batch: DeviceBatch) -> dict[int, Tensor]:
+        """Run the tower alone, and return what `DeviceBatch.tower_output` takes."""
+        indices = [at for at, item in enumerate(batch.host.media) if item.kind != "audio"]
+        return self._run_tower(self.vision, indices, batch) if self.vision and indices else {}
+
     def encode_frames(self, frames: list[Frame], batch: DeviceBatch) -> Tensor:
         """Return the tower's output [patches of all these frames, width], in their order."""
         assert self.vision is not None

@@ -146,7 +146,8 @@ class VlmStage(MegatronModule):
         hidden, addends = self.embedding(batch.put(host.tokens)), []
         if self._embedding_scale:
             hidden = hidden * self._embedding_scale
-        if self.media is not None:  # before the scatter, so that every rank gets whole gradients
+        # This comes before the scatter, so that every rank gets whole gradients.
+        if self.media is not None and (batch.cache is None or host.media):
             features = self.media(batch).index_select(0, batch.put(host.feature_indices))
             places = batch.put(host.media_indices)
             main, *deeper = features.split(config.hidden_size, 1)

@@ -2,10 +2,6 @@
 
 import json
 
-import pytest
-import torch
-
-from nemo_mm.inference.generation import Sampling
 from tests.support import models
 from tests.support.commands import nemo_mm
 from tests.support.samples import write_records
@@ -46,19 +42,3 @@ def test_sampled_answers_depend_on_the_seed_alone():
         == answers("--temperature=1", "--batch-size=2")
         != answers("--temperature=1", "--seed=1")
     )
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({"top_k": 2}, {0, 1}),
-        ({"top_p": 0.85}, {0, 1, 2}),
-        ({}, {0, 1, 2, 3}),
-        ({"temperature": 0, "repetition_penalty": 2}, {1}),
-    ],
-)
-def test_sampling_options(options, expected):
-    sampling, generator = Sampling(**{"temperature": 1} | options), torch.Generator().manual_seed(0)
-    logits = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
-    (adjusted,) = sampling.adjust(logits[None], [[0]])
-    assert {sampling.choose(adjusted, generator) for _ in range(200)} == expected

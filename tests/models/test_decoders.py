@@ -177,40 +177,35 @@ def test_transposed_experts_are_read_by_their_shape_and_written_back_so():
 
 def _answers(folder, records):
     from nemo_mm.config.data_schema import SourceOptions
-    from nemo_mm.inference.generation import Sampling, generate
+    from nemo_mm.inference.generation import Sampling
     from nemo_mm.inference.prompts import Question, prompt_sample
+    from nemo_mm.inference.texts import load_prompts
     from nemo_mm.inference.trained_model import TrainedModel
 
-    steps = []
     with TrainedModel(folder, ["trainer.accelerator=cpu"]) as model:
         library = model.processor.library(SourceOptions(), Path())
         prompts = [
             prompt_sample(question.conversation(question.text), model.processor, library)
             for question in (Question("test", record) for record in records)
         ]
-
-        def logits(batch, cache):
-            steps.append(model.logits(batch, cache))
-            return steps[-1]
-
         sampling = Sampling(max_new_tokens=10)
-        texts = generate(logits, model.processor, library, prompts, sampling, alignment=4)
-    return texts, [step.numpy() for step in steps]
+        texts = model.generate(library, prompts, sampling)
+        return texts, model.rollout.complete(load_prompts(library, prompts), sampling)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"])
-def test_greedy_answers_and_each_steps_logits_equal_those_of_transformers(name):
+def test_greedy_answers_and_each_steps_probabilities_equal_those_of_transformers(name):
     parity.write_data(has_video=False)
     records = [
         {"image": "wide.png", "prompt": "Which side?"},
         {"prompt": "Why is that so?"},
         {"image": "tall.png", "prompt": "What?"},
     ]
-    ((texts, steps),) = run_ranks(1, _answers, tiny_families.save(name), records)
+    ((texts, groups),) = run_ranks(1, _answers, tiny_families.save(name), records)
     model, processor = parity.load_theirs(name)
-    tokenizer, remaining = processor.tokenizer, [iter(step) for step in steps]
-    for record, text in zip(records, texts, strict=True):
+    tokenizer = processor.tokenizer
+    for record, text, (found,) in zip(records, texts, groups, strict=True):
         parts = (
             [{"type": "image", "image": Image.open(record["image"])}] if record.get("image") else []
         )
@@ -226,8 +221,11 @@ def test_greedy_answers_and_each_steps_logits_equal_those_of_transformers(name):
             output_logits=True,
             return_dict_in_generate=True,
         )
-        for expected, found in zip(theirs.logits, remaining, strict=False):
-            np.testing.assert_allclose(next(found), expected[0], atol=1e-4, rtol=1e-4)
+        expected = torch.distributions.Categorical(
+            logits=torch.cat(theirs.logits)[:, : len(tokenizer)]
+        )
+        np.testing.assert_allclose(found.log_probs, expected.logits.amax(1), atol=1e-4)
+        np.testing.assert_allclose(found.entropies, expected.entropy(), atol=1e-4)
         new = theirs.sequences[0, inputs["input_ids"].shape[1] :]
         assert text == tokenizer.decode(new).removesuffix(tokenizer.eos_token).strip()
 

@@ -133,9 +133,13 @@ class PlainStage(MegatronModule):
 
     @torch.no_grad()
     def continue_prompt(
-        self, batch: MicroBatch, choose: Callable[[Tensor], int | None], most_tokens: int
+        self,
+        batch: MicroBatch,
+        choose: Callable[[Tensor], list[int | None]],
+        most_tokens: int,
+        count: int,
     ) -> None:
-        """Generate from one prompt. `choose` turns logits into a token, or into None to end.
+        """Generate `count` completions. `choose` turns their logits into tokens, or None to end.
 
         Transformers' own loop runs, as only it knows each model's cache and positions.
         """
@@ -149,22 +153,25 @@ class PlainStage(MegatronModule):
             inputs["decoder_input_ids"] = prompt.put(np.array([start]))
         used = inputs["decoder_input_ids" if self._is_seq2seq else "input_ids"].shape[1]
         room = min(most_tokens, self._positions - used + 1) if self._positions else most_tokens
-        has_ended = torch.zeros(1, dtype=torch.bool, device=prompt.device)
+        has_ended = torch.zeros(count, dtype=torch.bool, device=prompt.device)
 
         def force(_: Tensor, logits: Tensor) -> Tensor:
-            token = None if has_ended else choose(logits[0])
-            has_ended.fill_(token is None)
-            return torch.zeros_like(logits).index_fill_(1, prompt.put(np.array([token or 0])), 1)
+            tokens = [None] * count if has_ended.all() else choose(logits)
+            has_ended.copy_(prompt.put(np.array([token is None for token in tokens])))
+            chosen = prompt.put(np.array([[token or 0] for token in tokens]))
+            return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0)
 
         start_id = {"decoder_start_token_id": self._decoder_start} if self._is_seq2seq else {}
         self.model.generation_config = GenerationConfig(**start_id)
         self.model.generate(
             **inputs,
             max_new_tokens=room,
+            do_sample=count > 1,  # else it would refuse several; `force` leaves it no choice
+            num_return_sequences=count,
             logits_processor=[force],
             stopping_criteria=[lambda *_, **__: has_ended],
         )
-        if not has_ended:
+        if not has_ended.all():
             log.warning(
                 "An answer is cut at the last of the model's %d positions.", self._positions
             )

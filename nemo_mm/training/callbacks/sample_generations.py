@@ -3,25 +3,19 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from nemo_mm.data.batches.micro_batch import MicroBatch, collate
 from nemo_mm.data.inspection.excerpts import spans
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.order import permutation
 from nemo_mm.data.sample import IGNORE_INDEX, Sample
-from nemo_mm.engine.device_batch import DeviceBatch
-from nemo_mm.engine.key_value_cache import KeyValueCache
-from nemo_mm.engine.pipeline import run_forward
 from nemo_mm.errors import DataError
-from nemo_mm.inference.generation import Sampling, generate, generate_singly
-from nemo_mm.models.build import own_generation
+from nemo_mm.inference.generation import Sampling
+from nemo_mm.inference.local_rollout import LocalRollout
+from nemo_mm.inference.texts import answer_in_words, load_prompts
 from nemo_mm.training.callback import Callback, TrainerContext
 from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.status import writing_to
@@ -32,11 +26,10 @@ _PROMPTS, _MOST_TOKENS = 4, 128
 
 
 class SampleGenerations(Callback):
-    """Writes `game_log.jsonl`. Every rank samples the same tokens, from the same logits."""
+    """Writes `game_log.jsonl`. Every data-parallel replica samples the same tokens."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._setup, self._runtime = trainer, trainer.setup, trainer.runtime
-        self._alignment = self._setup.dims.token_multiple(self._setup.config.model.fp8)
 
     def on_validation(self, run: TrainerContext, metrics: Mapping[str, float]) -> None:
         trainer, processor = self._trainer, self._setup.processor
@@ -46,20 +39,17 @@ class SampleGenerations(Callback):
         sampling = Sampling(
             max_new_tokens=int(np.clip(room, 1, _MOST_TOKENS)), temperature=1.0, seed=run.step
         )
-
-        def answers(chunks: Sequence[Any]) -> list[str]:
-            if continue_prompt := own_generation(chunks):
-                return generate_singly(continue_prompt, processor, library, prompts, sampling)
-            logits = partial(self._logits, chunks)
-            return generate(
-                logits, processor, library, prompts, sampling, alignment=self._alignment
-            )
-
-        texts = ["".join(span.text for span in spans(one, processor.tokenizer)) for one in prompts]
         try:
-            columns = {"Prompt": texts, "Policy": answers(trainer.chunks)}
+            loaded = load_prompts(library, prompts)
         except DataError:  # a broken file, which validation has counted
             return
+
+        def answers(chunks: Sequence[Any]) -> list[str]:
+            rollout = LocalRollout(chunks, self._runtime, processor, run.config.model)
+            return answer_in_words(rollout, processor, loaded, sampling)
+
+        texts = ["".join(span.text for span in spans(one, processor.tokenizer)) for one in prompts]
+        columns = {"Prompt": texts, "Policy": answers(trainer.chunks)}
         if trainer.reference and trainer.reference.model:
             with trainer.reference.model.in_place_of(trainer.chunks) as chunks:
                 columns["Ref Model"] = answers(chunks)
@@ -74,17 +64,6 @@ class SampleGenerations(Callback):
         drawn = [data.corpus.locate(item) for item in items]
         part = drawn[0][0]
         return part.library, [_prompt(part.samples(at)[0]) for other, at in drawn if other is part]
-
-    def _logits(self, chunks: Sequence[Any], batch: MicroBatch, cache: KeyValueCache) -> Tensor:
-        dims, device = self._setup.dims, self._runtime.machine.device
-        batches = [DeviceBatch(batch, device, cache, frozenset({"logits"}))]
-        if dims.vpp > 1:  # the interleaved schedule needs a micro-batch for each stage
-            batches += [
-                DeviceBatch(collate([], self._alignment), device, None, batches[0].outputs)
-            ] * (dims.pp - 1)
-        logits = run_forward(chunks, batches, lambda output, _: output.logits.cpu().numpy())
-        last_rank = self._setup.ranks.size - 1
-        return torch.from_numpy(self._runtime.broadcast(logits[0] if logits else None, last_rank))
 
 
 def _prompt(sample: Sample) -> Sample:
