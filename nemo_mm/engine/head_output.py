@@ -57,6 +57,11 @@ class HeadOutput:
         return self._field("scores")
 
     @property
+    def hidden(self) -> Tensor:
+        """Return a teacher's final hidden states [targets of this context rank, width]."""
+        return self.computed["hidden"]
+
+    @property
     def divergences(self) -> Tensor:
         """Return each target's divergence from the teacher [N], if the objective has one."""
         return self.computed["divergences"]

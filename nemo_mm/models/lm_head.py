@@ -8,8 +8,10 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
 from nemo_mm.config.model_spec import Vocabulary
+from nemo_mm.engine.distill_head import target_divergences
 from nemo_mm.engine.head import VocabularyShard, all_logits, target_log_probs
 from nemo_mm.engine.head_output import STATISTICS
+from nemo_mm.engine.jsd import TeacherTargets
 from nemo_mm.models.embedding import Embedding, new_token_deltas
 
 
@@ -39,7 +41,13 @@ class OutputLayer(nn.Module):
             fuses_gradient=config.gradient_accumulation_fusion,
         )
 
-    def forward(self, hidden: Tensor, targets: Tensor, outputs: Set[str]) -> dict[str, Tensor]:
+    def forward(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        outputs: Set[str],
+        teacher: TeacherTargets | None = None,
+    ) -> dict[str, Tensor]:
         """Compute the `HeadOutput` fields that `outputs` names, from [targets, hidden size]."""
         extra = None
         if self.row_changes is not None:  # each rank makes the gradient of its own vocab rows
@@ -48,6 +56,9 @@ class OutputLayer(nn.Module):
         if "own_logits" in outputs:  # for generation: this rank's columns, without a gradient
             return {"own_logits": self.shard.logits(hidden, self.weight, extra)}
         fields = {}
+        if teacher:
+            compared = target_divergences(hidden, self.weight, teacher, self.shard, extra)
+            fields["divergences"], fields["entropies"] = compared
         if "logits" in outputs:
             logits = all_logits(hidden, self.weight, self.shard, extra).float()
             whole = tensor_parallel.gather_from_tensor_model_parallel_region(logits)

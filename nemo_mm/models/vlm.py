@@ -129,11 +129,13 @@ class VlmStage(MegatronModule):
             own = np.flatnonzero(batch.part.own_index[token_indices] >= 0)
             token_indices, targets = batch.part.own_index[token_indices[own]], targets[own]
         chosen = self._at_targets(hidden, batch.put(token_indices), is_split=self.head is None)
+        if "hidden" in batch.outputs:
+            return HeadOutput.of(batch, hidden=chosen)
         if self.head is not None:
             fields = {"scores": self.head(chosen).float()}
         else:
             assert self.output_layer is not None
-            fields = self.output_layer(chosen, batch.put(targets), batch.outputs)
+            fields = self.output_layer(chosen, batch.put(targets), batch.outputs, batch.teacher)
         if batch.part:
             places, count = batch.put(own), len(batch.host.targets)
             fields = {name: for_all_targets(fields[name], places, count) for name in fields}

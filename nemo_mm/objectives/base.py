@@ -99,6 +99,18 @@ class RolloutOptions:
     server: VllmConfig | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class TeacherOptions:
+    """Asks that the head compare its distribution at each target with a teacher's."""
+
+    model: str
+    """The teacher, named as in `model.restore_from_path`."""
+    beta: float
+    temperature: float
+    key: str
+    """The setting that names the teacher, for messages."""
+
+
 class StepContext(Protocol):
     """What an objective may ask of the trainer."""
 
@@ -145,6 +157,8 @@ class Objective:
     reference: ReferenceOptions | None = None
     """If set, each batch comes with `reference_log_probs`."""
     rollout: RolloutOptions | None = None
+    teacher: TeacherOptions | None = None
+    """If set, the output has `divergences` and `entropies`."""
     summed: Mapping[str, Shape] = {}
     """The reported values of which `metrics` gets the sum, each with its shape for one sample."""
     listed: Mapping[str, Shape] = {}
