@@ -21,7 +21,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from nemo_mm.config import foreign_keys
+from nemo_mm.config import energon_keys, foreign_keys
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.schema import Config
 from nemo_mm.config.spelling import (
@@ -231,6 +231,7 @@ def _without_empty_sections(tree: DictConfig) -> dict[str, Any]:
 
 def _resolve_foreign_keys(flat: dict[str, Any]) -> dict[str, Any]:
     """Resolve every key that is not in the schema, and return the keys that are."""
+    energon_keys.translate(flat)
     for copy, original in foreign_keys.COPIES.items():
         value = flat.pop(copy, None)
         if flat.get(original) is None:

@@ -17,6 +17,7 @@ import pyarrow.parquet
 import pytest
 import webdataset
 
+from nemo_mm.data.sources.side_files import downloaded_count
 from nemo_mm.data.sources.tar_samples import samples_in
 from nemo_mm.errors import DataError
 from tests.support.datasets import check, run_data, show
@@ -218,6 +219,16 @@ def test_each_output_of_img2dataset(form, caplog):
     assert all(len(line["images"]) == 1 for line in lines)
     assert len(run_data("set").corpus) == 4
     assert not [one.message for one in caplog.records if one.levelname == "WARNING"]
+
+
+def test_side_files_are_left_out_of_patterns_and_give_counts():
+    write_img2dataset("set", "webdataset")
+    assert downloaded_count("set/00001.tar") == 2
+    expected = values("set")
+    assert len(expected) == 4 and values("set/*") == values("set/{00000..00001}.tar") == expected
+    Path("set/00001_stats.json").unlink()
+    assert values("set") == expected and downloaded_count("set/00001.tar") is None
+    assert [one.name for one in shards("set", image_folder="set/*.tar")] == ["set/00001.parquet"]
 
 
 def test_shards_are_divided_into_splits_by_their_names():

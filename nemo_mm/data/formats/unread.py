@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
-from nemo_mm.data.conversation import Conversation
+from nemo_mm.data.conversation import PLACEHOLDERS, Conversation
 from nemo_mm.data.formats.columns import as_flag, is_yes_or_no, parse_cell
 from nemo_mm.data.formats.fields import Fields, Reading, column_name, is_empty
 from nemo_mm.data.formats.media_fields import kind_of
@@ -34,6 +34,7 @@ _QUESTION_PART = re.compile(r"instruction|question|query|input|(option|choice)_?
 _PASSAGE = re.compile(r"contexts?|passages?|paragraph|document|article|table")
 # Under a harmless name of any other kind, a file's name says where a text has come from.
 _MAY_NAME_MEDIA = re.compile(r"url|meta(data)?|(image|img|video|audio)_\w+")
+_OPENING_PLACEHOLDERS = re.compile(rf"^(({'|'.join(PLACEHOLDERS.values())})\n)+")
 _ONE_WORD = re.compile(r"[!-~]{1,100}")
 _ADVICE = {
     r"(\w+_)?(reasoning|thinking|thoughts?|rationale|cot)(_\w+)?": "model.data.thought={}",
@@ -175,7 +176,9 @@ class _Judge:
         conversation = self._conversation
         messages = (*conversation.prompt, *conversation.response)
         names = (item for _, item in conversation.media() if isinstance(item, str))
-        texts = (text for message in messages for text in (message.content, message.thought))
+        texts = [text for message in messages for text in (message.content, message.thought)]
+        if conversation.raw and not conversation.prompt:  # a caption follows its placeholders
+            texts.append(_OPENING_PLACEHOLDERS.sub("", texts[0]))
         return {text.strip() for text in (conversation.system, *texts, *names)}
 
 

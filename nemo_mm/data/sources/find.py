@@ -16,6 +16,7 @@ from nemo_mm.data.sources.folders import data_files, subset_folder
 from nemo_mm.data.sources.listing import ListedFile, fetch, listed
 from nemo_mm.data.sources.media_folders import describe_media_beside, media_shard
 from nemo_mm.data.sources.metadata_files import as_metadata, is_metadata
+from nemo_mm.data.sources.side_files import without_side_files
 from nemo_mm.data.sources.splits import TRAIN, choose_split, warn_of_held_out
 from nemo_mm.data.sources.text_files import open_binary
 from nemo_mm.errors import DataError, UserError
@@ -88,7 +89,7 @@ def _unclaimed_files(
         return None, _named_files(path, split)
     suffixes = tuple(suffix for source in _sources() for suffix in source.suffixes)
     folder = subset_folder(path, dataset, suffixes)
-    names = data_files(folder, suffixes, split)
+    names = data_files(folder, suffixes, split, dataset)
     if not names or describe_media_beside(folder, names, dataset):
         return folder, None
     chosen = choose_split(names, split, bool(dataset.split), folder)
@@ -108,6 +109,9 @@ def _named_files(path: AnyPath, split: str) -> list[ListedFile]:
             f"{missing[0]} does not exist ({len(missing):,} of the {len(files):,} files of {path} "
             "are missing). Correct the braces, or take the files that there are with `*`."
         )
+    if "*" in str(path):
+        kept = set(without_side_files(list(map(str, files))))
+        files = [file for file in files if str(file) in kept]
     if split == TRAIN and files != [path]:
         names = [os.path.abspath(str(file)) for file in files]  # noqa: PTH100
         shared = os.path.commonpath({name.rpartition("/")[0] or "/" for name in names})

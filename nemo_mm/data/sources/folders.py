@@ -8,7 +8,7 @@ from pathlib import Path
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.formats.media_fields import kind_of
 from nemo_mm.data.remote.paths import AnyPath, RemotePath
-from nemo_mm.data.sources.side_files import without_side_files
+from nemo_mm.data.sources.side_files import are_tables_of, without_side_files
 from nemo_mm.data.sources.splits import is_only_a_split, names_in, some_of, split_of
 from nemo_mm.data.sources.tar_samples import TAR_SUFFIXES, is_tar_name
 from nemo_mm.data.sources.walking import refuse_folder, walk
@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "state.json")
 
 
-def data_files(folder: AnyPath, suffixes: tuple[str, ...], split: str) -> list[str]:
+def data_files(
+    folder: AnyPath, suffixes: tuple[str, ...], split: str, dataset: DatasetConfig
+) -> list[str]:
     """Return the data files of all splits, as sorted paths relative to the folder.
 
     Tars often hold the media that other files name, or have been unpacked where they lie. So they
@@ -30,7 +32,10 @@ def data_files(folder: AnyPath, suffixes: tuple[str, ...], split: str) -> list[s
     if not any(map(is_tar_name, names)):
         return names
     tars = list(filter(is_tar_name, names))
-    if others := _search(folder, _without_tars(suffixes), split):
+    others = _search(folder, _without_tars(suffixes), split)
+    # The tables of img2dataset may have been copied without its other side files.
+    has_media_elsewhere = dataset.image_folder or dataset.video_folder or dataset.audio_folder
+    if others and (has_media_elsewhere or not are_tables_of(tars, others)):
         log.info("%s: reading %s. To read the tars instead, name *.tar.", folder, some_of(others))
         return others
     return [] if sum(map(bool, map(kind_of, walk(folder)))) > len(tars) else tars

@@ -17,7 +17,7 @@ COLUMN_OF_PICKLED = {
 
 
 class _PlainUnpickler(pickle.Unpickler):
-    """Builds only lists, bytes and the like. A pickle can call nothing that it has not looked up."""
+    """Builds only lists, bytes and the like. A pickle can call only what it has looked up."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it names {module}.{name}, and no code is run here")

@@ -1,8 +1,10 @@
 """Tell the files that tools write beside shards from those that hold records."""
 
+import json
 import re
 from collections.abc import Collection
 
+from nemo_mm.data.remote.paths import as_path
 from nemo_mm.data.sources.tar_samples import is_tar_name
 
 _STATS = "_stats.json"
@@ -32,9 +34,20 @@ def without_side_files(names: Collection[str]) -> list[str]:
     return [name for name in names if not is_side_file(name)]
 
 
-def stats_of(shard: str) -> str:
-    """Return the name of the file in which img2dataset counts a shard's samples."""
-    return shard.removesuffix(".tar").removesuffix(".parquet") + _STATS
+def are_tables_of(tars: Collection[str], names: Collection[str]) -> bool:
+    """Return whether each name is to one of the tars what `00000.parquet` is to `00000.tar`."""
+    stems = {stem for tar in tars if _is_numbered(stem := tar.removesuffix(".tar"))}
+    return all(name.removesuffix(".parquet") in stems for name in names)
+
+
+def downloaded_count(shard: str) -> int | None:
+    """Return how many samples img2dataset wrote into a shard, if its statistics lie beside it."""
+    file = as_path(shard.removesuffix(".tar").removesuffix(".parquet") + _STATS)
+    try:
+        # Its `count` includes the downloads that failed.
+        return int(json.loads(file.read_bytes())["successes"]) if file.is_file() else None
+    except (ValueError, TypeError, LookupError):
+        return None
 
 
 def _is_numbered(stem: str) -> bool:
