@@ -2,6 +2,7 @@
 
     python -m benchmarks.headline 3b
     python -m benchmarks.headline 7b --lora trainer.precision=16
+    python -m benchmarks.headline 7b --qlora
 
 It needs no network. Settings after the options go to the run.
 """
@@ -22,6 +23,7 @@ from nemo_mm.config import load_config
 from nemo_mm.training.callbacks.jsonl import read_metrics
 
 _UNTIMED_STEPS = 2  # they compile, and fill the allocator
+_TITLES = {(): "", workloads.LORA: " with LoRA", workloads.QLORA: " with 4-bit LoRA"}
 
 
 def summary(lines: list[dict[str, float]]) -> str:
@@ -43,7 +45,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", choices=workloads.MODELS)
-    parser.add_argument("--lora", action="store_true", help="of rank 128, on all linear layers")
+    workloads.add_adapter_options(parser)
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument(
         "--steps", type=int, default=7, help=f"the first {_UNTIMED_STEPS} are not timed"
@@ -58,14 +60,14 @@ def main() -> None:
         folder = Path(scratch)
         settings = [
             *workloads.job_settings(options.model, folder, options.batch * options.steps),
-            *(workloads.LORA if options.lora else ()),
+            *options.adapters,
             f"model.global_batch_size={options.batch}",
             f"trainer.max_steps={options.steps}",
         ]
         if status := cli.main(["train", *settings, *overrides]):
             sys.exit(status)
         run = load_config([*settings, *overrides]).exp_manager.run_folder
-        title = f"{options.model}{' with LoRA' if options.lora else ''}"
+        title = options.model + _TITLES[options.adapters]
         took = time.time() - psutil.Process().create_time()
         print(f"{title}: {summary(read_metrics(run / 'metrics.jsonl'))}; {took:.0f} s in all.")
 

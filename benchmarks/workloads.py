@@ -1,5 +1,6 @@
 """The models and the generated data that the benchmarks train."""
 
+import argparse
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +22,25 @@ LORA = (
     "model.peft.lora_tuning.adapter_dim=128",
     "model.peft.lora_tuning.target_modules=[all]",
 )
+QLORA = (
+    *LORA,
+    "model.peft.lora_tuning.adapter_dim=16",
+    "model.peft.quantization_bit=4",
+    "model.micro_batch_tokens=4096",
+    "model.activations_checkpoint_granularity=full",
+)
+
+
+def add_adapter_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options whose settings the parsed `adapters` then has."""
+    kinds = parser.add_mutually_exclusive_group()
+    for name, settings, text in (
+        ("--lora", LORA, "of rank 128, on all linear layers"),
+        ("--qlora", QLORA, "of rank 16 on a base in 4 bits, recomputed, with 4,096 tokens a pass"),
+    ):
+        kinds.add_argument(
+            name, action="store_const", dest="adapters", const=settings, default=(), help=text
+        )
 
 
 def model_settings(name: str, folder: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
     python -m benchmarks.dry_run 7b --ranks 64
     python -m benchmarks.dry_run 7b --lora model.micro_batch_tokens=4096
+    python -m benchmarks.dry_run 7b --qlora
 
 Memory, arithmetic, traffic and waits are counted from the real step's operations. The time is an
 estimate: each kernel is taken to run at an assumed rate, and the host and the network to cost
@@ -41,11 +42,10 @@ def main() -> None:
     )
     parser.add_argument("model", choices=workloads.MODELS)
     parser.add_argument("--ranks", type=int, default=1, help="GPUs of 80 GiB, eight to a node")
-    parser.add_argument("--lora", action="store_true", help="of rank 128, on all linear layers")
+    workloads.add_adapter_options(parser)
     options, overrides = parser.parse_known_args()
     set_up_logging()
-    lora = workloads.LORA if options.lora else ()
-    print(describe(measure(options.model, options.ranks, [*lora, *overrides])))
+    print(describe(measure(options.model, options.ranks, [*options.adapters, *overrides])))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from torch._C._distributed_c10d import FakeWork
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from nemo_mm.engine.quantized_weight import QuantizedWeight
+
 # Assumed for an H100: FLOP/s of products and of attention, bytes/s of memory, seconds per launch.
 _PRODUCTS, _ATTENTION, _MEMORY, _LAUNCH = 700e12, 280e12, 2.6e12, 2e-6
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1}  # name -> the left factor's place
@@ -64,6 +66,8 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if QuantizedWeight in types:  # it comes back as the operations that it stands for
+            return NotImplemented
         name, kwargs = operation.overloadpacket.__name__, kwargs or {}
         inputs = _tensors([args, kwargs])
         if operation.namespace == "c10d":

@@ -9,14 +9,17 @@ from nemo_mm.checkpoint import nemo
 from nemo_mm.checkpoint.manifest import export_manifest, find_checkpoint, is_run, stored_spec
 from nemo_mm.checkpoint.peft import read_lora
 from nemo_mm.checkpoint.whole_models import pinned
-from nemo_mm.config.model_schema import LoraConfig, ModelConfig
+from nemo_mm.config.model_schema import LoraConfig, ModelConfig, PeftConfig
 from nemo_mm.config.model_spec import LoraSpec, ModelSpec, WeightSource
+from nemo_mm.engine.machine import is_installed
+from nemo_mm.engine.quantization import GET_BITSANDBYTES
 from nemo_mm.errors import ConfigError
 from nemo_mm.models.lora_targets import resolve_lora
 from nemo_mm.utils.hub import ModelFiles, locate
 
 log = logging.getLogger(__name__)
 _KEY = "model.peft.restore_from_path"
+_BITS = "model.peft.quantization_bit"
 
 
 class _Stored(NamedTuple):
@@ -24,6 +27,8 @@ class _Stored(NamedTuple):
     source: ModelFiles
     lora: LoraSpec | None
     is_ours: bool = True
+    quantization_bit: int | None = None
+    """That of the base on which they were trained, if we know it."""
 
 
 def resolve_adapters(model: ModelConfig, spec: ModelSpec, origin: str) -> ModelSpec:
@@ -43,9 +48,31 @@ def resolve_adapters(model: ModelConfig, spec: ModelSpec, origin: str) -> ModelS
         raise ConfigError(
             f"{origin} has other adapters than model.peft.lora_tuning asks for: {spec.lora}."
         )
-    spec = replace(spec, lora=lora)
+    spec = replace(spec, lora=lora, quantization_bit=_bits_of_base(peft, lora, stored))
     sources = [_as_source(stored, location, _KEY, spec)] if stored else []
     return replace(spec, origins=sources + spec.origins)
+
+
+def _bits_of_base(peft: PeftConfig, lora: LoraSpec | None, stored: _Stored | None) -> int | None:
+    """Return how the base is quantised. Stored adapters bring that as they bring their shape."""
+    bits, trained_on = peft.quantization_bit, stored.quantization_bit if stored else None
+    if bits and not lora:
+        raise ConfigError(
+            f"{_BITS}={bits} needs LoRA, as quantised weights cannot train. Set "
+            "model.peft.peft_scheme=lora, or remove the key."
+        )
+    if trained_on and not (bits or peft.peft_scheme):
+        log.info("The base is in %d bits, as it was for %s.", trained_on, peft.restore_from_path)
+        bits = trained_on
+    elif trained_on and trained_on != bits:
+        log.warning(
+            "%s was trained on a base in %d bits. For the same weights, set %s=%d.",
+            *(peft.restore_from_path, trained_on, _BITS, trained_on),
+        )
+    # Importing it takes seconds, which the commands that read no weight need not spend.
+    if bits == 4 and not is_installed("bitsandbytes"):
+        raise ConfigError(f"{_BITS}=4 needs bitsandbytes. {GET_BITSANDBYTES}")
+    return bits
 
 
 def _check_rank_and_scale(settings: LoraConfig, lora: LoraSpec, location: str) -> None:
@@ -78,11 +105,13 @@ def _as_source(stored: _Stored, location: str, key: str, spec: ModelSpec) -> Wei
 def _open(location: str, key: str, model: ModelConfig, spec: ModelSpec) -> _Stored:
     if is_run(location):
         source = pinned(location)
-        return _Stored("run_adapter", source, find_checkpoint(source.name).spec.lora)
+        saved = find_checkpoint(source.name).spec
+        return _Stored("run_adapter", source, saved.lora, quantization_bit=saved.quantization_bit)
     if nemo.is_archive(location):
         archive = nemo.Archive(location, key, model)
         return _Stored("nemo", archive.source, archive.lora(spec.decoder))
     source = locate(location, key)
     if manifest := export_manifest(source):
-        return _Stored("peft", source, stored_spec(manifest).lora)
+        saved = stored_spec(manifest)
+        return _Stored("peft", source, saved.lora, quantization_bit=saved.quantization_bit)
     return _Stored("peft", source, read_lora(source, spec), is_ours=False)

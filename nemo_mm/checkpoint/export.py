@@ -24,6 +24,7 @@ from nemo_mm.checkpoint.manifest import EXPORT_FORMAT, EXPORT_MANIFEST
 from nemo_mm.checkpoint.model_card import model_card
 from nemo_mm.checkpoint.peft import peft_tensors
 from nemo_mm.checkpoint.plain_weights import PlainReader
+from nemo_mm.checkpoint.quantized_export import bitsandbytes_config
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, part_of
@@ -96,7 +97,9 @@ class _Exporter:
 
     def whole(self, folder: Path, merges: bool = True) -> str:
         folder.mkdir(parents=True)
-        spec, unused = self._with_unused_layers(replace(self._spec, lora=None))
+        spec, unused = self._with_unused_layers(
+            replace(self._spec, lora=None, quantization_bit=None)
+        )
         keys = [key for key in self._shapes if part_of(key) != "adapter"]
         tensors = hf_tensors(self._spec, ((key, self._tensor(key, merges)) for key in keys))
         tensors = in_form(tensors, spec.decoder, self._weights.expert_form())
@@ -136,6 +139,7 @@ class _Exporter:
             self.whole(folder / "base", merges=False)
         named = peft_tensors(self._spec, ((key, self._tensor(key, False)) for key in keys))
         tensors = {self._names.module_name(name): tensor for name, tensor in named}
+        rounding = self._rounding_of_base(is_written=not base)
         base = base or str(shown.resolve() / "base")
         write_json(folder / "adapter_config.json", self._peft_config(tensors, base))
         save_file(
@@ -143,9 +147,19 @@ class _Exporter:
             folder / "adapter_model.safetensors",
             {"format": "pt"},
         )
-        usage = f"It loads with `PeftModel.from_pretrained`, on top of {base}."
-        self._describe(folder, self._spec, "It is a LoRA adapter in PEFT's format.")
+        usage = f"It loads with `PeftModel.from_pretrained`, on top of {base}.{rounding}"
+        self._describe(folder, self._spec, f"It is a LoRA adapter in PEFT's format.{rounding}")
         return usage
+
+    def _rounding_of_base(self, is_written: bool) -> str:
+        """Say what the base needs to have the quantised weights that the adapter was trained on."""
+        if not (bits := self._spec.quantization_bit):
+            return ""
+        trained = f" It was trained on a base in {bits} bits."
+        if is_written:
+            return f"{trained} The folder `base` has those weights, dequantised: load it as it is."
+        config = bitsandbytes_config(self._spec, self._shapes, self._names)
+        return f"{trained} Load the base with `quantization_config={config}`."
 
     def _base_model(self) -> str | None:
         original = self._saved.processor.spec
@@ -186,9 +200,16 @@ class _Exporter:
 
     def _tensor(self, key: str, merges: bool) -> Tensor:
         tensor = self._weights.merged(key, self._shapes[key], adapters=merges)
-        if tensor.is_floating_point() and (self._asked_dtype or self._weights.is_changed(key)):
+        if tensor.is_floating_point() and (self._asked_dtype or not self._is_as_stored(key)):
             return tensor.to(getattr(torch, self._dtype))
         return tensor
+
+    def _is_as_stored(self, key: str) -> bool:
+        """Return whether a weight has come unchanged, with a type of its own, from its source."""
+        if self._weights.is_changed(key):
+            return False
+        reader = self._weights.reader(key)
+        return not (reader and reader.has_quantized_files)
 
     def _carried_over(self) -> Named:
         if self._spec.published and not self._lacking:

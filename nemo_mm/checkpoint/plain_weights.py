@@ -1,21 +1,26 @@
 """Read the weights of a model on the plain route, by letting transformers load its files."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_mm.checkpoint.reader import Reader
 from nemo_mm.checkpoint.weight_files import Slices, WeightFiles, check_shape
 from nemo_mm.config.model_spec import part_of
 from nemo_mm.engine.shards import Shape
-from nemo_mm.errors import WeightsError, first_line
+from nemo_mm.errors import UserError, WeightsError, first_line
 from nemo_mm.models.family import family_of
 from nemo_mm.models.plain import module
+from nemo_mm.utils.files import write_json
 
 log = logging.getLogger(__name__)
 
@@ -46,16 +51,19 @@ class PlainReader(Reader):
     def _loaded(self) -> dict[str, Tensor]:
         source, ours = self.origin.source, module.skeleton_of(self._spec).model
         stored = self._stored
-        largest = max(stored.names(), key=lambda name: torch.Size(stored.shape(name)).numel())
+        dense = [name for name in stored.names() if name not in stored.quantized]
+        dtype = stored.read(max(dense, key=lambda name: math.prod(stored.shape(name)))).dtype
         try:
-            with _quietly():
+            with _quietly(), self._dense_folder(ours, dtype) as folder:
                 model, report = type(ours).from_pretrained(
-                    source.weight_files()[0].parent,
+                    folder,
                     config=module.config_from(module.config_values(self._spec)),
-                    dtype=stored.read(largest).dtype,
+                    dtype=dtype,
                     ignore_mismatched_sizes=True,  # they are named below
                     output_loading_info=True,
                 )
+        except UserError:
+            raise
         except Exception as error:  # each conversion raises its own kinds
             raise WeightsError(
                 f"transformers cannot load {source.name}: {first_line(error)}."
@@ -64,6 +72,33 @@ class PlainReader(Reader):
         tensors: dict[str, Tensor] = model.state_dict()
         self._check_ties(ours, tensors)
         return tensors
+
+    @contextmanager
+    def _dense_folder(self, ours: Any, dtype: torch.dtype) -> Iterator[Path]:
+        """Yield a folder with dense weights. Quantised ones go to temporary files, one by one.
+
+        Those files stay mapped after they are deleted, so the dense model takes disk, not memory.
+        """
+        stored = self._stored
+        if not stored.quantized:
+            yield self.origin.source.weight_files()[0].parent
+            return
+        # bitsandbytes has turned GPT-2's [inputs, outputs] into [outputs, inputs].
+        layers = ours.named_modules()
+        transposed = [f".{name}.weight" for name, one in layers if module.is_transposed(one)]
+        places = {name: f"{at}.safetensors" for at, name in enumerate(stored.names())}
+        self._cache.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=self._cache, ignore_cleanup_errors=True) as folder:
+            for name, file in places.items():
+                tensor = stored.read(name)
+                if name in stored.quantized:
+                    is_transposed = any(own.endswith(f".{name}") for own in transposed)
+                    tensor = (tensor.T if is_transposed else tensor).to(dtype)
+                save_file({name: tensor.contiguous()}, Path(folder, file), {"format": "pt"})
+            index = {"metadata": {}, "weight_map": places}
+            write_json(Path(folder, "model.safetensors.index.json"), index)
+            write_json(Path(folder, "config.json"), module.config_values(self._spec))
+            yield Path(folder)
 
     def _check_report(self, report: dict[str, Any]) -> None:
         """Refuse weights that transformers would draw at random, and name those that it drops."""

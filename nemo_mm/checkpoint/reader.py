@@ -1,6 +1,7 @@
 """The interface through which weights are read by our names, whatever the files' format."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
@@ -24,6 +25,12 @@ class Reader(ABC):
     def digest(self) -> str:
         source = self.origin.source
         return source.digest(source.weight_files(self.file_patterns), self._cache)
+
+    @cached_property
+    def has_quantized_files(self) -> bool:
+        """Return whether bitsandbytes wrote the files, whose codes are read as float32 values."""
+        is_model = self.origin.kind in ("transformers", "module")
+        return is_model and bool(self._files().quantized)
 
     def holds(self, key: str) -> bool:
         """Return whether this weight source has the weight. If not, the next one is tried."""

@@ -71,7 +71,11 @@ def _starts(model: ModelConfig) -> list[str | None]:
 def _adapter_shape(model: ModelConfig) -> list[object]:
     lora = model.peft.lora_tuning
     names = ("adapter_dim", "alpha", "target_modules", "layer_selection")
-    return [model.peft.peft_scheme, *(getattr(lora, name) for name in names)]
+    return [
+        model.peft.peft_scheme,
+        model.peft.quantization_bit,
+        *(getattr(lora, name) for name in names),
+    ]
 
 
 def _from_parts(model: ModelConfig) -> ModelSpec:

@@ -42,6 +42,11 @@ class SavedModel:
         saved = find_checkpoint(location) if is_run(location) else None
         base = _for_one_process(saved.config) if saved else _starting_from(str(location))
         config = load_config(overrides, base=base)
+        if saved and config.model.peft.quantization_bit != base.model.peft.quantization_bit:
+            raise ConfigError(
+                f"model.peft.quantization_bit is fixed for the run {location}. To put its adapters "
+                f"on another base, name that model and set model.peft.restore_from_path={location}."
+            )
         if saved and config.model.data.plugins == base.model.data.plugins:
             config.model.data.plugins = _stored_plugins(saved)
         load_plugins(config.model.data.plugins)

@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from nemo_mm.checkpoint.bitsandbytes_files import show_as_dense
 from nemo_mm.engine.shards import Shape
 from nemo_mm.errors import WeightsError, first_line
 from nemo_mm.models.weight_map import RowMapping
@@ -54,6 +55,8 @@ class WeightFiles:
                     f"{path} is cut short, or holds more than tensors ({first_line(error)}). Fetch "
                     "it again."
                 ) from error
+        self.quantized = show_as_dense(self.tensors, origin)
+        """The names of the weights that the files hold as bitsandbytes' codes."""
 
     def find(self, *endings: str, without: str = "\0") -> str | None:
         """Return the shortest name with the first of these endings that any name has.

@@ -1,10 +1,12 @@
 """Read any weight of a model by our name, from a checkpoint, a weight source or the seed."""
 
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import cast
 
@@ -23,6 +25,8 @@ from nemo_mm.checkpoint.reader import Reader
 from nemo_mm.checkpoint.weight_files import Slices, check_shape
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, WeightSource, part_of
+from nemo_mm.engine.quantization import Quantized, quantizer_for
+from nemo_mm.engine.quantized_weight import QuantizedShard, stored_keys
 from nemo_mm.engine.shards import Shape, Shard
 from nemo_mm.engine.split_adapters import spread_up
 from nemo_mm.engine.tensor_files import StoredTensors
@@ -30,6 +34,7 @@ from nemo_mm.errors import WeightsError
 from nemo_mm.models.family import PLAIN, family_of
 from nemo_mm.models.lora_targets import adapter_rows
 from nemo_mm.models.plain.module import has_grown
+from nemo_mm.models.quantized_base import quantized_weights
 from nemo_mm.models.weight_list import EMBEDDING, OUTPUT
 from nemo_mm.utils.files import fingerprint
 from nemo_mm.utils.workers import usable_cpus
@@ -55,9 +60,11 @@ class WeightLoader:
         self.stored = StoredTensors(checkpoint.folder) if checkpoint else None
         self._origins = [o for o in spec.origins if o.is_persistent or not checkpoint]
         self._readers: dict[int, Reader] = {}
+        self._reading = threading.Lock()
 
     def is_stored(self, key: str) -> bool:
-        return self.stored is not None and key in self.stored.shapes
+        shapes = self.stored.shapes if self.stored else {}
+        return key in shapes or stored_keys(key)[0] in shapes
 
     def reader(self, key: str) -> Reader | None:
         """Return the weight's reader, or None if it is in the checkpoint or starts at random."""
@@ -78,7 +85,41 @@ class WeightLoader:
         return None
 
     def read(self, key: str, shape: Shape, slices: Slices = ()) -> Tensor:
+        """Return the values that the model computes with: a quantised weight's are rounded."""
         slices = slices or tuple(slice(0, size) for size in shape)
+        if key not in self._quantized:
+            return self._read_dense(key, shape, slices)
+        if is_transposed := self._quantized[key]:
+            shape, slices = shape[::-1], slices[::-1]
+        quantizer = quantizer_for(self.spec.quantization_bit, shape[-1])
+        quantized = self._read_quantized(key, shape, slices)
+        values = quantizer.dequantize(quantized, slices[-1], torch.float32)
+        return values.T.contiguous() if is_transposed else values
+
+    @cached_property
+    def _quantized(self) -> dict[str, bool]:
+        return quantized_weights(self.spec)
+
+    def _read_quantized(self, key: str, shape: Shape, slices: Slices) -> Quantized:
+        """Return the codes and scales of a slice, whose last axis is the one with the blocks.
+
+        They are made on the host, so that no device's rounding changes a code.
+        """
+        quantizer, (*rows, columns) = quantizer_for(self.spec.quantization_bit, shape[-1]), slices
+        with self._reading:
+            if self.stored and self.is_stored(key):
+                parts = zip(stored_keys(key), quantizer.kept(columns), strict=True)
+                return Quantized(*(self.stored.read(name, (*rows, kept)) for name, kept in parts))
+            is_random, is_transposed = self.reader(key) is None, self._quantized[key]
+        needed = (*rows, quantizer.needed(columns))
+        with nullcontext() if is_random else self._reading:  # readers are not made for threads
+            if is_transposed:
+                values = self._read_dense(key, shape[::-1], needed[::-1]).T
+            else:
+                values = self._read_dense(key, shape, needed)
+        return quantizer.quantize(values, columns)
+
+    def _read_dense(self, key: str, shape: Shape, slices: Slices) -> Tensor:
         if self.stored and self._checkpoint and self.is_stored(key):
             check_shape(key, self.stored.shape(key), shape, str(self._checkpoint.folder))
             return self.stored.read(key, slices)
@@ -108,6 +149,17 @@ class WeightLoader:
         with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as threads:
             list(threads.map(draw, to_draw.values()))
 
+    def fill_quantized(self, shards: Iterable[QuantizedShard]) -> None:
+        """Copy their codes into these shards. A thread holds one shard's values at a time."""
+
+        def fill(shard: QuantizedShard) -> None:
+            quantized = self._read_quantized(shard.key, shard.whole_shape, shard.slices)
+            for target, source in zip(shard.data, quantized, strict=True):
+                target.copy_(source)
+
+        with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as threads:
+            list(threads.map(fill, shards))
+
     def carried_over(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the published model's weights that are never built, under their stored names."""
         for at, origin in enumerate(self._origins):
@@ -128,7 +180,9 @@ class WeightLoader:
         return "fused" if self.spec.decoder.num_moe_experts else "separate"
 
     def is_changed(self, key: str) -> bool:
-        """Return whether the checkpoint has this weight, or something to merge into it."""
+        """Return whether the checkpoint has this weight, or rounds it, or adds to it."""
+        if key in self._quantized:
+            return True
         is_adapted = self.spec.lora and self.spec.lora.rank_of(key.removesuffix(".weight"))
         return bool(is_adapted) or any(map(self.is_stored, (key, *_addends(key))))
 
@@ -174,7 +228,8 @@ class WeightLoader:
             lora.column_init_method,
             lora.row_init_method,
         ]
-        return fingerprint([digests, is_random and draw])
+        bits = self.spec.quantization_bit if "llm" in parts else None
+        return fingerprint([digests, is_random and draw, *([bits] if bits else [])])
 
     def _reader(self, number: int) -> Reader:
         if number not in self._readers:

@@ -101,6 +101,12 @@ RENAMED = {
     "router_aux_loss_coef": "model.moe_aux_loss_coeff",
 }
 
+# One of these is part of each key by which other tools quantise a model.
+_QUANTIZATION = (
+    *("load_in_4bit", "load_in_8bit", "bnb_4bit", "llm_int8", "quantization", "quantisation"),
+    *("quant_bits", "quant_method", "quant_type", "double_quant", "qlora", "q_lora"),
+)
+
 
 def is_ignored(key: str, value: Any) -> bool:
     """Return whether a key outside the schema can be ignored. Raise if it asks for what we lack."""
@@ -109,8 +115,11 @@ def is_ignored(key: str, value: Any) -> bool:
         if value not in (neutral, None, ""):
             raise ConfigError(f"{key}={value} is refused: {reason}. Remove the key.")
         return True
-    if any(word in key for word in ("load_in_4bit", "load_in_8bit", "quantization")):
-        raise ConfigError(f"{key} is refused: 4- and 8-bit bases are not supported. Use LoRA.")
+    if any(word in key for word in _QUANTIZATION):
+        raise ConfigError(
+            f"{key} is no key here. 4- and 8-bit bases have one: model.peft.quantization_bit=4 "
+            "or 8, with model.peft.peft_scheme=lora."
+        )
     if ours := RENAMED.get(key.rpartition(".")[2]):
         raise ConfigError(f"{key} is another tool's name. Here it is {ours}.")
     return any(fnmatchcase(key, pattern) for pattern in WITHOUT_EFFECT)

@@ -139,6 +139,9 @@ class PeftConfig:
     """`lora` trains adapters in the place of the language model."""
     restore_from_path: str | None = None
     """Adapters and a projector to start from: a run, any PEFT adapter or a `.nemo` file."""
+    quantization_bit: Literal[4, 8] | None = None
+    """Hold the frozen language model's linear layers in 4 bits (NF4, as in QLoRA; needs the
+    `bitsandbytes` extra) or in 8."""
     lora_tuning: LoraConfig = field(default_factory=LoraConfig)
 
 

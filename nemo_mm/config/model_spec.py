@@ -288,6 +288,8 @@ class ModelSpec:
     marks: ImageTokens = field(default_factory=lambda: ImageTokens.of_neva(None, False))
     lita: LitaSpec | None = None
     lora: LoraSpec | None = None
+    quantization_bit: int | None = None
+    """The bits in which the language model's linear layers are held, under `lora`."""
     scores: int = 0
     """The number of outputs of a reward model's head, which replaces the output layer."""
     origins: list[WeightSource] = field(default_factory=list)

@@ -18,6 +18,7 @@ from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.fused_gradients import add_weight_gradient
 from nemo_mm.engine.grouped_experts import grouped_linear
 from nemo_mm.engine.head import VocabularyShard, logit_gradients, summarise_logits
+from nemo_mm.engine.quantization import Quantized, quantizer_for
 from nemo_mm.engine.rotation import rotate
 from nemo_mm.engine.tower_attention import Spans, TowerAttention, plain_attention
 from nemo_mm.errors import ConfigError, first_line
@@ -83,6 +84,21 @@ def check_grouped_products(device: torch.device, dtype: torch.dtype) -> None:
         raise ConfigError(
             f"The experts' grouped product fails here ({first_line(failure)}). Set "
             "model.moe_grouped_gemm=false."
+        ) from failure
+
+
+def check_dequantization(bits: int, device: torch.device, dtype: torch.dtype) -> None:
+    """Raise `ConfigError` unless the device dequantises as the host does."""
+    quantizer, columns = quantizer_for(bits, 192), slice(32, 192)
+    quantized = quantizer.quantize(_noise((24, 192), torch.device("cpu"), dtype), columns)
+    try:
+        moved = Quantized(*(tensor.to(device) for tensor in quantized))
+        actual = quantizer.dequantize(moved, columns, dtype).cpu()
+        _assert_close(actual, quantizer.dequantize(quantized, columns, dtype))
+    except (RuntimeError, AssertionError) as failure:
+        raise ConfigError(
+            f"Dequantising {bits}-bit weights fails here ({first_line(failure)}). Install a "
+            "bitsandbytes that was built for this GPU, or change model.peft.quantization_bit."
         ) from failure
 
 

@@ -1,5 +1,6 @@
 """Build this rank's chunks of the model, and decide what trains."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from nemo_mm.models.lora_targets import adapter_rows
 from nemo_mm.models.media_encoder import MediaEncoder
 from nemo_mm.models.parameter_names import place_parameters
 from nemo_mm.models.plain.stage import PlainStage
+from nemo_mm.models.quantized_base import allocate_deferred
 from nemo_mm.models.spread_tower import copy_of_tower, encode_on_all_stages
 from nemo_mm.models.vlm import VlmStage
 from nemo_mm.models.weight_list import list_weights
@@ -58,7 +60,7 @@ class LocalModel:
         counts: Counter[tuple[str, bool]] = Counter()
         for parameter in (tensor for tensor in self.owned if isinstance(tensor, nn.Parameter)):
             placement = self.placements[parameter]
-            size = sum(shard.data.numel() for shard in placement.shards(parameter))
+            size = sum(one.rows for one in placement.row_ranges) * math.prod(parameter.shape[1:])
             counts[part_of(placement.key), parameter.requires_grad] += size
         return counts
 
@@ -87,6 +89,7 @@ def build_model(
     if spec.family == PLAIN:
         stage = PlainStage(spec, vocabulary.size, settings, machine, media)
         whole = stage.place_weights(spec.trained_parts(settings))
+        allocate_deferred(spec, whole, machine.device)
         return LocalModel(
             spec, vocabulary, [stage], whole, {t for t in whole if runtime.owns(whole[t])}
         )
@@ -104,6 +107,7 @@ def build_model(
         parameter.requires_grad = part_of(placement.key) in trained
         if runtime.owns(placement):
             owned.add(parameter)
+    allocate_deferred(spec, placements, machine.device)
     for chunk in chunks:
         _mark_copies(chunk)
         _separate_adapters(chunk, spec, placements)

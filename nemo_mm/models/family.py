@@ -263,7 +263,10 @@ def hf_config(values: dict[str, Any], origin: str) -> Any:
     from transformers import AutoConfig
 
     if "quantization_config" in values:
-        raise ConfigError(f"{origin} is quantised. Use the model's 16- or 32-bit weights.")
+        raise ConfigError(
+            f"{origin} is quantised, and not by bitsandbytes. Use the model's 16- or 32-bit "
+            "weights; model.peft.quantization_bit quantises those while they load."
+        )
     try:
         return AutoConfig.for_model(**deepcopy(values))  # it rewrites older sections in place
     except Exception as error:  # transformers validates with exceptions of several libraries

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 def check_kernels(model: LocalModel, machine: Machine) -> None:
     stage, device, config = model.chunks[0], machine.device, model.chunks[0].config
+    if machine.on_gpu and (bits := model.spec.quantization_bit):
+        kernel_check.check_dequantization(bits, device, machine.dtype)
     if not isinstance(stage, VlmStage):  # transformers' own module uses none of our kernels
         return
     if machine.on_gpu:

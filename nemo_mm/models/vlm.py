@@ -24,6 +24,7 @@ from nemo_mm.engine.layers import add_post_norms, block_spec
 from nemo_mm.engine.lora import add_adapters
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.moe_aux_loss import MoEAuxLoss
+from nemo_mm.engine.quantized_weight import deferred_matrices
 from nemo_mm.engine.tower_attention import choose_tower_kernels
 from nemo_mm.models.embedding import Embedding
 from nemo_mm.models.lm_head import OutputLayer
@@ -75,13 +76,14 @@ class VlmStage(MegatronModule):
         self.media = MediaEncoder(spec, device, recompute, dropout) if has_media else None
         first = get_transformer_layer_offset(config, chunk)
         layers = range(first, first + get_num_layers_to_build(config, chunk))
-        self.decoder = TransformerBlock(
-            config,
-            block_spec(spec, layers, self.attention, config, machine),
-            pre_process=self.pre_process,
-            post_process=self.post_process,
-            vp_stage=chunk,
-        )
+        with deferred_matrices(bool(spec.quantization_bit)):
+            self.decoder = TransformerBlock(
+                config,
+                block_spec(spec, layers, self.attention, config, machine),
+                pre_process=self.pre_process,
+                post_process=self.post_process,
+                vp_stage=chunk,
+            )
         if decoder.post_norms:
             add_post_norms(self.decoder, machine)
         if self.pre_process:
@@ -98,7 +100,9 @@ class VlmStage(MegatronModule):
         elif self.post_process:
             tied_to = self.embedding if self.share_embeddings_and_output_weights else None
             self.output_layer = OutputLayer(vocabulary, config, device, tied_to)
-        self.to(device, machine.dtype)
+        self.to(machine.dtype)
+        # Deferred matrices get their memory from `build_model`, which knows their names.
+        self._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
         choose_tower_kernels(self, machine)
 
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:

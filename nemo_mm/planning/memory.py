@@ -13,8 +13,10 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import DeltaNetSpec, ModelSpec, Vocabulary, part_of
 from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.engine.parallel_dims import ParallelDims
+from nemo_mm.engine.quantization import quantizer_for
 from nemo_mm.engine.shards import Shape
 from nemo_mm.models.family import PLAIN, family_of
+from nemo_mm.models.quantized_base import quantized_weights
 from nemo_mm.models.weight_list import EMBEDDING, OUTPUT, ListedWeights, list_weights, split_axis
 from nemo_mm.objectives.base import make_objective
 
@@ -57,6 +59,12 @@ class MemoryEstimator:
     def _trained(self) -> set[str]:
         return self.spec.trained_parts(self.model) | {"new_rows"}
 
+    @cached_property
+    def _quantized(self) -> dict[str, Shape]:
+        """Return the whole shape of each quantised weight, with its blocks along the last axis."""
+        shapes, is_transposed = self._listed.all(), quantized_weights(self.spec)
+        return {key: shapes[key][:: -1 if is_transposed[key] else 1] for key in is_transposed}
+
     def stage(
         self,
         dims: ParallelDims,
@@ -74,7 +82,8 @@ class MemoryEstimator:
         if key not in self._resident:
             self._resident[key] = self._without_activations(dims, layers, stage)
         activations = self._activations(dims, layers, stage, batch, count, is_recomputed)
-        return self._resident[key]._replace(activations=int(activations))
+        resident = self._resident[key]
+        return resident._replace(activations=resident.activations + int(activations))
 
     def _without_activations(self, dims: ParallelDims, layers: Sequence[int], stage: int) -> Memory:
         chunks = [self._chunk(dims, layers, at) for at in range(stage, dims.stages, dims.pp)]
@@ -103,13 +112,17 @@ class MemoryEstimator:
         if self.model.fp8:  # Transformer Engine keeps each matrix in FP8, and its transpose too
             matrices = (n for chunk in chunks for key, n in chunk.items() if ".linear_" in key)
             fp8_copies = 2 * sum(matrices)
+        quantized = {k: n for chunk in chunks for k, n in chunk.items() if k in self._quantized}
+        codes = sum(self._quantized_bytes(key, size, dims) for key, size in quantized.items())
+        dense = held - sum(quantized.values())
         return Memory(
             parameters=held,
-            weights=(held + reference) * self.value_bytes + fp8_copies,
+            weights=(dense + reference) * self.value_bytes + codes + fp8_copies,
             gradients=4 * buffer,
             # Two moments, and master weights.
             optimizer=(8 if self.value_bytes == 4 else 12) * most_updated,
-            activations=0,
+            # A product dequantises its weight, and drops the values again.
+            activations=max(quantized.values(), default=0) * self.value_bytes,
             saving=12 * most_updated,
         )
 
@@ -137,6 +150,14 @@ class MemoryEstimator:
         if key in (EMBEDDING, OUTPUT):
             return self.vocabulary.rows_per_rank(dims.tp) * shape[1]
         return math.prod(shape) // (1 if split_axis(key) is None else dims.tp)
+
+    def _quantized_bytes(self, key: str, size: int, dims: ParallelDims) -> int:
+        """Count the codes and scales for `size` values, on the tensor rank that has the most."""
+        width = self._quantized[key][-1]
+        quantizer = quantizer_for(self.spec.quantization_bit, width)
+        own = width // dims.tp if split_axis(key) == 1 else width
+        row = max(quantizer.row_bytes(slice(at, at + own)) for at in range(0, width, own))
+        return size // own * row
 
     def _buffer(
         self, sizes: dict[str, int], ranks: int, dims: ParallelDims, has_buckets: bool

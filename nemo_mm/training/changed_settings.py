@@ -56,6 +56,7 @@ COMPARED_AS_RESOLVED = {
     *_keys("model", "restore_from_path route peft.restore_from_path peft.peft_scheme"),
     *_keys("model", "data.conv_template dpo.ref_model dpo.ref_adapter_name"),
     *_keys("model.tokenizer", "library type model"),
+    "model.peft.quantization_bit",
     *_keys("model.peft.lora_tuning", "adapter_dim alpha target_modules layer_selection"),
     *({f"model.{field.name}" for field in fields(DecoderSpec)} & set(all_keys(Config))),
     *_keys("model.mm_cfg", "llm.from_pretrained pretrain_mm_mlp_adapter mm_mlp_adapter_type"),

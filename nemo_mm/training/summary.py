@@ -60,6 +60,9 @@ def _parts(setup: TrainSetup, counts: Counter[tuple[str, bool]]) -> Iterator[tup
         for state, is_trained in (("trained", True), ("frozen", False)):
             if count := counts[part, is_trained]:
                 yield title, f"{count:,} {state} parameters, from {start}"
+        if part == "llm" and (bits := setup.spec.quantization_bit):
+            kind = "NF4, in blocks of 64" if bits == 4 else "integers, with a scale for each row"
+            yield "Quantised", f"the LLM's linear layers, to {bits} bits ({kind})"
 
 
 def _data(setup: TrainSetup) -> Iterator[tuple[str, str]]:

@@ -53,6 +53,10 @@ class ModelFiles:
         values = self.read("config.json")
         if not isinstance(values, dict):
             raise WeightsError(f"{self.name} has no config.json. Give a transformers model.")
+        # bitsandbytes' weights are dequantised as they are read, so the model is a dense one.
+        for section in (values, *values.values()):
+            if isinstance(section, dict) and _is_bitsandbytes(section.get("quantization_config")):
+                del section["quantization_config"]
         return values
 
     def image_settings(self) -> dict[str, Any]:
@@ -66,6 +70,14 @@ class ModelFiles:
                 raise WeightsError(f"The model {self.name} is missing. Put it back.")
             return Path(self.name)
         return _snapshot(self.name, self.revision, patterns)
+
+
+def _is_bitsandbytes(quantization: Any) -> bool:
+    """Return whether this `quantization_config` is bitsandbytes'. Old ones name no method."""
+    marks = ("load_in_4bit", "load_in_8bit")
+    return isinstance(quantization, dict) and (
+        quantization.get("quant_method") == "bitsandbytes" or any(map(quantization.get, marks))
+    )
 
 
 def locate(name: str, key: str) -> ModelFiles:

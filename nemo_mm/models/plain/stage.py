@@ -22,6 +22,7 @@ from nemo_mm.engine.head_output import HeadOutput
 from nemo_mm.engine.layers import megatron_config
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.parallel_dims import ParallelDims
+from nemo_mm.engine.quantized_weight import deferred_matrices
 from nemo_mm.engine.shards import Placement, place
 from nemo_mm.errors import ConfigError, DataError
 from nemo_mm.models.encoders.adapters import attach_adapters
@@ -69,7 +70,7 @@ class PlainStage(MegatronModule):
         assert isinstance(media, PlainMedia) or not spec.tower
         self._spec, self._vocabulary, self._machine = spec, vocabulary_size, machine
         self._media = media if isinstance(media, PlainMedia) else None
-        with machine.device:
+        with machine.device, deferred_matrices(bool(spec.quantization_bit)):
             self.model = module.build_module(
                 module.config_values(spec, vocabulary_size), machine.dtype
             )

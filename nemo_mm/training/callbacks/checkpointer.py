@@ -15,6 +15,7 @@ from nemo_mm.checkpoint.model_card import model_card
 from nemo_mm.checkpoint.saved_model import describe_run
 from nemo_mm.config.schema import CheckpointConfig, seconds
 from nemo_mm.data.text.tokenizer_files import save_tokenizer
+from nemo_mm.engine.quantized_weight import frozen_shards
 from nemo_mm.engine.shards import Shard
 from nemo_mm.engine.tensor_files import write_shards
 from nemo_mm.errors import WeightsError, first_line
@@ -112,7 +113,7 @@ class CheckpointManager(Callback):
         for parameter, placement in model.placements.items():
             is_needed = not parameter.requires_grad and placement.key not in self._omitted
             if is_needed and parameter in model.owned:
-                shards += placement.shards(parameter)
+                shards += frozen_shards(parameter, placement)
         return shards
 
     def _write(self, step: int, shards: list[Shard], content: dict[str, Any]) -> None:
