@@ -32,6 +32,8 @@ def _obstacle(model: ModelConfig, spec: ModelSpec) -> str | None:
         return "needs model.mm_cfg.vision_encoder.freeze=true, and no adapters on the tower"
     if model.data.feature_cache_gib:
         return "cannot go with model.data.feature_cache_gib, which spares the tower's work instead"
+    if make_objective(model).rollout:
+        return "cannot go with sampled completions, which run the tower before the step's passes"
     if (reference := make_objective(model).reference) and reference.model:
         return "cannot go with another model as the reference, whose own tower needs the pixels"
     return None

@@ -13,6 +13,7 @@ import numpy as np
 
 from nemo_mm.data.batches.loader import BatchLoader, ReplicaPlace, StepBatch
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
+from nemo_mm.data.batches.prompts import PromptLoader
 from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.order import Draw, SampleOrder
 from nemo_mm.data.records import Problem
@@ -76,7 +77,7 @@ class StepLoader:
             tower_stages=dims.pp if dims.spreads_tower else 1,
         )
         decodes = place.stage < place.tower_stages
-        self._loader = BatchLoader(
+        self.batch_loader = (PromptLoader if setup.objective.rollout else BatchLoader)(
             setup.data.corpus,
             batch_limits(model, dims, setup.flops),
             runtime.dp_rank,
@@ -101,6 +102,8 @@ class StepLoader:
         """
         setup, state, gives_up = self._setup, self.state, partial(self._gives_up, is_stopping)
         size, steps = setup.config.model.global_batch_size, setup.schedule.steps - state.step
+        if setup.objective.rollout:
+            steps *= 1 + setup.objective.rollout.resamples
         start = state.consumed_samples, state.bookmark
         with (
             setup.order.draws(*start, size, self._workers, gives_up) as draws,
@@ -181,7 +184,9 @@ class StepLoader:
         if not broken:
             return batch
         return replace(
-            batch, micro_batches=[micro.without(broken) for micro in batch.micro_batches]
+            batch,
+            micro_batches=[micro.without(broken) for micro in batch.micro_batches],
+            prompts={at: one for at, one in batch.prompts.items() if batch.items[at] not in broken},
         )
 
     def _broken_on_any_rank(self, batch: StepBatch) -> dict[int, str]:
@@ -206,7 +211,7 @@ class StepLoader:
         if draw.error:
             return StepBatch(draw.items, [], {}, error=draw.error)
         try:
-            batch = self._loader(draw.items)
+            batch = self.batch_loader(draw.items)
         except UserError as error:
             return StepBatch(draw.items, [], {}, error=error)
         return replace(batch, bookmark=draw.bookmark, bad_records=draw.bad_records)

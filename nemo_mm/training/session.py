@@ -143,6 +143,8 @@ def _train(
     reason = reference.start(loader, stop_reason) if reference else None
     if not reason:
         trainer = Trainer(setup, runtime, model, loader, stops, watchdog, reference)
+        if trainer.rollouts:
+            stack.callback(trainer.rollouts.close)
         with runtime.raise_on_all_ranks():
             if saved:
                 trainer.restore(saved)

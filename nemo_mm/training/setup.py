@@ -28,6 +28,7 @@ from nemo_mm.models.processing import build_processor
 from nemo_mm.objectives.base import Objective, make_objective
 from nemo_mm.planning.spread_tower import with_spread_tower
 from nemo_mm.training.lr_scheduler import Schedule
+from nemo_mm.training.rollout_checks import check_rollouts
 from nemo_mm.training.streaming import open_streamed, with_stored_window, without_streaming
 from nemo_mm.utils.files import cache_folder
 
@@ -62,6 +63,8 @@ class TrainSetup:
         """Return what to call the data's items in a message."""
         if self.config.model.data.packed_sequence:
             return "packs"
+        if self.config.model.reads_prompts:
+            return "prompts"
         return "pairs" if self.objective.sample_format == "pair" else "samples"
 
     def validation_items(self) -> Ids:
@@ -109,6 +112,8 @@ def _prepare(
 ) -> TrainSetup:
     objective = make_objective(config.model)
     model = family_of(spec).fit_settings(objective.check(config.model, spec), spec)
+    if objective.rollout:
+        check_rollouts(model, objective.rollout, f"model.{objective.options_key}")
     config = replace(config, model=model)
     processor = build_processor(model, spec)
     vocabulary = processor.vocabulary(model)

@@ -1,7 +1,7 @@
 """Fetch the results of queued steps from the device, and turn them into metrics."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.data.sample import Ids
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.training.divergence import DivergenceGuard, StepOutcome
+from nemo_mm.training.sampled_step import SampledStep
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.training.speed import peak_flops
 from nemo_mm.training.state import TrainState
@@ -23,6 +24,8 @@ class _QueuedStep(NamedTuple):
     number: int
     items: Ids
     tokens: int
+    metrics: Mapping[str, float]
+    """Those that the host has measured, such as of sampled completions."""
     result: Tensor
     """A device tensor of the three values of `Optimizer.step`, and then the step's totals."""
 
@@ -53,7 +56,8 @@ class StepMeter:
         self.waited += time.perf_counter() - began
 
     def add(self, step: int, batch: StepBatch, result: Tensor) -> None:
-        self._unread.append(_QueuedStep(step, batch.items, batch.tokens, result))
+        metrics = batch.metrics if isinstance(batch, SampledStep) else {}
+        self._unread.append(_QueuedStep(step, batch.items, batch.tokens, metrics, result))
 
     @property
     def has_unread_steps(self) -> bool:
@@ -76,7 +80,8 @@ class StepMeter:
                 )
         tokens = [step.tokens for step in steps]
         peak = peak_flops(self._runtime.machine.device)
-        return self._totals.metrics(totals) | {
+        of_loss = self._totals.metrics(totals)
+        return {"loss": of_loss["loss"], **steps[-1].metrics, **of_loss} | {
             "grad_norm": grad_norm,
             "lr": setup.schedule.learning_rate(steps[-1].number),
             "samples": len(steps[-1].items),

@@ -26,6 +26,9 @@ from nemo_mm.training.context import ObjectiveContext
 from nemo_mm.training.dataloader import BatchSignals, StepLoader
 from nemo_mm.training.divergence import DivergenceGuard
 from nemo_mm.training.reference_scorer import ReferenceScorer
+from nemo_mm.training.rollout_stats import RolloutStats
+from nemo_mm.training.rollouts import Rollouts
+from nemo_mm.training.sampled_step import SampledStep
 from nemo_mm.training.setup import TrainSetup, relative_rate
 from nemo_mm.training.speed import peak_memory
 from nemo_mm.training.step_meter import StepMeter
@@ -72,6 +75,9 @@ class Trainer:
         )
         model.chunks[0].config.grad_scale_func = self.optimizer.scale_loss
         self.objective.setup(ObjectiveContext(setup, runtime, self.chunks))
+        self.rollouts = (
+            Rollouts(setup, runtime, self.chunks, loader) if self.objective.rollout else None
+        )
         self.totals = StepTotals(setup, runtime)
         self.guard = DivergenceGuard(setup, runtime, self.state, self.optimizer, self._loss_of)
         self.meter = StepMeter(setup, runtime, self.totals, self.state, self.guard)
@@ -111,6 +117,8 @@ class Trainer:
             self._watchdog.now(f"computing step {step}")
             self._notify("on_step_start")
             batch = self.loader.sync_failed_samples(batch, is_sound)
+            if self.rollouts:
+                batch = self.rollouts.for_training(batch, step, batches)
             self.meter.add(step, batch, self.train_step(batch, step))
             self.state.step = step
             self.loader.trained(batch)
@@ -141,10 +149,21 @@ class Trainer:
             log.info("The run is saved after step %d. The same command goes on from there.", step)
 
     def train_step(self, batch: StepBatch, step: int) -> Tensor:
-        """Queue one update on the device, and return its results there, for `StepMeter`."""
+        """Queue a step on the device, and return its last update's results, for `StepMeter`."""
         self.runtime.seed(self.setup.config.model.seed, step)
         self.optimizer.zero_grad()
-        totals = self._forward_backward(batch, train=True)
+        batches = self._prepared(batch, train=True)
+        results = self._update(batch, batches, step)
+        for _ in range(1, self.objective.rollout.updates if self.objective.rollout else 1):
+            self.optimizer.zero_grad()
+            results = self._update(batch, batches, step)
+        if self.reference:
+            self.reference.after_step(self.chunks, step)
+        self.objective.after_step(step)
+        return results
+
+    def _update(self, batch: StepBatch, batches: list[DeviceBatch], step: int) -> Tensor:
+        totals = self._forward_backward(batch, batches, train=True)
         fields = self.totals.fields(totals)
         fields[SQUARED_GRAD_NORM] += self.optimizer.squared_grad_norm()
         self.runtime.all_reduce_sum(totals)
@@ -152,9 +171,6 @@ class Trainer:
         divisor = fields["weight"].sum()
         lr, loss = self.setup.schedule.learning_rate(step), fields["loss"].sum() / divisor
         update = self.optimizer.step(lr, fields[SQUARED_GRAD_NORM], divisor, loss)
-        if self.reference:
-            self.reference.after_step(self.chunks, step)
-        self.objective.after_step(step)
         return torch.cat([update, totals])
 
     def validate(self) -> dict[str, float]:
@@ -187,17 +203,27 @@ class Trainer:
         self.guard.had_finite_validation = "val_loss" in saved.manifest["metrics"]
 
     def _evaluate(self, batches: Iterator[StepBatch]) -> dict[str, float]:
-        vectors = [self._forward_backward(batch, train=False) for batch in batches]
+        sampled = list[RolloutStats]()
+        vectors = [
+            self._forward_backward(batch, self._prepared(batch, train=False), train=False)
+            for batch in (
+                self.rollouts.for_validation(batches, sampled) if self.rollouts else batches
+            )
+        ]
         summed = self.runtime.all_reduce_sum(torch.stack(vectors)).cpu().numpy()
-        return self.totals.metrics(self.totals.on_host(list(summed)))
+        metrics = self.totals.metrics(self.totals.on_host(list(summed)))
+        return (self.rollouts.metrics(sampled) if self.rollouts else {}) | metrics
 
     def _loss_of(self, items: Ids) -> float:
         return self._evaluate(self.loader.once(items))["loss"]
 
-    def _forward_backward(self, step: StepBatch, train: bool) -> Tensor:
-        """Run this rank's micro-batches, and return its terms of the step's totals."""
+    def _prepared(self, step: StepBatch, train: bool) -> list[DeviceBatch]:
+        """Return this rank's micro-batches, with all that the loss needs beside the policy."""
         runs_twice = bool(self.reference and self.reference.is_live)
-        batches = self.loader.on_device(step, keep_tower_output=runs_twice)
+        if isinstance(step, SampledStep):
+            batches = step.on_device
+        else:
+            batches = self.loader.on_device(step, keep_tower_output=runs_twice)
         self.model.encode_ahead(batches)
         for batch in batches:
             batch.outputs = frozenset(self.objective.outputs)
@@ -205,8 +231,14 @@ class Trainer:
         if self.reference:
             self.reference.attach_scores(self.chunks, batches)
         self.objective.prepare(batches, train)
+        return batches
+
+    def _forward_backward(self, step: StepBatch, batches: list[DeviceBatch], train: bool) -> Tensor:
+        """Run the micro-batches, and return this rank's terms of the step's totals."""
         reports = run_schedule(self.chunks, batches, self._loss, train)
         self.loader.keep_features(batches)
+        if reports and isinstance(step, SampledStep):  # only the last stage has reports
+            reports += step.idle
         return self.totals.local_terms(step, batches, reports)
 
     def _loss(self, output: HeadOutput, batch: DeviceBatch) -> tuple[Tensor, LossReport]:
@@ -261,6 +293,8 @@ class Trainer:
         return _HostSignals(stop, save, wait, memory, BatchSignals(*batch))
 
     def _next(self, batches: Iterator[StepBatch]) -> StepBatch | None:
+        if self.state.step == self.setup.schedule.steps:  # dynamic sampling leaves batches over
+            return None
         self._watchdog.now(f"loading the data of step {self.state.step + 1}")
         with self.meter.waiting_for_data():
             return next(batches, None)

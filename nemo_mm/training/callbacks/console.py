@@ -32,8 +32,9 @@ class ConsoleDisplay(Callback):
         step = run.step
         self._durations.append(metrics["step_seconds"])
         left = (self._steps - step) * sum(self._durations) / len(self._durations)
+        reward = f"reward {metrics['reward']:.3f}  " if "reward" in metrics else ""
         text = (
-            f"step {step}/{self._steps}  loss {metrics['loss']:.4f}  "
+            f"step {step}/{self._steps}  loss {metrics['loss']:.4f}  {reward}"
             f"{metrics['tokens_per_second']:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
         )
         self._bar.update(self._task, completed=step, description=text)
