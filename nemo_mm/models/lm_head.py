@@ -1,6 +1,6 @@
 """The output layer, with its vocabulary split over the tensor ranks."""
 
-from collections.abc import Set
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,10 +8,10 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
 from nemo_mm.config.model_spec import Vocabulary
+from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.distill_head import target_divergences
 from nemo_mm.engine.head import VocabularyShard, all_logits, target_log_probs
 from nemo_mm.engine.head_output import STATISTICS
-from nemo_mm.engine.jsd import TeacherTargets
 from nemo_mm.models.embedding import Embedding, new_token_deltas
 
 
@@ -41,14 +41,14 @@ class OutputLayer(nn.Module):
             fuses_gradient=config.gradient_accumulation_fusion,
         )
 
-    def forward(
-        self,
-        hidden: Tensor,
-        targets: Tensor,
-        outputs: Set[str],
-        teacher: TeacherTargets | None = None,
-    ) -> dict[str, Tensor]:
-        """Compute the `HeadOutput` fields that `outputs` names, from [targets, hidden size]."""
+    def forward(self, hidden: Tensor, targets: Tensor, batch: DeviceBatch) -> dict[str, Tensor]:
+        """Compute the `HeadOutput` fields that the batch asks for, from [targets, hidden size]."""
+        outputs, teacher, shard = batch.outputs, batch.teacher, self.shard
+        if batch.temperature != 1:  # the logits are linear in the hidden states, and far larger
+            hidden = hidden / batch.temperature
+        if batch.vocabulary:
+            real_rows = max(batch.vocabulary - shard.first, 0)
+            shard = replace(shard, real_rows=real_rows, size=batch.vocabulary)
         extra = None
         if self.row_changes is not None:  # each rank makes the gradient of its own vocab rows
             deltas = tensor_parallel.copy_to_tensor_model_parallel_region(self.row_changes)
@@ -65,7 +65,7 @@ class OutputLayer(nn.Module):
             fields["logits"] = whole[:, : self._size]
         if outputs - {"logits"}:
             statistics = bool(outputs & STATISTICS)
-            scored = target_log_probs(hidden, self.weight, targets, self.shard, extra, statistics)
+            scored = target_log_probs(hidden, self.weight, targets, shard, extra, statistics)
             names = ("log_probs", "mean_logits", "log_sum_squared_probs")
             fields |= dict(zip(names, scored, strict=True)) if statistics else {"log_probs": scored}
         return fields

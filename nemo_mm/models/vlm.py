@@ -139,7 +139,7 @@ class VlmStage(MegatronModule):
             fields = {"scores": self.head(chosen).float()}
         else:
             assert self.output_layer is not None
-            fields = self.output_layer(chosen, batch.put(targets), batch.outputs, batch.teacher)
+            fields = self.output_layer(chosen, batch.put(targets), batch)
         if batch.part:
             places, count = batch.put(own), len(batch.host.targets)
             fields = {name: for_all_targets(fields[name], places, count) for name in fields}

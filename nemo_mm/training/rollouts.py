@@ -14,6 +14,7 @@ from nemo_mm.data.batches.prompts import PromptLoader
 from nemo_mm.data.groups import Group, prompt_of, stored_record
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.inference.generation import Sampling
+from nemo_mm.inference.local_rollout import LocalRollout
 from nemo_mm.inference.rollout import Completion, Prompt, Rollout
 from nemo_mm.training.dataloader import StepLoader
 from nemo_mm.training.rewards.completions_page import CompletionsPage
@@ -53,8 +54,6 @@ class Rollouts:
         self._stop_ids = setup.processor.stop_ids()
         self._weights_are_new, self._idle_steps = True, 0
         self._page = None
-        from nemo_mm.inference.local_rollout import LocalRollout
-
         with ExitStack() as stack:
             self._rollout: Rollout = stack.enter_context(
                 closing(LocalRollout(chunks, runtime, setup.processor, model))

@@ -29,7 +29,8 @@ def head_fields(logits: Sequence[Tensor], batch: DeviceBatch) -> dict[str, Tenso
     if not batch.outputs - {"logits"}:
         return fields
     targets = batch.put(batch.host.targets).split(list(map(len, chunks)))
-    score = partial(recomputed, _score, with_statistics=bool(batch.outputs & STATISTICS))
+    options = {"temperature": batch.temperature, "vocabulary": batch.vocabulary}
+    score = partial(recomputed, _score, with_statistics=bool(batch.outputs & STATISTICS), **options)
     log_probs, *statistics = torch.cat(list(map(score, chunks, targets))).unbind(1)
     return fields | dict(zip(_FIELDS, [log_probs, *map(Tensor.detach, statistics)], strict=False))
 
@@ -53,11 +54,18 @@ def _divergences(chunks: Sequence[Tensor], teacher: TeacherTargets) -> dict[str,
     return {"divergences": terms[:, 0], "entropies": terms[:, 2].detach()}
 
 
-def _score(logits: Tensor, targets: Tensor, with_statistics: bool) -> Tensor:
+def _score(
+    logits: Tensor,
+    targets: Tensor,
+    with_statistics: bool,
+    temperature: float,
+    vocabulary: int | None,
+) -> Tensor:
     """Return [targets, fields], in the order of `_FIELDS`."""
-    log_probs = logits.float().log_softmax(1)
+    logits = logits[:, :vocabulary].float()
+    log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(1)
     columns = [log_probs.gather(1, targets[:, None])[:, 0]]
     if with_statistics:
         with torch.no_grad():
-            columns += [logits.float().mean(1), (2 * log_probs).logsumexp(1)]
+            columns += [logits.mean(1), (2 * log_probs).logsumexp(1)]
     return torch.stack(columns, 1)
