@@ -19,6 +19,7 @@ from nemo_mm.models.flops import FlopsModel
 from nemo_mm.models.processing import build_processor
 from nemo_mm.planning.memory import Memory, MemoryEstimator
 from nemo_mm.planning.spread_tower import with_spread_tower
+from nemo_mm.planning.teacher import TeacherEstimator
 from nemo_mm.planning.timing import StepTimer
 
 USABLE_SHARE = 0.9  # CUDA, NCCL and fragmentation take the rest
@@ -118,6 +119,10 @@ class Planner:
         self._typical, self._largest = typical, largest
         self._flops = FlopsModel.of(spec, model, vocabulary.size)
         self._estimator = MemoryEstimator(spec, vocabulary, model, value_bytes, on_gpu)
+        self._teacher = TeacherEstimator.beside(self._estimator, typical)
+        self._teacher_decoder = self._teacher and self._teacher.spec.decoder
+        decoders = filter(None, (spec.decoder, self._teacher_decoder))
+        self._experts = math.gcd(*(decoder.num_moe_experts or 0 for decoder in decoders))
 
     @classmethod
     def without_data(
@@ -173,7 +178,7 @@ class Planner:
             "tensor_model_parallel_size": _divisors(math.gcd(cluster.gpus, cluster.gpus_per_node)),
             "context_parallel_size": self._context_sizes(),
             "pipeline_model_parallel_size": _divisors(cluster.gpus),
-            "expert_model_parallel_size": _divisors(self._decoder.num_moe_experts or 1),
+            "expert_model_parallel_size": _divisors(self._experts or 1),
             "micro_batch_tokens": _TOKENS,
             "activations_checkpoint_granularity": [None, "full"],
         }
@@ -197,7 +202,7 @@ class Planner:
         spec = self._estimator.spec
         model = family_of(spec).fit_settings(model, spec)
         dims = ParallelDims.of(model, self._cluster.gpus).fitted_to(
-            self._decoder, model.pipeline_layers
+            self._decoder, model.pipeline_layers, self._teacher_decoder
         )
         dims = with_spread_tower(dims, model, spec, self._flops, self._typical)
         layers = model.pipeline_layers or self._flops.balance(dims, self._typical)
@@ -209,6 +214,8 @@ class Planner:
             self._estimator.stage(dims, layers, stage, fullest, count, recomputes)
             for stage in stages
         ]
+        if self._teacher:
+            memory = self._teacher.added_to(memory, dims, fullest, count)
         timer = StepTimer(
             model=model,
             dims=dims,
@@ -226,7 +233,7 @@ class Planner:
             memory=memory,
             work=[timer.operations(stage) for stage in stages],
             seconds=timer.step_seconds(memory, samples, count),
-            has_experts=bool(self._decoder.num_moe_experts),
+            has_experts=bool(self._experts),
         )
 
     def _micro_batches(
