@@ -13,6 +13,7 @@ from nemo_mm.config.typed import (
     Text,
 )
 from nemo_mm.errors import ConfigError
+from nemo_mm.utils.addresses import check_address
 
 
 @dataclass(kw_only=True)
@@ -230,6 +231,7 @@ class DataConfig(SourceOptions):
     """Rebuild the cached index of the data."""
 
     def __post_init__(self) -> None:
+        self._check_addresses()
         if self.train_on_prompt and self.mask_history:
             raise ConfigError(
                 "model.data.train_on_prompt and model.data.mask_history contradict each other. "
@@ -242,6 +244,15 @@ class DataConfig(SourceOptions):
                 f"model.data.concat_sampling_probabilities={weights} must hold one weight for "
                 f"each of the {count} datasets in model.data.data_path, not all of them 0."
             )
+
+    def _check_addresses(self) -> None:
+        for key in ("data_path", "val_dataset"):
+            # A password may hold a comma, at which the text is split.
+            check_address(getattr(self, key), f"model.data.{key}")
+            for entry in _entries(getattr(self, key)):
+                check_address(entry.path, f"model.data.{key}")
+                _check_media_addresses(entry)
+        _check_media_addresses(self)
 
     def training_sets(self) -> list[DatasetConfig]:
         return [self._inherit(entry, self.max_samples) for entry in _entries(self.data_path)]
@@ -262,6 +273,13 @@ class DataConfig(SourceOptions):
         shared = {option.name: getattr(self, option.name) for option in fields(SourceOptions)}
         shared["max_samples"] = max_samples
         return replace(entry, **{k: v for k, v in shared.items() if getattr(entry, k) is None})
+
+
+def _check_media_addresses(options: SourceOptions) -> None:
+    for key in ("image_folder", "video_folder", "audio_folder"):
+        setting = getattr(options, key)
+        for location in setting if isinstance(setting, list) else [setting]:
+            check_address(location, f"model.data.{key}")
 
 
 def _entries(datasets: Datasets) -> list[DatasetConfig]:

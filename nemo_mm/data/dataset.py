@@ -161,7 +161,7 @@ def open_readers(
     processor: Processor,
     takes_pairs: bool = False,
 ) -> list[RecordReader]:
-    return Readers(data, processor, takes_pairs).open(entry, split)
+    return list(Readers(data, processor, takes_pairs).open(entry, split))
 
 
 def open_parts(entry: DatasetConfig, split: str, readers: Readers) -> Iterator[Part]:

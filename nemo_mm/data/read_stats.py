@@ -4,20 +4,26 @@ from collections import Counter
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
+from nemo_mm.data.remote import client
+from nemo_mm.data.remote.paths import AnyPath
+from nemo_mm.utils.addresses import protocol_of
 
-def modified(path: Path | str) -> list[int] | None:
+
+def modified(path: AnyPath | str) -> list[int] | None:
     """Return a path's size and modification time, which its copies on other nodes share."""
+    if protocol_of(address := str(path)):  # only a missing file is watched there
+        return [found.size] if (found := client.status(address)) else None
     try:
-        status = Path(path).stat()
+        status = Path(address).stat()
     except (OSError, ValueError):
         return None
     return [status.st_size, status.st_mtime_ns]
 
 
-class Watched(dict[Path, list[int] | None]):
+class Watched(dict[AnyPath, list[int] | None]):
     """Holds what `modified` said of each path before it was read, so that no change is missed."""
 
-    def add(self, path: Path | None) -> None:
+    def add(self, path: AnyPath | None) -> None:
         if path and path not in self:
             self[path] = modified(path)
 

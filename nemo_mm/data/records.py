@@ -24,7 +24,7 @@ from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.remote.paths import AnyPath
 from nemo_mm.data.sample import Sample
 from nemo_mm.data.sources.base import DataShard, RawRecord
-from nemo_mm.data.sources.find import open_shards
+from nemo_mm.data.sources.find import iter_shards
 from nemo_mm.errors import DataError
 from nemo_mm.utils import plugins
 from nemo_mm.utils.code_identity import code_identity
@@ -73,9 +73,9 @@ class Readers:
         self._libraries: dict[str, MediaLibrary] = {}
         self._code: dict[int, object] = {}
 
-    def open(self, entry: DatasetConfig, split: str) -> list["RecordReader"]:
-        files = open_shards(entry, split, cache_folder(self.data.cache_dir))
-        return [RecordReader(file, entry, self) for file in files]
+    def open(self, entry: DatasetConfig, split: str) -> Iterator["RecordReader"]:
+        files = iter_shards(entry, split, cache_folder(self.data.cache_dir))
+        return (RecordReader(file, entry, self) for file in files)
 
     def library(self, dataset: DatasetConfig, home: AnyPath) -> MediaLibrary:
         key = str([dataset.image_folder or home, dataset.video_folder, dataset.audio_folder])

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from nemo_mm.config.schema import Config
+from nemo_mm.data.remote.revisions import keeping_revisions
 from nemo_mm.engine.machine import inspect_machine
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.engine.rendezvous import Rendezvous
@@ -22,8 +23,8 @@ def train_rank(
 ) -> Ending:
     """In a process that it owns, a run may hide the GPUs, and end the process if a rank hangs."""
     end_with_launcher()
-    status = RunStatus(config.exp_manager.run_folder)
-    with status.recording_failure(), using_caches():
+    status = RunStatus(folder := config.exp_manager.run_folder)
+    with status.recording_failure(), using_caches(), keeping_revisions(folder):
         return _check_and_train(config, callbacks, owns_process, status)
 
 

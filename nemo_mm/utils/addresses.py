@@ -16,6 +16,15 @@ def protocol_of(location: object) -> str | None:
     return match[1].lower() if match and match[1].lower() != "file" else None
 
 
+def is_known(location: object) -> bool:
+    """Return whether a location is an address of a kind that fsspec has heard of."""
+    if not (protocol := protocol_of(location)):
+        return False
+    import fsspec
+
+    return protocol in fsspec.registry or protocol in fsspec.available_protocols()
+
+
 def address_problem(address: str) -> str | None:
     """Say why an address cannot be used. Addresses are logged and stored, so none has a secret."""
     if (shown := without_secrets(address)) != address:
@@ -32,9 +41,7 @@ def address_problem(address: str) -> str | None:
 
 def check_address(location: object, key: str) -> None:
     """Refuse a setting that holds credentials. A plugin's own kind of address is its own affair."""
-    if not (protocol := protocol_of(location)):
-        return
-    from fsspec import available_protocols
-
-    if protocol in (*available_protocols(), "msc") and (problem := address_problem(str(location))):
+    if (is_known(location) or protocol_of(location) == "msc") and (
+        problem := address_problem(str(location))
+    ):
         raise ConfigError(f"{key}: {problem}.")

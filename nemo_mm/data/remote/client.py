@@ -111,17 +111,26 @@ def download(address: str, path: Path) -> Status | None:
         return None
 
 
-def retrying(address: str, action: Callable[[], T]) -> T:
-    """Call `action` until it succeeds, or until the time for retries is over."""
+def retrying(
+    address: str, action: Callable[[], T], is_passing: Callable[[Exception], bool] | None = None
+) -> T:
+    """Call `action` until it succeeds, or until the time for retries is over.
+
+    `is_passing` picks the errors to retry, if the action does more than send requests.
+    """
     deadline, pause, attempts = None, _FIRST_PAUSE, 0
     while True:
         try:
             return action()
         except Exception as error:  # each store's client has its own kinds
-            if _is_an_answer(error, address):
+            may_pass = is_passing(error) if is_passing else not _is_an_answer(error, address)
+            if not may_pass:
                 raise
             # The client's own error is not chained, since it may quote a signed address.
             cause, is_refusal = without_secrets(first_line(error)), _is_refusal(error)
+            is_offline = type(error).__name__ == "OfflineModeIsEnabled"
+        if is_offline:
+            raise NetworkError(f"Cannot read {address}, since HF_HUB_OFFLINE is set.")
         attempts += 1
         deadline = deadline or time.monotonic() + _retry_seconds()
         if attempts > 1 and is_refusal:

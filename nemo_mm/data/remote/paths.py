@@ -10,6 +10,7 @@ from typing import Literal
 
 from nemo_mm.data.remote import client
 from nemo_mm.data.remote.client import FOLDER, Status
+from nemo_mm.data.remote.revisions import pinned
 from nemo_mm.errors import DataError
 from nemo_mm.utils.addresses import protocol_of
 
@@ -39,7 +40,7 @@ class RemotePath:
 
     def __truediv__(self, name: str) -> "RemotePath":
         if protocol_of(name):
-            return RemotePath(name.rstrip("/"), self._seen)
+            return RemotePath(pinned(name.rstrip("/")), self._seen)
         path = self
         for part in filter(None, name.split("/")):
             if part != ".":
@@ -123,5 +124,5 @@ def as_path(location: str | PathLike[str] | RemotePath) -> AnyPath:
     if isinstance(location, RemotePath):
         return location
     if protocol_of(location):
-        return RemotePath(str(location).rstrip("/"))
+        return RemotePath(pinned(str(location).rstrip("/")))
     return Path(str(location).removeprefix("file://")).expanduser()

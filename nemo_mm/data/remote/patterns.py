@@ -3,6 +3,7 @@
 import glob
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from braceexpand import UnbalancedBracesError, braceexpand
 
-from nemo_mm.data.remote.paths import AnyPath, RemotePath
+from nemo_mm.data.remote.paths import AnyPath, RemotePath, as_path
 from nemo_mm.errors import DataError
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -34,6 +35,12 @@ def is_pattern(path: AnyPath) -> bool:
     return has_marks and (isinstance(path, RemotePath) or not path.exists())
 
 
+def as_folder(location: str) -> AnyPath | None:
+    """Return the folder that a dataset's path names, for a source to look into, or else None."""
+    path = as_path(location)
+    return path if not is_pattern(path) and path.is_dir() else None
+
+
 def expand(path: AnyPath) -> list[AnyPath]:
     """Return the paths that a pattern stands for: braces in their order, and matches sorted.
 
@@ -48,7 +55,7 @@ def expand(path: AnyPath) -> list[AnyPath]:
             match for name in names for match in _local_matches(name) or [Path(name)]
         ]
     paths = [path / name for name in names]
-    _list_ahead([one for one in paths if not _WILDCARD.search(str(one))])
+    list_ahead([one for one in paths if not _WILDCARD.search(str(one))])
     return [match for one in paths for match in _remote_matches(one) or [one]]
 
 
@@ -56,8 +63,9 @@ def _local_matches(pattern: str) -> list[AnyPath]:
     return sorted(map(Path, glob.glob(pattern)))  # noqa: PTH207
 
 
-def _list_ahead(paths: list[RemotePath]) -> None:
+def list_ahead(files: Iterable[AnyPath]) -> None:
     """List the files' folders, which takes a request for a thousand files and not for each."""
+    paths = [path for path in files if isinstance(path, RemotePath)]
     if not paths or str(paths[0]).startswith("http"):  # a web server has no listings
         return
     folders = Counter(path.parent for path in paths)

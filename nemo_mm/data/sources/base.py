@@ -90,6 +90,12 @@ class DataSource:
         """
         return None
 
+    def files_to_stream(
+        self, location: str, dataset: DatasetConfig, split: str
+    ) -> list[ListedFile] | None:
+        """List the files for streaming, where reading all at once takes another way."""
+        return self.files(location, dataset, split)
+
     def shards(self, path: str, dataset: DatasetConfig, split: str, cache: Path) -> list[DataShard]:
         """Return the shards of a path that it has claimed, or of a file that it has matched."""
         file = Path(path)

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_mm.config.data_schema import Columns, DatasetConfig
+from nemo_mm.data.remote.paths import AnyPath, as_path
+from nemo_mm.data.remote.patterns import as_folder
 from nemo_mm.data.sources.base import DataShard, DataSource
 from nemo_mm.data.sources.find import open_shards
 from nemo_mm.data.sources.hub import hub_shard
@@ -16,12 +18,13 @@ from nemo_mm.data.sources.known_columns import KnownColumns
 from nemo_mm.data.sources.splits import TRAIN, choose_split, some_of, split_of
 from nemo_mm.data.sources.text_files import read_text
 from nemo_mm.errors import DataError
+from nemo_mm.utils.addresses import OBJECT_STORES, protocol_of
 
 log = logging.getLogger(__name__)
 
 _FILE_NAME = "dataset_info.json"
-_OTHER_PLACES = ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")
-_PLACES = ("file_name", "hf_hub_url", *_OTHER_PLACES)
+_OTHER_PLACES = ("ms_hub_url", "om_hub_url", "script_url")
+_PLACES = ("file_name", "cloud_file_name", "hf_hub_url", *_OTHER_PLACES)
 _TYPES: dict[str, type] = {"ranking": bool, "columns": dict, "tags": dict}
 _TYPES |= dict.fromkeys((*_PLACES, "formatting", "split", "subset", "folder"), str)
 _TYPE_NAMES: dict[type, str] = {str: "text", bool: "true or false", dict: "an object"}
@@ -33,7 +36,8 @@ class DatasetInfoSource(DataSource):
     """Reads the entries that `subset` names, given the description or its folder as the path."""
 
     def claims(self, location: str) -> bool:
-        return bool(_entries(_description(location)))
+        is_named = location.rpartition("/")[2] == _FILE_NAME
+        return bool((is_named or as_folder(location)) and _entries(_description(location)))
 
     def shards(self, path: str, dataset: DatasetConfig, split: str, cache: Path) -> list[DataShard]:
         file = _description(path)
@@ -45,12 +49,12 @@ class DatasetInfoSource(DataSource):
         ]
 
 
-def _description(location: str) -> Path:
-    path = Path(location).expanduser()
+def _description(location: str) -> AnyPath:
+    path = as_path(location)
     return path if path.name == _FILE_NAME else path / _FILE_NAME
 
 
-def _entries(file: Path) -> dict[str, dict[str, Any]]:
+def _entries(file: AnyPath) -> dict[str, dict[str, Any]]:
     """Return the entries by name. The `datasets` library's file of the same name has none."""
     if not file.is_file():
         return {}
@@ -65,7 +69,7 @@ def _entries(file: Path) -> dict[str, dict[str, Any]]:
 
 
 def _chosen_names(
-    entries: dict[str, dict[str, Any]], file: Path, dataset: DatasetConfig, split: str
+    entries: dict[str, dict[str, Any]], file: AnyPath, dataset: DatasetConfig, split: str
 ) -> list[str]:
     asked = dataset.subset or (dataset.name if dataset.name in entries else None)
     if not asked:
@@ -79,7 +83,7 @@ def _chosen_names(
 
 
 def _all_of_split(
-    entries: dict[str, dict[str, Any]], file: Path, dataset: DatasetConfig, split: str
+    entries: dict[str, dict[str, Any]], file: AnyPath, dataset: DatasetConfig, split: str
 ) -> list[str]:
     """Take all of a user's own description, but not LLaMA-Factory's catalogue of downloads."""
     if len(entries) > 1 and not all("file_name" in entry for entry in entries.values()):
@@ -102,7 +106,7 @@ def _all_of_split(
 class _Entry:
     """Holds the description of one dataset."""
 
-    def __init__(self, file: Path, name: str, keys: dict[str, Any]) -> None:
+    def __init__(self, file: AnyPath, name: str, keys: dict[str, Any]) -> None:
         self._home, self._place = file.parent, f"{file}, dataset {name!r}"
         self._keys = {key: value for key, value in keys.items() if value is not None}
         for key, value in self._keys.items():
@@ -151,8 +155,13 @@ class _Entry:
         if name := keys.get("hf_hub_url"):
             subset, folder = keys.get("subset"), keys.get("folder")
             return [hub_shard(name, settings.split or TRAIN, subset, cache, folder)]
+        place = keys.get("cloud_file_name") or keys.get("file_name")
+        if protocol_of(place) in OBJECT_STORES:
+            return open_shards(replace(settings, path=str(place)), split, cache)
+        if protocol_of(place):
+            raise DataError(f"{self._place}: {place} is not in s3://, gs:// or hf://. Download it.")
         if "file_name" not in keys:
-            found = "".join(f", only {key!r}" for key in _OTHER_PLACES if key in keys)
+            found = "".join(f", only {key!r}" for key in _PLACES if key in keys)
             raise DataError(
                 f"{self._place} has no 'file_name' or 'hf_hub_url'{found}. Download its files, and "
                 "name them in 'file_name'."

@@ -55,7 +55,7 @@ def list_dataset(dataset: DatasetConfig, default_split: str) -> list[ListedFile]
     """
     split = dataset.split or default_split
     if claimant := _claimant(dataset):
-        return claimant.files(dataset.path, dataset, split)
+        return claimant.files_to_stream(dataset.path, dataset, split)
     folder, files = _unclaimed_files(dataset, split)
     return None if folder and any(is_metadata(file.address) for file in files or ()) else files
 
