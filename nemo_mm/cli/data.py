@@ -57,13 +57,14 @@ def _load(overrides: list[str]) -> tuple["Config", "Processor", bool]:
     """Return the settings and the processor as training has them, and whether it takes pairs."""
     from nemo_mm.checkpoint.resolve import resolve_model
     from nemo_mm.config import load_config
+    from nemo_mm.data.blends import with_flat_blends
     from nemo_mm.models.processing import build_processor
     from nemo_mm.objectives.base import make_objective
 
     config = load_config(overrides)
     spec = resolve_model(config.model)
     objective = make_objective(config.model)
-    config = replace(config, model=objective.check(config.model, spec))
+    config = with_flat_blends(replace(config, model=objective.check(config.model, spec)))
     return config, build_processor(config.model, spec), objective.sample_format == "pair"
 
 

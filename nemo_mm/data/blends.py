@@ -3,11 +3,17 @@
 from dataclasses import replace
 
 from nemo_mm.config.data_schema import DataConfig, DatasetConfig, Datasets
+from nemo_mm.config.schema import Config
 from nemo_mm.data.remote.paths import as_path
 from nemo_mm.data.sources.base import SOURCES
 from nemo_mm.data.sources.energon import files_of
 from nemo_mm.data.sources.energon_blends import Member, is_metadataset, members_of
 from nemo_mm.errors import ConfigError, DataError
+
+
+def with_flat_blends(config: Config) -> Config:
+    data = flatten_blends(config.model.data)
+    return replace(config, model=replace(config.model, data=data))
 
 
 def flatten_blends(data: DataConfig) -> DataConfig:

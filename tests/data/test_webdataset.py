@@ -17,8 +17,10 @@ import pyarrow.parquet
 import pytest
 import webdataset
 
-from nemo_mm.data.sources.side_files import downloaded_count
+from nemo_mm.config.data_schema import DatasetConfig
+from nemo_mm.data.sources.find import list_dataset
 from nemo_mm.data.sources.tar_samples import samples_in
+from nemo_mm.data.streaming.lists import can_count, count_records
 from nemo_mm.errors import DataError
 from tests.support.datasets import check, run_data, show
 from tests.support.samples import noise_image, record, write_records, write_video
@@ -223,11 +225,12 @@ def test_each_output_of_img2dataset(form, caplog):
 
 def test_side_files_are_left_out_of_patterns_and_give_counts():
     write_img2dataset("set", "webdataset")
-    assert downloaded_count("set/00001.tar") == 2
+    files = list_dataset(DatasetConfig(path="set"), "train")
+    assert can_count(files) and count_records(files) == 4
     expected = values("set")
     assert len(expected) == 4 and values("set/*") == values("set/{00000..00001}.tar") == expected
     Path("set/00001_stats.json").unlink()
-    assert values("set") == expected and downloaded_count("set/00001.tar") is None
+    assert values("set") == expected and not can_count(files[1:])
     assert [one.name for one in shards("set", image_folder="set/*.tar")] == ["set/00001.parquet"]
 
 

@@ -42,7 +42,9 @@ def are_tables_of(tars: Collection[str], names: Collection[str]) -> bool:
 
 def downloaded_count(shard: str) -> int | None:
     """Return how many samples img2dataset wrote into a shard, if its statistics lie beside it."""
-    file = as_path(shard.removesuffix(".tar").removesuffix(".parquet") + _STATS)
+    if not _is_numbered(stem := shard.removesuffix(".tar").removesuffix(".parquet")):
+        return None
+    file = as_path(stem + _STATS)
     try:
         # Its `count` includes the downloads that failed.
         return int(json.loads(file.read_bytes())["successes"]) if file.is_file() else None

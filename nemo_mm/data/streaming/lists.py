@@ -8,6 +8,7 @@ from pathlib import Path
 from nemo_mm.config.data_schema import DataConfig, DatasetConfig
 from nemo_mm.data.sources.find import list_dataset
 from nemo_mm.data.sources.listing import ListedFile, check_listed, open_listed
+from nemo_mm.data.sources.side_files import downloaded_count
 from nemo_mm.errors import DataError, JobError, NetworkError, first_line
 from nemo_mm.utils.files import read_json, write_json
 
@@ -53,11 +54,13 @@ def empty_shard(file: ListedFile) -> DataError:
 
 
 def can_count(files: Sequence[ListedFile]) -> bool:
-    return all(file.samples is not None or file.address.endswith(".parquet") for file in files)
+    """Of tars, only the first is asked for its count here, since each takes a request."""
+    others = [one for one in files if one.samples is None and not one.address.endswith(".parquet")]
+    return not others or downloaded_count(others[0].address) is not None
 
 
 def count_records(files: Sequence[ListedFile]) -> int:
-    """Count by the dataset's description, or else by the footers of its Parquet files."""
+    """Count by the dataset's description, by img2dataset's statistics, or by Parquet's footers."""
     uncounted = [file for file in files if file.samples is None]
     with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as threads:
         return sum(file.samples or 0 for file in files) + sum(threads.map(_rows, uncounted))
@@ -66,6 +69,10 @@ def count_records(files: Sequence[ListedFile]) -> int:
 def _rows(file: ListedFile) -> int:
     import pyarrow.parquet
 
+    if (count := downloaded_count(file.address)) is not None:
+        return count
+    if not file.address.endswith(".parquet"):
+        raise CannotStreamError(f"{file.address} has no _stats.json that counts its samples")
     try:
         with open_listed(file) as opened:
             return pyarrow.parquet.read_metadata(opened).num_rows
