@@ -16,7 +16,7 @@ from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.data.dataset import Corpus, Part
 from nemo_mm.data.sample import MediaItem
 from nemo_mm.data.text.templates import Template
-from nemo_mm.errors import DataError
+from nemo_mm.errors import DataError, NetworkError
 from nemo_mm.training.changed_settings import differences
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.utils.files import checksum, fingerprint
@@ -40,7 +40,9 @@ def describe_inputs(setup: TrainSetup) -> dict[str, Any]:
         "tokens": 0 if streams else int(corpus.lengths.sum(dtype="int64")),
         "tolerated": setup.data.was_tolerated,
     }
-    media = dict(islice(_media_checksums(corpus), _HASHED_FILES))
+    media: dict[str, str] = {}
+    with suppress(NetworkError):  # the step that needs the file reports it, after a save
+        media.update(islice(_media_checksums(corpus), _HASHED_FILES))
     return {"data": data, "media": media, "code": _code_digests(setup.config.model.data)}
 
 

@@ -233,9 +233,11 @@ def test_a_network_error_is_no_bad_record(s3):
         Job(address, IN_ORDER, "model.data.skip_bad_records=100").steps(4, workers=1)
 
 
-def test_epochs_are_counted_by_the_footers():
-    job = Job(write_tables("a", suffix=".parquet"), "trainer.max_epochs=1")
-    assert job.order.epoch_size == 24
+def test_epochs_are_counted_by_parquets_footers_and_img2datasets_notes(s3):
+    for shard in write_shards("b", 3, 2):
+        Path(f"b/{shard.stem}_stats.json").write_text('{"count": 10, "successes": 2}')
+    paths = f"[{s3.upload(write_tables('a', suffix='.parquet'))},{s3.upload('b')}]"
+    assert Job(paths, "trainer.max_epochs=1").order.epoch_size == 24 + 6
 
 
 @pytest.mark.parametrize(
