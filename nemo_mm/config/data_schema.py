@@ -1,5 +1,6 @@
 """The settings under `model.data`."""
 
+import re
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -282,9 +283,13 @@ def _check_media_addresses(options: SourceOptions) -> None:
             check_address(location, f"model.data.{key}")
 
 
+_COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{]*\})")
+
+
 def _entries(datasets: Datasets) -> list[DatasetConfig]:
     if isinstance(datasets, str):
-        return [DatasetConfig(path=path.strip()) for path in datasets.split(",") if path.strip()]
+        paths = _COMMA_OUTSIDE_BRACES.split(datasets)
+        return [DatasetConfig(path=path.strip()) for path in paths if path.strip()]
     listed = [datasets] if isinstance(datasets, DatasetConfig) else datasets or []
     entries = [DatasetConfig(path=item) if isinstance(item, str) else item for item in listed]
     if not all(entry.path for entry in entries):

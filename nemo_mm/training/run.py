@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from nemo_mm.config.schema import Config
+from nemo_mm.data.blends import with_flat_blends
 from nemo_mm.data.remote.revisions import keeping_revisions
 from nemo_mm.engine.machine import inspect_machine
 from nemo_mm.engine.ranks import Ranks
@@ -42,7 +43,7 @@ def _check_and_train(
         ranks.check_counts(config.trainer)
     settings = family_of(spec).fit_settings(config.model, spec)
     machine = inspect_machine(config.trainer, settings, ranks, spec.decoder.kv_channels)
-    setup = prepare_setup(config, ranks, dims, spec)
+    setup = prepare_setup(with_flat_blends(config), ranks, dims, spec)
     if config.model.planned_keys():
         setup = with_planned_layout(setup, machine, rendezvous)
 

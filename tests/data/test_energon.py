@@ -206,6 +206,15 @@ def test_nested_blends_are_flattened():
         flattened([path, "more.json"])
 
 
+def test_a_metadataset_in_an_object_store(s3):
+    captions("sets/a", exclude=["train-0.tar/000000001"])
+    metadataset("sets/mix.yaml", train={"blend": [{"path": "a", "weight": 3}, {"path": "./a"}]})
+    address = s3.upload("sets")
+    data, weights = flattened(f"{address}/mix.yaml")
+    assert weights == [0.75, 0.25] and data.data_path[0].path == f"{address}/a"
+    assert values(f"{address}/a") == values("sets/a")
+
+
 def test_repetitions_count_samples():
     captions("a"), captions("b", (2,))
     blend = [{"path": "a"}, {"path": "b"}]

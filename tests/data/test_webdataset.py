@@ -234,6 +234,12 @@ def test_side_files_are_left_out_of_patterns_and_give_counts():
     assert [one.name for one in shards("set", image_folder="set/*.tar")] == ["set/00001.parquet"]
 
 
+def test_a_comma_in_braces_parts_no_datasets():
+    write_shards("set", 3, 1)
+    corpus = run_data("set/0000{0,2}.tar,set/00001.tar").corpus
+    assert corpus.dataset_starts.tolist() == [0, 2, 3]
+
+
 def test_shards_are_divided_into_splits_by_their_names():
     write_shards("set/train", 2, 1)
     write_shards("set", 1, 1, name="val/{:05}.tar", first=7)
