@@ -1,9 +1,10 @@
 """The settings under `model`. A null architecture key follows from `from_pretrained`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, get_args
 
 from nemo_mm.config.data_schema import DataConfig
+from nemo_mm.config.distill_schema import DistillConfig
 from nemo_mm.config.grpo_schema import GrpoConfig
 from nemo_mm.config.preference_schema import DpoConfig, PairLimits, RewardConfig
 from nemo_mm.config.typed import (
@@ -224,7 +225,7 @@ PlannedKey = Literal[
 @dataclass(kw_only=True, slots=True)
 class ModelConfig:
     objective: str = "sft"
-    """The training objective: `sft`, `dpo`, `reward`, or one that a plugin registers."""
+    """The training objective: `sft`, `dpo`, `reward`, `distill`, or one that a plugin registers."""
     objective_options: dict[str, Any] | None = None
     """The options of a plugin's objective, such as `model.objective_options.beta=2`."""
     restore_from_path: str | None = None
@@ -356,6 +357,7 @@ class ModelConfig:
     peft: PeftConfig = field(default_factory=PeftConfig)
     dpo: DpoConfig = field(default_factory=DpoConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
     grpo: GrpoConfig = field(default_factory=GrpoConfig)
 
     def __post_init__(self) -> None:
@@ -369,12 +371,16 @@ class ModelConfig:
     @property
     def reads_prompts(self) -> bool:
         """Return whether the records need no answers, because the model writes all of its own."""
-        return self.objective == "grpo"
+        return self.objective == "grpo" or (self.objective == "distill" and self.distill.lmbda == 1)
 
     @property
     def completion_room(self) -> int:
         """Count the tokens that a prompt has to leave for its completion."""
         return getattr(self, self.objective).max_completion_length if self.reads_prompts else 0
+
+    def without_dropout(self) -> "ModelConfig":
+        peft = replace(self.peft, lora_tuning=replace(self.peft.lora_tuning, adapter_dropout=0.0))
+        return replace(self, hidden_dropout=0.0, attention_dropout=0.0, peft=peft)
 
     def for_second_model(self, location: str) -> "ModelConfig":
         """Return the settings of a frozen model that runs beside this one, on the same data."""

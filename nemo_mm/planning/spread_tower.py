@@ -34,6 +34,9 @@ def _obstacle(model: ModelConfig, spec: ModelSpec) -> str | None:
         return "cannot go with model.data.feature_cache_gib, which spares the tower's work instead"
     if make_objective(model).rollout:
         return "cannot go with sampled completions, which run the tower before the step's passes"
-    if (reference := make_objective(model).reference) and reference.model:
+    objective = make_objective(model)
+    if objective.teacher:
+        return "cannot go with a teacher, whose own tower needs the pixels"
+    if objective.reference and objective.reference.model:
         return "cannot go with another model as the reference, whose own tower needs the pixels"
     return None

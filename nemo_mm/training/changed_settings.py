@@ -55,6 +55,7 @@ COMPARED_AS_RESOLVED = {
     "trainer.precision",
     *_keys("model", "restore_from_path route peft.restore_from_path peft.peft_scheme"),
     *_keys("model", "data.conv_template dpo.ref_model dpo.ref_adapter_name"),
+    "model.distill.teacher_model_name_or_path",
     *_keys("model.tokenizer", "library type model"),
     "model.peft.quantization_bit",
     *_keys("model.peft.lora_tuning", "adapter_dim alpha target_modules layer_selection"),

@@ -39,6 +39,7 @@ from nemo_mm.training.state import Ending, TrainState
 from nemo_mm.training.status import RunStatus, writing_to
 from nemo_mm.training.stopping import STOP_REASONS, StopRequests
 from nemo_mm.training.summary import announce
+from nemo_mm.training.teacher import Teacher, admit_teacher
 from nemo_mm.training.trainer import Trainer
 from nemo_mm.training.watchdog import Watchdog
 
@@ -74,6 +75,7 @@ def run_session(
         with runtime.raise_on_all_ranks():
             saved = resume.choose_checkpoint(config, newest)
             facts = resume.admit(setup, saved, machine.dtype) if runtime.is_rank_zero else {}
+            facts |= admit_teacher(setup, saved) if runtime.is_rank_zero else {}
         state = TrainState(**saved.manifest["progress"]) if saved else TrainState()
         is_done, reason = state.step >= setup.schedule.steps, None
         if not is_done:
@@ -142,7 +144,9 @@ def _train(
     reference = ReferenceScorer(setup, options, runtime, model, saved) if options else None
     reason = reference.start(loader, stop_reason) if reference else None
     if not reason:
-        trainer = Trainer(setup, runtime, model, loader, stops, watchdog, reference)
+        taught = setup.objective.teacher
+        teacher = Teacher(setup, taught, runtime, model, facts) if taught else None
+        trainer = Trainer(setup, runtime, model, loader, stops, watchdog, reference, teacher)
         if trainer.rollouts:
             stack.callback(trainer.rollouts.close)
         with runtime.raise_on_all_ranks():

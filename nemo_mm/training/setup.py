@@ -10,6 +10,7 @@ import numpy as np
 
 from nemo_mm.checkpoint.manifest import Checkpoint, checkpoint_folders, find_checkpoint
 from nemo_mm.checkpoint.resolve import resolve_model
+from nemo_mm.checkpoint.second_spec import resolve_teacher
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary, part_of
 from nemo_mm.config.schema import Config
@@ -81,7 +82,9 @@ def check_layout(config: Config, ranks: Ranks) -> tuple[ParallelDims, ModelSpec]
     dims = ParallelDims.of(config.model, ranks.size)
     spec = resolve_model(config.model, _resumable(config))
     family_of(spec).fit_settings(config.model, spec)  # its refusals say more than those below
-    return dims.fitted_to(spec.decoder, config.model.pipeline_layers), spec
+    teacher = resolve_teacher(config.model)
+    layers = config.model.pipeline_layers
+    return dims.fitted_to(spec.decoder, layers, teacher and teacher.decoder), spec
 
 
 def _resumable(config: Config) -> Checkpoint | None:

@@ -33,6 +33,7 @@ from nemo_mm.training.setup import TrainSetup, relative_rate
 from nemo_mm.training.speed import peak_memory
 from nemo_mm.training.step_meter import StepMeter
 from nemo_mm.training.stopping import STOP_REASONS, StopRequests
+from nemo_mm.training.teacher import Teacher
 from nemo_mm.training.totals import SQUARED_GRAD_NORM, LossReport, StepTotals
 from nemo_mm.training.watchdog import Watchdog
 
@@ -62,10 +63,11 @@ class Trainer:
         stops: StopRequests,
         watchdog: Watchdog,
         reference: ReferenceScorer | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         self.setup, self.runtime, self.model, self.loader = setup, runtime, model, loader
         self.state, self.objective, self.reference = loader.state, setup.objective, reference
-        self._stops, self._watchdog = stops, watchdog
+        self._stops, self._watchdog, self._teacher = stops, watchdog, teacher
         self.chunks = wrap_for_training(model.chunks, setup.config.model.optim)
         rates = {
             weight: relative_rate(setup, place.key) for weight, place in model.placements.items()
@@ -219,7 +221,7 @@ class Trainer:
 
     def _prepared(self, step: StepBatch, train: bool) -> list[DeviceBatch]:
         """Return this rank's micro-batches, with all that the loss needs beside the policy."""
-        runs_twice = bool(self.reference and self.reference.is_live)
+        runs_twice = bool(self._teacher) or bool(self.reference and self.reference.is_live)
         if isinstance(step, SampledStep):
             batches = step.on_device
         else:
@@ -230,6 +232,8 @@ class Trainer:
             batch.num_loss_items = int(self.objective.loss_weights(batch.host).sum())
         if self.reference:
             self.reference.attach_scores(self.chunks, batches)
+        if self._teacher:
+            self._teacher.attach_targets(batches)
         self.objective.prepare(batches, train)
         return batches
 
