@@ -40,8 +40,8 @@ class Hub:
     def __init__(self):
         self.commits, self.fetched, self.is_away = {}, [], False
 
-    def commit(self, text):
-        files = {"README.md": CARD, "data/a-0.jsonl": text, "data/b-0.jsonl": "held out"}
+    def commit(self, text, card=CARD):
+        files = {"README.md": card, "data/a-0.jsonl": text, "data/b-0.jsonl": "held out"}
         for name in list(files)[1:]:
             files[name] = json.dumps({"text": files[name], "label": 1}) + "\n"
         self.main = hashlib.sha1(text.encode()).hexdigest()
@@ -125,8 +125,14 @@ def test_only_the_wanted_split_is_fetched_and_it_equals_that_of_the_whole(hub, t
     whole = _shard(hf.load_dataset("o/n")["train"], "o/n", "train", Path(), tmp_path)
     [shard] = shards("hf://o/n")
     assert (shard.name, shard.digest) == (whole.name, whole.digest)
-    [file] = list_dataset(DatasetConfig(path="hf://o/n"), "train")
+
+
+def test_a_split_is_streamed_unless_its_card_names_labels(hub):
+    assert list_dataset(DatasetConfig(path="hf://o/n"), "train") is None
+    hub.commit("second", CARD.partition("dataset_info")[0] + "---\n")
+    [file] = list_dataset(DatasetConfig(path=f"hf://o/n@{hub.main}"), "train")
     assert file.address == f"hf://datasets/o/n@{hub.main}/data/a-0.jsonl"
+    assert not hub.fetched
 
 
 @pytest.mark.parametrize("path", ["hf://o/n", "hf://datasets/o/n/data/a-*", "hf://o/n/data/a-*"])

@@ -56,7 +56,8 @@ def test_a_request_lists_a_thousand_shards(s3):
     for pattern in ("x/{0000..1199}.jsonl", "x/*.jsonl", "x"):
         s3.requests.clear()
         assert len(list_dataset(DatasetConfig(path=f"{s3.address}/{pattern}"), "train")) == 1200
-        assert s3.count() <= 12
+        # For a folder, each source also looks for the files that mark its own kind.
+        assert s3.count() <= (20 if pattern == "x" else 2)
         assert not s3.fetched()
 
 

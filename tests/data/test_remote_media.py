@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from nemo_mm.data import open_media
+from nemo_mm.data.remote.paths import as_path
 from nemo_mm.errors import DataError, NetworkError
 from tests.support import datasets
 from tests.support.sources import INPUTS, write_files
@@ -55,6 +56,12 @@ def test_remote_media_equal_local_ones_wherever_they_are_named(s3, pictures):
         [s3.upload(mixed)],
     ):
         np.testing.assert_array_equal(pixels(*settings), expected, err_msg=str(settings))
+
+
+def test_a_name_that_no_store_can_hold_is_no_network_error(s3):
+    s3.fail()
+    for name in ("A" * 2000, "\udc80.png", "s3://no bucket/a.png"):
+        assert open_media(as_path(s3.address)).find(name) is None
 
 
 def test_clips_and_folders_of_frames(s3):

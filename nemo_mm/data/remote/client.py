@@ -7,6 +7,7 @@ NetworkError. fsspec's `exists`, `isdir` and `glob` take a failure for a "no", s
 import errno
 import logging
 import os
+import re
 import time
 from collections.abc import Callable
 from datetime import datetime
@@ -31,6 +32,7 @@ RETRY_VARIABLE = "NEMO_MM_RETRY_SECONDS"
 _RETRY_SECONDS, _FIRST_PAUSE, _LONGEST_PAUSE = 30.0, 0.1, 8.0
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_BUCKET, _LONGEST_KEY = re.compile(r"[\w.:-]{1,255}", re.ASCII), 1024
 _CREDENTIALS = {
     "s3": "AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (FSSPEC_S3_ANON=true reads "
     "a public bucket)",
@@ -127,7 +129,8 @@ def retrying(
             if not may_pass:
                 raise
             # The client's own error is not chained, since it may quote a signed address.
-            cause, is_refusal = without_secrets(first_line(error)), _is_refusal(error)
+            origin = (error.__cause__ or error) if isinstance(error, FileNotFoundError) else error
+            cause, is_refusal = without_secrets(first_line(origin)), _is_refusal(error)
             is_offline = type(error).__name__ == "OfflineModeIsEnabled"
         if is_offline:
             raise NetworkError(f"Cannot read {address}, since HF_HUB_OFFLINE is set.")
@@ -149,7 +152,19 @@ def retrying(
 def _request(address: str, action: Callable[[Any], T]) -> T:
     if problem := address_problem(address):
         raise DataError(f"{problem}.")
+    if not _can_exist(address):  # the store's complaint would look like a failure
+        raise FileNotFoundError(address)
     return retrying(address, lambda: action(_file_system(protocol_of(address), os.getpid())))
+
+
+def _can_exist(address: str) -> bool:
+    bucket, _, key = address.partition("://")[2].partition("/")
+    if protocol_of(address) in _EXTRAS and not _BUCKET.fullmatch(bucket):
+        return False
+    try:
+        return len(key.encode()) <= _LONGEST_KEY
+    except UnicodeError:
+        return False
 
 
 def _retry_seconds() -> float:

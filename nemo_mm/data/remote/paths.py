@@ -96,6 +96,9 @@ class RemotePath:
 
     def files_below(self) -> list[str]:
         """Return the relative names of all files at any depth. A request lists a thousand."""
+        own = self._seen.folders.get(self.address)
+        if own is not None and FOLDER not in own.values():
+            return list(own)
         if self.address not in self._seen.trees:
             found = self._note(client.list_folder(self.address, recursive=True))
             self._seen.trees[self.address] = [name for name in found if found[name] != FOLDER]

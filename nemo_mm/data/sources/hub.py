@@ -24,7 +24,6 @@ PREFIX = "hf://"
 _WHOLE_DATASET = re.compile(
     r"(datasets/|(?!buckets/))(?P<name>[^/@]+/[^/@]+(@(refs/(convert|pr)/)?[^/]+)?)"
 )
-_STREAMED = (".parquet", ".arrow", ".jsonl", ".json", ".tar")
 
 
 class HubSource(DataSource):
@@ -45,14 +44,11 @@ class HubSource(DataSource):
     ) -> list[ListedFile] | None:
         if not (name := _hub_name(location)):
             return _saved_files(as_path(location), split)
-        addresses = HubSplit(name, split, dataset.subset).addresses()
-        # Only the library can make records of other files, such as zips or folders of images.
-        if addresses and all(one.removesuffix(".gz").endswith(_STREAMED) for one in addresses):
-            first = as_path(addresses[0])
-            paths = [first / address for address in addresses]
-            list_ahead(paths)
-            return [listed(path) for path in paths]
-        return None
+        if not (addresses := HubSplit(name, split, dataset.subset).addresses()):
+            return None
+        first = as_path(addresses[0])
+        list_ahead(paths := [first / address for address in addresses])  # they share its listings
+        return [listed(path) for path in paths]
 
     def shards(self, path: str, dataset: DatasetConfig, split: str, cache: Path) -> list[DataShard]:
         if name := _hub_name(path):

@@ -16,6 +16,8 @@ from nemo_mm.utils.files import fingerprint, read_json, write_json
 
 log = logging.getLogger(__name__)
 
+_SELF_DESCRIBING, _PLAIN = (".parquet", ".arrow"), (".jsonl", ".json", ".tar")
+
 
 @dataclass(frozen=True)
 class HubSplit:
@@ -26,25 +28,29 @@ class HubSplit:
     folder: str | None = None
 
     def addresses(self) -> list[str]:
-        """Return the split's files, as the dataset's card or else their names assign them."""
+        """Return the split's files, or none if only the library can make records of them."""
         with _loading(self.name):
             commit = self._commit()
             builder = client.retrying(self.name, lambda: self._builder(commit), _is_passing)
             files = builder.config.data_files or {}
-            return list(files[spelling_of(self.split, files, self.name)]) if files else []
+            chosen = list(files[spelling_of(self.split, files, self.name)]) if files else []
+        # A plain file lacks what the dataset's card says, such as the names of labels.
+        needs_card = "ClassLabel" in str(builder.info.features) or getattr(
+            builder.config, "field", None
+        )
+        suffixes = _SELF_DESCRIBING if needs_card else (*_SELF_DESCRIBING, *_PLAIN)
+        return chosen if all(one.removesuffix(".gz").endswith(suffixes) for one in chosen) else []
 
     def load(self, cache: Path) -> Any:
         """Return the split as a `datasets.Dataset`. Without a network, an earlier one serves."""
         note = cache / DOWNLOADS / fingerprint(vars(self)) / "split.json"
         try:
             commit = self._commit()
-        except NetworkError as error:
-            log.warning("Looking for a stored copy of %s, as the hub failed: %s", self.name, error)
-            if (table := _noted_table(note, None)) is not None:
-                return table
-            with suppress(DataError, NetworkError):  # the library may have all splits in its cache
-                return load_split(self._repository, self.split, self.subset, folder=self.folder)
-            raise
+        except (NetworkError, DataError) as error:
+            if (table := self._stored_copy(note)) is None:
+                raise
+            log.warning("Using the stored copy of %s, as the hub failed: %s", self.name, error)
+            return table
         if commit and (table := _noted_table(note, commit)) is not None:
             return table
         with _loading(self.name):
@@ -53,6 +59,12 @@ class HubSplit:
             files = [part["filename"] for part in table.cache_files]
             with suppress(OSError):  # the cache may be read-only
                 write_json(note, {"commit": commit, "files": files})
+        return table
+
+    def _stored_copy(self, note: Path) -> Any:
+        if (table := _noted_table(note, None)) is None and "@" not in self.name:
+            with suppress(DataError):  # the library may have all splits in its cache
+                return load_split(self.name, self.split, self.subset, folder=self.folder)
         return table
 
     @property
