@@ -22,6 +22,7 @@ from nemo_mm.inference.trained_model import TrainedModel
 from nemo_mm.training.callback import Callback
 from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.launcher import ranks_to_start
+from nemo_mm.training.rewards.names import handed_over
 from nemo_mm.training.run import train_rank
 from nemo_mm.training.spawn import train_in_new_ranks
 from nemo_mm.training.status import RunStatus
@@ -52,6 +53,7 @@ def train(
     data: Any = None,
     val_data: Any = None,
     callbacks: Sequence[Callback] = (),
+    reward_funcs: Any = (),
 ) -> Run:
     """Train a model, or go on with a run, as `nemo-mm train` does.
 
@@ -61,14 +63,17 @@ def train(
         data: A list of records or a `datasets.Dataset`, in the place of `model.data.data_path`.
         val_data: The same, in the place of `model.data.val_dataset`.
         callbacks: Where this call starts ranks, each rank gets a copy of them.
+        reward_funcs: A reward function, or a list of functions and names, in the place of
+            `model.grpo.reward_funcs`.
     """
     callbacks = list(callbacks)
     if strays := [callback for callback in callbacks if not isinstance(callback, Callback)]:
         raise ConfigError(
             f"`callbacks` takes instances of nemo_mm.Callback, not {strays[0]!r:.80}."
         )
-    with _borrowed_process():
-        settings = _checked(config)
+    rewards = reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs]
+    with _borrowed_process(), handed_over(rewards) as entries:
+        settings = _with_rewards(_checked(config), entries)
         folder = settings.exp_manager.run_folder.resolve()
         with RunStatus(folder).recording_failure():
             settings = _with_records(settings, data, val_data)
@@ -177,6 +182,15 @@ def _checked(config: Config | Sequence[str]) -> Config:
         return load_config(_words(config))
     check_attributes(config)
     return build(Config, asdict(config))
+
+
+def _with_rewards(config: Config, entries: list[str]) -> Config:
+    if not entries:
+        return config
+    if not config.model.reads_prompts:
+        raise ConfigError("`reward_funcs` needs model.objective=grpo.")
+    grpo = replace(config.model.grpo, reward_funcs=entries)
+    return replace(config, model=replace(config.model, grpo=grpo))
 
 
 def _with_records(config: Config, training: Any, validation: Any) -> Config:

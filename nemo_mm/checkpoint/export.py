@@ -104,7 +104,7 @@ class _Exporter:
         tensors = hf_tensors(self._spec, ((key, self._tensor(key, merges)) for key in keys))
         tensors = in_form(tensors, spec.decoder, self._weights.expert_form())
         named = ((self._names.file_name(name), tensor) for name, tensor in chain(tensors, unused))
-        _write_files(folder, chain(self._family.as_stored(spec, named), self._carried_over()))
+        write_weight_files(folder, chain(self._family.as_stored(spec, named), self._carried_over()))
         usage = f"It loads with nemo_mm only: transformers has no class for {self._lacking}."
         if not self._lacking:
             stop_ids, all_keys = self._saved.processor.stop_ids(), [*keys, *self._unused_names()]
@@ -282,7 +282,7 @@ class _Exporter:
         )
 
 
-def _write_files(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def write_weight_files(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     files: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     total = written = 0

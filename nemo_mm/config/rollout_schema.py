@@ -1,11 +1,16 @@
 """The settings of objectives that train on the model's own completions, and of their rewards."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from nemo_mm.config.typed import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Rule
 
 Share = Annotated[float, Rule("a number above 0, up to 1", lambda value: 0 < value <= 1)]
+_URL = re.compile(r"https?://[^\s/]+(/\S*)?")
+ServerUrl = Annotated[
+    str, Rule("an address such as http://HOST:PORT", lambda url: bool(_URL.fullmatch(url)))
+]
 
 
 @dataclass(kw_only=True)
@@ -43,6 +48,13 @@ class RewardFunctionsConfig:
 class VllmConfig:
     use_vllm: bool = False
     """Sample on a vLLM server, and not in the training processes."""
+    vllm_server_base_url: ServerUrl | None = None
+    """The address of `vllm serve`, such as `http://node7:8000`."""
+    vllm_server_timeout: NonNegativeFloat = 30.0
+    """How many seconds a run waits at its start for the server."""
+    vllm_weights_dir: str | None = None
+    """A folder that the server reads under the same path, through which it gets the weights. Null
+    is the run's folder."""
     vllm_importance_sampling_correction: bool = True
     """Weight the loss by how much likelier a completion is in training than on the server."""
     vllm_importance_sampling_mode: Literal[

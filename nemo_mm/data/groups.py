@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,8 @@ class Group:
     """Their text, without the token that ended it."""
     is_chat: bool = True
     """False if the record's `prompt` is one text. TRL then hands texts to a reward function."""
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    """What the reward functions have said of each completion through `log_extra`, by column."""
 
 
 def store_record(conversation: Conversation) -> str:

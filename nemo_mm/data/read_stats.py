@@ -45,6 +45,8 @@ class ReadStats:
     formats: Counter[str] = field(default_factory=Counter)
     columns: Counter[str] = field(default_factory=Counter)
     """The columns that the settings name."""
+    reward_columns: Counter[str] = field(default_factory=Counter)
+    """The columns that prompts hand to the reward functions."""
     contents: Counter[str] = field(default_factory=Counter)
     """Records with each kind of media, and trained and untrained answers."""
     unread: Counter[str] = field(default_factory=Counter)

@@ -210,6 +210,7 @@ class RecordReader:
     def _count_contents(self, conversation: Conversation, stats: ReadStats) -> None:
         stats.contents.update({kind for kind, _ in conversation.media()})
         if conversation.for_rewards:
+            stats.reward_columns.update(conversation.for_rewards["columns"].keys())
             return
         history = [message for message in conversation.prompt if message.role in ANSWERING_ROLES]
         own = [*conversation.response, *(m for side in conversation.branches for m in side[::2])]

@@ -37,6 +37,8 @@ WITHOUT_EFFECT = {
     *_keys("model.data", "num_workers preprocessing_num_workers preprocessing_batch_size"),
     *_keys("model.data", "cache_dir overwrite_cache feature_cache_gib max_dropped_share"),
     *_keys("model.dpo", "precompute_ref_log_probs generate_during_eval"),
+    *_keys("model.grpo", "reward_timeout_seconds vllm_server_base_url vllm_server_timeout"),
+    *_keys("model.grpo", "vllm_weights_dir"),
 }
 """These change the speed, the rounding, what is logged or kept, or when a job gives up."""
 

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from nemo_mm.checkpoint.manifest import Checkpoint
-from nemo_mm.config.data_schema import DataConfig
+from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.data.dataset import Corpus, Part
 from nemo_mm.data.sample import MediaItem
 from nemo_mm.data.text.templates import Template
 from nemo_mm.errors import DataError, NetworkError
 from nemo_mm.training.changed_settings import differences
+from nemo_mm.training.rewards.names import reward_modules
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.utils.files import checksum, fingerprint
 from nemo_mm.utils.plugins import import_plugin, script_registrations
@@ -43,7 +44,7 @@ def describe_inputs(setup: TrainSetup) -> dict[str, Any]:
     media: dict[str, str] = {}
     with suppress(NetworkError):  # the step that needs the file reports it, after a save
         media.update(islice(_media_checksums(corpus), _HASHED_FILES))
-    return {"data": data, "media": media, "code": _code_digests(setup.config.model.data)}
+    return {"data": data, "media": media, "code": _code_digests(setup.config.model)}
 
 
 def data_changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
@@ -121,13 +122,14 @@ def _media_checksums(corpus: Corpus) -> Iterator[tuple[str, str]]:
                 yield f"{part.digest[:8]} {name}", checksum(ends)
 
 
-def _code_digests(data: DataConfig) -> dict[str, str]:
+def _code_digests(model: ModelConfig) -> dict[str, str]:
     """Hash each plugin with the user's modules that it imports, and what a script registers.
 
     Of a script only those definitions count, since its other lines hold the settings.
     """
-    digests, hook = {}, (data.pre_tokenization_hook or "").rpartition(":")[0]
-    for name in filter(None, [*(data.plugins or ()), hook]):
+    digests, hook = {}, (model.data.pre_tokenization_hook or "").rpartition(":")[0]
+    rewards = reward_modules(model.grpo) if model.reads_prompts else []
+    for name in filter(None, [*(model.data.plugins or ()), hook, *rewards]):
         files = user_code(import_plugin(name)).files.values()
         digests[os.path.normpath(name)] = fingerprint(sorted(_digest(text) for _, text in files))
     for kind, name, value in script_registrations:

@@ -3,8 +3,9 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,16 @@ from nemo_mm.engine.runtime import Runtime
 from nemo_mm.inference.generation import Sampling
 from nemo_mm.inference.local_rollout import LocalRollout
 from nemo_mm.inference.rollout import Completion, Prompt, Rollout
+from nemo_mm.models.build import LocalModel
 from nemo_mm.training.dataloader import StepLoader
+from nemo_mm.training.reward_model import RewardModel
 from nemo_mm.training.rewards.completions_page import CompletionsPage
 from nemo_mm.training.rewards.scoring import Rewards
 from nemo_mm.training.rollout_stats import RolloutStats
 from nemo_mm.training.sampled_step import Sampled, SampledStep, StepPacker
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.training.status import writing_to
+from nemo_mm.training.vllm.rollout import VllmRollout
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +39,12 @@ class Rollouts:
     """All ranks call its methods together. Each replica samples and trains on whole groups."""
 
     def __init__(
-        self, setup: TrainSetup, runtime: Runtime, chunks: Sequence[Any], loader: StepLoader
+        self,
+        setup: TrainSetup,
+        runtime: Runtime,
+        policy: LocalModel,
+        chunks: Sequence[Any],
+        loader: StepLoader,
     ) -> None:
         assert isinstance(loader.batch_loader, PromptLoader)
         assert setup.objective.rollout is not None
@@ -55,12 +64,17 @@ class Rollouts:
         self._weights_are_new, self._idle_steps = True, 0
         self._page = None
         with ExitStack() as stack:
-            self._rollout: Rollout = stack.enter_context(
-                closing(LocalRollout(chunks, runtime, setup.processor, model))
+            self._rollout: Rollout = (
+                VllmRollout(setup, server, runtime, policy, chunks)
+                if (server := self._options.server)
+                else LocalRollout(chunks, runtime, setup.processor, model)
             )
+            stack.callback(self._rollout.close)
             self._rewards = None
             if judge:
-                self._rewards = stack.enter_context(closing(Rewards(setup, judge.options, runtime)))
+                load_model = partial(RewardModel, setup, runtime)
+                self._rewards = Rewards(setup, judge.options, runtime, load_model)
+                stack.callback(self._rewards.close)
                 with runtime.raise_on_all_ranks(), writing_to(run):
                     if runtime.is_rank_zero:
                         self._page = CompletionsPage(
@@ -162,6 +176,7 @@ class Rollouts:
             library=sampled.prompt.library,
             completion_ids=[completion.ids for completion in sampled.completions],
             completions=list(map(self._text, sampled.completions)),
+            notes=sampled.notes,
             **stored_record(sampled.whole),
         )
 

@@ -41,6 +41,8 @@ class Sampled:
     pixels: list[Pixels]
     completions: Sequence[Completion] = ()
     advantages: NDArray[np.float64] | None = None
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    """As in `Group`."""
 
 
 class _Run(NamedTuple):

@@ -49,7 +49,7 @@ class SecondModelSource:
         """
         settings = replace(setup.config.model.for_second_model(location), **overrides)
         source = cls(setup, key, settings, resolve_model(settings))
-        source._check_layout()
+        source.check_layout()
         return source
 
     @property
@@ -73,7 +73,7 @@ class SecondModelSource:
         is_same_route = type(processor) is type(self.setup.processor)
         return is_same_route and _media_inputs(self.spec) == _media_inputs(self.setup.spec)
 
-    def _check_layout(self) -> None:
+    def check_layout(self) -> None:
         dims = self.setup.dims
         try:
             fitted = dims.fitted_to(self.spec.decoder, None)
@@ -90,10 +90,13 @@ class SecondModel:
         self,
         source: SecondModelSource,
         runtime: Runtime,
-        policy: LocalModel,
+        policy: LocalModel | None,
         vocabulary: Vocabulary | None = None,
     ) -> None:
-        """Build and load it. By default it has a vocab row for each of the policy's tokens."""
+        """Build and load it. By default it has a vocab row for each of the policy's tokens.
+
+        Without `policy`, it is to run micro-batches that its own processor has made.
+        """
         setup, spec = source.setup, source.spec
         if vocabulary is None:
             size = max(setup.vocabulary.size, spec.decoder.vocab_size)
@@ -102,13 +105,15 @@ class SecondModel:
             setup.flops, layers=spec.decoder.num_layers, first_layers=spec.decoder.deepstack_layers
         )
         layers = flops.balance(setup.dims, typical_sample(setup.data.corpus))
-        self.model = build_model(
-            spec, vocabulary, source.settings, layers, runtime, setup.processor.media
-        )
+        media = (setup.processor if policy else source.processor()).media
+        self.model = build_model(spec, vocabulary, source.settings, layers, runtime, media)
         for chunk in self.model.chunks:
             chunk.requires_grad_(False)
         load_weights(self.model.placements, source.weights())
         self.model.check_loaded()
+        self._shares_tower = False
+        if policy is None:
+            return
         is_frozen = not setup.spec.tower_changes(setup.config.model)
         self._shares_tower = is_frozen and _have_same_tower(policy, self.model)
         is_cached = setup.config.model.data.feature_cache_gib and _tower_weights(self.model)

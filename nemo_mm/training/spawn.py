@@ -57,7 +57,7 @@ def _pickled(config: Config, callbacks: Sequence[Callback], count: int) -> bytes
         return cloudpickle.dumps((config, callbacks, script_registrations))
     except Exception as error:  # pickling raises whatever the held values do
         raise ConfigError(
-            f"A callback or a registered class cannot be sent to the {count} ranks "
+            f"A callback, a reward or a registered class cannot be sent to the {count} ranks "
             f"({first_line(error)}). Open files and connections in `on_train_start`, not before."
         ) from error
 

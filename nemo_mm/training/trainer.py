@@ -78,7 +78,7 @@ class Trainer:
         model.chunks[0].config.grad_scale_func = self.optimizer.scale_loss
         self.objective.setup(ObjectiveContext(setup, runtime, self.chunks))
         self.rollouts = (
-            Rollouts(setup, runtime, self.chunks, loader) if self.objective.rollout else None
+            Rollouts(setup, runtime, model, self.chunks, loader) if self.objective.rollout else None
         )
         self.totals = StepTotals(setup, runtime)
         self.guard = DivergenceGuard(setup, runtime, self.state, self.optimizer, self._loss_of)

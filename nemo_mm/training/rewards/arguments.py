@@ -9,9 +9,10 @@ from typing import Any
 
 from PIL import Image
 
-from nemo_mm.data.conversation import Message
+from nemo_mm.data.conversation import PLACEHOLDERS, Conversation
 from nemo_mm.data.groups import Group
 from nemo_mm.data.media.library import MediaLibrary
+from nemo_mm.data.text.jinja.traits import text_part
 from nemo_mm.data.text.render import PLACEHOLDER, split_parts
 from nemo_mm.errors import DataError
 
@@ -54,12 +55,13 @@ def group_keywords(group: Group, column_names: Collection[str]) -> dict[str, Any
     """Return lists with one value for each completion. A column that the record lacks is None."""
     conversation, count = group.conversation, len(group.completions)
     images = [LazyImage(partial(_read, group.library, source)) for source in conversation.images]
+    parts = ({"type": "image", "image": image} for image in images)
     record = {name: deepcopy(group.columns.get(name)) for name in column_names} | {
         "image": images[0] if images else None,
         "images": images,
         "videos": list(conversation.videos),
         "audios": list(conversation.audios),
-        "prompts": _messages(group, iter(images)) if group.is_chat else prompt_text(group),
+        "prompts": chat_messages(conversation, parts) if group.is_chat else prompt_text(group),
     }
     return {name: [value] * count for name, value in record.items()} | {
         "completions": [
@@ -89,42 +91,40 @@ def accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str
 
 
 def prompt_text(group: Group) -> str:
-    """Return a prompt that is one text as it stands, and a chat as lines that begin with the role."""
+    """Return a prompt that is one text as it stands, and a chat with a role on each line."""
     if not group.is_chat:
         return group.conversation.prompt[-1].content
-    return "\n".join(f"{role}: {text}" for role, text in _turns(group))
+    return "\n".join(f"{role}: {text}" for role, text in _turns(group.conversation))
+
+
+def chat_messages(
+    conversation: Conversation, image_parts: Iterator[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """As in TRL, the contents are lists of parts if the record has media, and else strings."""
+
+    def part(piece: str) -> dict[str, Any]:
+        if piece == PLACEHOLDERS["image"]:
+            return next(image_parts)
+        return {"type": piece[1:-1]} if PLACEHOLDER.fullmatch(piece) else text_part(piece)
+
+    def content(role: str, text: str) -> Any:
+        if not conversation.media():
+            return text
+        if role in ("system", "assistant"):  # a placeholder is only text there
+            return [text_part(text)]
+        return list(map(part, split_parts(text, media_first=False)))
+
+    return [{"role": role, "content": content(role, text)} for role, text in _turns(conversation)]
 
 
 def _read(library: MediaLibrary, source: Any) -> Image.Image:
     return library.frames(library.describe("image", source))[0]
 
 
-def _turns(group: Group) -> Iterator[tuple[str, str]]:
-    system = Message("system", group.conversation.system)
-    for message in [system, *group.conversation.prompt]:
+def _turns(conversation: Conversation) -> Iterator[tuple[str, str]]:
+    if conversation.system:
+        yield "system", conversation.system
+    for message in conversation.prompt:
         if message.system:
             yield "system", message.system
-        if message is not system or message.content:
-            yield _ROLES.get(message.role, message.role), message.content
-
-
-def _messages(group: Group, images: Iterator[Image.Image]) -> list[dict[str, Any]]:
-    """As in TRL, the contents are lists of parts if the record has media, and else strings."""
-    if not group.conversation.media():
-        return [{"role": role, "content": text} for role, text in _turns(group)]
-
-    def part(text: str) -> dict[str, Any]:
-        if not PLACEHOLDER.fullmatch(text):
-            return {"type": "text", "text": text}
-        kind = text[1:-1]
-        return {"type": kind, "image": next(images, None)} if kind == "image" else {"type": kind}
-
-    return [
-        {
-            "role": role,
-            "content": [part(piece) for piece in split_parts(text, media_first=False)]
-            if role in ("user", "tool")
-            else [{"type": "text", "text": text}],
-        }
-        for role, text in _turns(group)
-    ]
+        yield _ROLES.get(message.role, message.role), message.content

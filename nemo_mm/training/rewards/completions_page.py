@@ -4,7 +4,9 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from html import escape
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,6 @@ from numpy.typing import ArrayLike
 from nemo_mm.data.groups import Group
 from nemo_mm.data.inspection.page import PAGE_START, figure
 from nemo_mm.errors import DataError
-from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.rewards.arguments import prompt_text
 from nemo_mm.utils.files import write_text
 
@@ -23,6 +24,7 @@ _MOST_BYTES = 4 << 20
 _MOST_MEDIA = 4
 _LONGEST_TEXT = 4000
 _ARTICLE = re.compile(r'^<article data-step="(\d+)">.*</article>$', re.MULTILINE)
+_STEP = re.compile(rb'\{"step": (\d+), .*\}\n')
 _HEAD = f"""{PAGE_START}<title>Completions</title>
 <style>
 table {{ width: 100%; border-collapse: collapse; margin-top: .5rem }}
@@ -40,8 +42,9 @@ class CompletionsPage:
         """Drop the steps from `first_step` on, which are yet to run. `names` are the rewards'."""
         self._lines, self._page = run_folder / "completions.jsonl", run_folder / "completions.html"
         self._names = list(names)
-        kept = [record for record in read_metrics(self._lines) if record["step"] < first_step]
-        write_text(self._lines, "".join(json.dumps(record) + "\n" for record in kept))
+        self._lines.touch()
+        with self._lines.open("r+b") as file:  # the steps rise, so only its end has to go
+            file.truncate(sum(map(len, takewhile(partial(_is_before, first_step), file))))
         # The page is the only place that holds the thumbnails of the earlier steps.
         earlier = self._page.read_text("utf-8", "replace") if self._page.exists() else ""
         self._articles = [one[0] for one in _ARTICLE.finditer(earlier) if int(one[1]) < first_step]
@@ -65,14 +68,15 @@ class CompletionsPage:
     def _completions(
         self, group: Group, rows: Iterator[tuple[Any, float]]
     ) -> Iterator[dict[str, Any]]:
-        for text in group.completions:
+        for at, text in enumerate(group.completions):
             row, advantage = next(rows)
             values = [None if math.isnan(value) else value for value in np.ravel(row).tolist()]
             names = self._names
             if len(names) != len(values):
-                names = [f"reward_{at + 1}" if at else "reward" for at in range(len(values))]
+                names = [f"reward_{n + 1}" if n else "reward" for n in range(len(values))]
             rewards = dict(zip(names, values, strict=True))
-            yield {"completion": text, "rewards": rewards, "advantage": advantage}
+            notes = {name: notes[at] for name, notes in group.notes.items() if at < len(notes)}
+            yield {"completion": text, "rewards": rewards, "advantage": advantage, "notes": notes}
 
     def _write_page(self) -> None:
         del self._articles[_MOST_PROMPTS:]
@@ -81,12 +85,15 @@ class CompletionsPage:
         write_text(self._page, _HEAD + "\n".join([*self._articles, "</html>\n"]))
 
 
+def _is_before(step: int, line: bytes) -> bool:
+    """A line that a kill has cut short belongs to no step."""
+    match = _STEP.fullmatch(line)
+    return bool(match and int(match[1]) < step)
+
+
 def _article(step: int, group: Group, completions: list[dict[str, Any]]) -> str:
     """Write a prompt and its completions on one line, by which a resume finds them again."""
-    columns = "".join(
-        f"<pre><b>{escape(name)}</b>: {_text(str(value))}</pre>"
-        for name, value in group.columns.items()
-    )
+    columns = _labelled(group.columns)
     titles = ["completion", *completions[0]["rewards"], "advantage"]
     header = "".join(f"<th>{escape(title)}</th>" for title in titles)
     return (
@@ -101,10 +108,8 @@ def _row(completion: dict[str, Any]) -> str:
     style = "chosen" if advantage > 0 else "rejected" if advantage < 0 else ""
     values = ("" if value is None else f"{value:.3g}" for value in completion["rewards"].values())
     cells = "".join(f"<td>{value}</td>" for value in values)
-    return (
-        f"<tr><td><pre>{_text(completion['completion'])}</pre></td>{cells}"
-        f'<td class="{style}">{advantage:+.2f}</td></tr>'
-    )
+    text = f"<pre>{_text(completion['completion'])}</pre>{_labelled(completion['notes'])}"
+    return f'<tr><td>{text}</td>{cells}<td class="{style}">{advantage:+.2f}</td></tr>'
 
 
 def _figures(group: Group) -> Iterator[str]:
@@ -114,6 +119,11 @@ def _figures(group: Group) -> Iterator[str]:
             yield figure(item, group.library.frames(item))
         except DataError as error:
             yield f'<span class="problem">{escape(str(error))}</span>'
+
+
+def _labelled(values: dict[str, Any]) -> str:
+    lines = (f"<b>{escape(name)}</b>: {_text(str(value))}" for name, value in values.items())
+    return "".join(f"<pre>{line}</pre>" for line in lines)
 
 
 def _text(text: str) -> str:

@@ -1,7 +1,8 @@
 """Score a step's completions with every reward, and give all ranks of a replica the result."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from nemo_mm.config.rollout_schema import RewardFunctionsConfig
 from nemo_mm.data.groups import Group
-from nemo_mm.errors import ConfigError
+from nemo_mm.errors import ConfigError, JobError
 from nemo_mm.training.rewards.arguments import TrainerState
 from nemo_mm.training.rewards.calls import GroupScores, call_functions
 from nemo_mm.training.rewards.names import KEY, find_rewards
@@ -17,7 +18,10 @@ from nemo_mm.training.rewards.time_limit import TimedRunner
 
 if TYPE_CHECKING:
     from nemo_mm.engine.runtime import Runtime
+    from nemo_mm.training.reward_model import RewardModel
     from nemo_mm.training.setup import TrainSetup
+
+log = logging.getLogger(__name__)
 
 
 def check_rewards(settings: RewardFunctionsConfig) -> None:
@@ -41,7 +45,11 @@ class Rewards:
     """All ranks call these methods together, those of one replica with the same groups."""
 
     def __init__(
-        self, setup: "TrainSetup", settings: RewardFunctionsConfig, runtime: "Runtime"
+        self,
+        setup: "TrainSetup",
+        settings: RewardFunctionsConfig,
+        runtime: "Runtime",
+        load_model: Callable[[str], "RewardModel"],
     ) -> None:
         self._setup, self._runtime = setup, runtime
         self._rewards = find_rewards(settings)
@@ -51,12 +59,32 @@ class Rewards:
         # The functions give up before the watchdog does, which could name no record.
         patience = setup.config.trainer.timeout_seconds / 2
         self._runner = TimedRunner(settings.reward_timeout_seconds or patience)
-        self._column_names: set[str] = set()
+        self._column_names = set(setup.data.corpus.counts("reward_columns"))
+        self._models = {
+            one.name: load_model(one.entry) for one in self._rewards if not one.function
+        }
+        self._has_warned = False
 
     def score(self, groups: Sequence[Group], step: int) -> NDArray[np.float64]:
-        """Return the rewards [completions, functions], with NaN for None. Steps count from 1."""
+        """Return the rewards [completions, functions], with NaN for None.
+
+        Steps count from 1. The groups get their `notes`.
+        """
         scores = self._call_functions(groups, step)
+        for name, model in self._models.items():
+            by_group = model.score(groups)
+            with self._runtime.raise_on_all_ranks():
+                for group, own, values in zip(groups, scores, by_group, strict=True):
+                    if not np.isfinite(values).all():
+                        raise JobError(
+                            f"The reward model {name} gave {values.tolist()} for {group.place}. "
+                            "Check it with `nemo-mm score`, and trainer.precision."
+                        )
+                    own.values[name] = values
         tables = [np.column_stack([own.values[name] for name in self.names]) for own in scores]
+        for group, own, table in zip(groups, scores, tables, strict=True):
+            group.notes.update(own.extras)
+            self._warn_if_unscored(group, table)
         return np.concatenate([np.empty((0, len(self.names))), *tables])
 
     def close(self) -> None:
@@ -64,6 +92,7 @@ class Rewards:
 
     def _call_functions(self, groups: Sequence[Group], step: int) -> list[GroupScores]:
         runtime, scores = self._runtime, []
+        # Streamed data may bring columns that were not known at the start.
         self._column_names.update(*runtime.gather({key for one in groups for key in one.columns}))
         with runtime.raise_on_all_ranks():
             if runtime.tp_rank == runtime.cp_rank == runtime.pp_rank == 0:
@@ -73,8 +102,17 @@ class Rewards:
         self.metrics = _mean_metrics([own for _, some in gathered for own in some])
         return [own for replica, some in gathered if replica == runtime.dp_rank for own in some]
 
+    def _warn_if_unscored(self, group: Group, table: NDArray[np.float64]) -> None:
+        if not self._has_warned and np.isnan(table).all(1).any():
+            self._has_warned = True
+            log.warning(
+                "Every reward is None for a completion of %s. Such completions are not learnt "
+                "from. Check that the record has the columns that the rewards read.",
+                group.place,
+            )
+
     def _state(self, step: int) -> TrainerState:
-        setup, done = self._setup, max(step - 1, 0)
+        setup, done = self._setup, step - 1
         return TrainerState(
             global_step=done,
             max_steps=setup.schedule.steps,

@@ -1,0 +1,1 @@
+"""Sample completions on a vLLM server, which is sent the policy's weights after each step."""
