@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
 
-.PHONY: demo test test-slow lint gpu gpu-headline gpu-lora gpu-tests gpu-sft gpu-dpo \
+.PHONY: demo test test-slow lint gpu gpu-headline gpu-lora gpu-qlora gpu-tests gpu-sft gpu-dpo \
   gpu-qwen-sft gpu-qwen-dpo
 
 demo: $(VENV)/.installed
@@ -33,7 +33,7 @@ lint: $(VENV)/.installed-dev
 # `make gpu GPU_SIZE=tiny` rehearses them on a CPU.
 GPU_PYTHON ?= $(BIN)/python
 GPU_SIZE ?= full
-GPU_PARTS := gpu-headline gpu-lora gpu-tests gpu-sft gpu-dpo gpu-qwen-sft gpu-qwen-dpo
+GPU_PARTS := gpu-headline gpu-lora gpu-qlora gpu-tests gpu-sft gpu-dpo gpu-qwen-sft gpu-qwen-dpo
 ifeq ($(GPU_SIZE),tiny)
 HEADLINE := tiny --batch 4 --steps 3
 LORA := $(HEADLINE)
@@ -61,6 +61,9 @@ gpu-headline:
 
 gpu-lora:
 	$(call within,240) -m benchmarks.headline $(LORA) --lora
+
+gpu-qlora:
+	$(call within,360) -m benchmarks.headline $(LORA) --qlora
 
 gpu-tests:
 	$(call within,580) -m pytest tests/engine/test_gpu.py --verbose --numprocesses auto \

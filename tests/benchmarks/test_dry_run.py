@@ -46,6 +46,13 @@ def test_a_step_at_full_size(job):
 
 
 @pytest.mark.slow
+def test_a_7b_model_in_4_bits_fits_12_gib():
+    (found,) = run_ranks(1, measure, "7b", 1, [*workloads.QLORA, "model.global_batch_size=5"])
+    assert 3.4 < found.resident_gib < found.peak_gib < found.planned_gib < 12  # 3.4 are codes
+    assert found.planned_gib < 1.1 * found.peak_gib and not found.waits
+
+
+@pytest.mark.slow
 def test_a_logged_step_waits_once():
     options = ["model.global_batch_size=4", "trainer.log_every_n_steps=1", TP2]
     (found,) = run_ranks(1, measure, "tiny", 4, options)

@@ -38,6 +38,7 @@ pytestmark = pytest.mark.gpu
 
 GPU = ("trainer.accelerator=gpu", "model.transformer_engine=false")
 DPO = "model.objective=dpo"
+FOUR_BITS = "model.peft.quantization_bit=4"
 # float32 differs by the order of its sums only. 16 bits bring in the flash kernel.
 TOLERANCES = {"32": 1e-4, "bf16": 0.03, "16": 0.03}
 # What is trained; then the precision, the number of ranks and the layout on the GPU.
@@ -47,6 +48,9 @@ CASES = {
     "fp16": ((), "16", 1, ()),
     "uncompiled": ((), "bf16", 1, ("model.compile_kernels=false",)),
     "lora": ((*LORA, FROZEN_TOWER), "bf16", 1, (RECOMPUTE,)),
+    "lora_4_bits": ((*LORA, FROZEN_TOWER, FOUR_BITS), "bf16", 1, (RECOMPUTE,)),
+    "lora_4_bits_tp2": ((*LORA, FOUR_BITS), "32", 2, (TP2,)),
+    "lora_8_bits_experts": ((*LORA, *EXPERTS, "model.peft.quantization_bit=8"), "bf16", 1, ()),
     "feature_cache": ((FROZEN_TOWER, FROZEN_LLM), "bf16", 1, ("model.data.feature_cache_gib=1",)),
     "dpo": ((DPO,), "bf16", 1, ()),
     "dpo_lora_pp2": ((DPO, *LORA, FROZEN_TOWER), "32", 2, (PP2,)),

@@ -95,6 +95,12 @@ CASES = {
         "accumulating_gemm",
     ),
     "lora_tp2_sp": (LORA, (2, TP2, SP), FLOAT32, "rmsnorm_bwd"),
+    "lora_4_bits_experts": (
+        (*LORA, *EXPERTS, "model.peft.quantization_bit=4"),
+        (1, FUSED),
+        FLOAT32,
+        "rmsnorm_bwd",
+    ),
     "dpo": ((DPO,), (1, FUSED), FLOAT32, "generic_gemm"),
     "experts": (EXPERTS, (1,), FLOAT32, "te_general_grouped_gemm"),
     "experts_ep2": (EXPERTS, (2, EP2, FUSED), FLOAT32, "te_general_grouped_gemm"),
