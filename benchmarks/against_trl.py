@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from huggingface_hub.utils import disable_progress_bars
 
-from benchmarks import generated, qwen_shapes, workloads
+from benchmarks import distillation, generated, qwen_shapes, workloads
 from nemo_mm.checkpoint.export import export_model
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.config import load_config
@@ -36,7 +36,7 @@ from nemo_mm.training.speed import peak_flops
 from nemo_mm.utils.console import set_up_logging
 
 ON_GPU = torch.cuda.is_available()
-_RATES = {"sft": 2e-5, "projector": 1e-3, "dpo": 1e-6}
+_RATES = {"sft": 2e-5, "projector": 1e-3, "dpo": 1e-6, "distill": 1e-6}
 
 
 class Result(NamedTuple):
@@ -75,8 +75,19 @@ class Comparison:
             _say("Writing the weights that both start from")
             export_model(start, self._model, dtype="bfloat16" if ON_GPU else "float32")
         self._records, self._rows = self._samples(start)
+        self._our_settings: dict[str, Any] = {}
+        self._their_settings: dict[str, Any] = {}
+        if work == "distill":
+            self._set_up_distillation()
         self.steps = len(self._rows) // options.batch
         self.metrics: list[dict[str, Any]] = []
+
+    def _set_up_distillation(self) -> None:
+        teacher = self._folder / "teacher"
+        distillation.write_teacher(self._model, teacher)
+        self._records = self._rows = distillation.prompts(self._records)
+        self._our_settings = distillation.our_settings(teacher)
+        self._their_settings = {"teacher": str(teacher), "options": distillation.OPTIONS}
 
     def _samples(self, start: SavedModel) -> tuple[list[Any], list[Any]]:
         """In the order of training: as our records, and as TRL's rows of rendered text."""
@@ -126,7 +137,7 @@ class Comparison:
         folder.mkdir(exist_ok=True)
         settings = {
             "restore_from_path": self._model,
-            "objective": "dpo" if self._work == "dpo" else "sft",
+            "objective": "sft" if self._work == "projector" else self._work,
             "mm_cfg.llm.freeze": self._work == "projector",
             "global_batch_size": options.batch,
             "micro_batch_tokens": options.micro_batch_tokens,
@@ -137,6 +148,7 @@ class Comparison:
             "data.mask_history": True,
             "data.resize_with": "torch",  # the pixels of the peer's default, torchvision
             "data.cache_dir": folder / "cache",
+            **self._our_settings,
         }
         overrides = [f"model.{key}={value}" for key, value in settings.items()]
         overrides += [
@@ -167,6 +179,7 @@ class Comparison:
             "batch": options.batch,
             "micro_batch": micro_batch,
             "liger": liger,
+            **self._their_settings,
         }
         places = {"model": str(self._model), "folder": str(self._folder / "trl")}
         job.write_text(json.dumps(described | places | {"steps": self.steps, "rows": self._rows}))

@@ -16,7 +16,16 @@ from transformers import (
     PrinterCallback,
     TrainerCallback,
 )
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import (
+    DistillationConfig,
+    DistillationTrainer,
+    DPOConfig,
+    DPOTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
+
+Values = dict[str, Any]
 
 
 class Clock(TrainerCallback):
@@ -33,8 +42,33 @@ class Clock(TrainerCallback):
     on_step_end = on_train_begin
 
 
+def _frozen_model(folder: str) -> Any:
+    dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
+    return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+
+
+def _sft(job: Values, model: Any, settings: Values, common: Values) -> Any:
+    trainer = SFTTrainer(model, SFTConfig(**settings, max_length=None), **common)
+    # On Qwen-VL it would weigh micro-batches alike, whatever their numbers of trained tokens.
+    trainer.model_accepts_loss_kwargs = True
+    return trainer
+
+
+def _dpo(job: Values, model: Any, settings: Values, common: Values) -> Any:
+    config = DPOConfig(**settings, max_length=None)
+    return DPOTrainer(model, _frozen_model(job["model"]), config, **common)
+
+
+def _distill(job: Values, model: Any, settings: Values, common: Values) -> Any:
+    config = DistillationConfig(**settings, **job["options"], shuffle_dataset=False)
+    return DistillationTrainer(model, _frozen_model(job["teacher"]), config, **common)
+
+
+_TRAINERS = {"sft": _sft, "projector": _sft, "dpo": _dpo, "distill": _distill}
+
+
 def run(job: dict[str, Any]) -> dict[str, Any]:
-    on_gpu, is_dpo = torch.cuda.is_available(), job["work"] == "dpo"
+    on_gpu = torch.cuda.is_available()
     # As in our runs. cuDNN would plan anew for each length, which would flatter the ratio.
     torch.backends.cuda.enable_cudnn_sdp(False)
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -63,7 +97,6 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         "gradient_checkpointing": False,
         "use_liger_kernel": job["liger"],
         "dataloader_num_workers": 8 if on_gpu else 0,
-        "max_length": None,
         "logging_steps": 1,
         "save_strategy": "no",
         "disable_tqdm": True,
@@ -74,13 +107,7 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         "processing_class": AutoProcessor.from_pretrained(job["model"]),
         "callbacks": [clock],
     }
-    if is_dpo:
-        reference = AutoModelForImageTextToText.from_pretrained(job["model"], dtype=frozen)
-        trainer = DPOTrainer(model, reference, DPOConfig(**settings), **common)
-    else:
-        trainer = SFTTrainer(model, SFTConfig(**settings), **common)
-        # On Qwen-VL it would weigh micro-batches alike, whatever their numbers of trained tokens.
-        trainer.model_accepts_loss_kwargs = True
+    trainer = _TRAINERS[job["work"]](job, model, settings, common)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
