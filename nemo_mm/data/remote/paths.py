@@ -116,7 +116,7 @@ class RemotePath:
 
     def open(self, mode: Literal["rb"] = "rb") -> io.BufferedReader:
         """Fetch a small file whole."""
-        return io.BufferedReader(io.BytesIO(self.read_bytes()))  # type: ignore[type-var]
+        return io.BufferedReader(io.BytesIO(self.read_bytes()))
 
 
 AnyPath = Path | RemotePath
