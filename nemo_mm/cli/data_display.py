@@ -45,7 +45,7 @@ def print_report(report: dict[str, Any]) -> None:
         ),
         *((name.title(), _counts(report[name])) for name in ("datasets", "formats", "repairs")),
         ("Media", _counts({f"records with {k}": n for k, n in report["media"].items() if n})),
-        ("Answers", "{trained:,} trained, {untrained:,} untrained".format(**report["answers"])),
+        ("Answers", ", ".join(f"{count:,} {kind}" for kind, count in report["answers"].items())),
         ("Unread", _counts(unread)),
         *(("Warning", text) for text in report["warnings"]),
         ("Template", report["template"]),

@@ -56,7 +56,8 @@ class Columns:
     """The column with the options of a multiple-choice question. An answer that is a number counts
     them from 0."""
     kto_tag: str | None = None
-    """The column that says whether the answer is wanted. Unwanted answers are left out."""
+    """The column that says whether the answer is wanted. Unwanted answers are left out, unless
+    the objective is `kto`. Null looks for `kto_tag` and `label`."""
     role_tag: str | None = None
     """The key that holds a message's role."""
     content_tag: str | None = None

@@ -6,7 +6,14 @@ from typing import Annotated, Any, Literal, get_args
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.config.distill_schema import DistillConfig
 from nemo_mm.config.grpo_schema import GrpoConfig
-from nemo_mm.config.preference_schema import DpoConfig, PairLimits, RewardConfig
+from nemo_mm.config.preference_schema import (
+    DpoConfig,
+    KtoConfig,
+    OrpoConfig,
+    PairLimits,
+    RewardConfig,
+    SimpoConfig,
+)
 from nemo_mm.config.typed import (
     NonNegativeFloat,
     NonNegativeInt,
@@ -225,7 +232,8 @@ PlannedKey = Literal[
 @dataclass(kw_only=True, slots=True)
 class ModelConfig:
     objective: str = "sft"
-    """The training objective: `sft`, `dpo`, `reward`, `distill`, or one that a plugin registers."""
+    """The training objective: `sft`, `dpo`, `kto`, `orpo`, `simpo`, `reward`, `distill`, `grpo`,
+    or one that a plugin registers."""
     objective_options: dict[str, Any] | None = None
     """The options of a plugin's objective, such as `model.objective_options.beta=2`."""
     restore_from_path: str | None = None
@@ -356,6 +364,9 @@ class ModelConfig:
     optim: OptimizerConfig = field(default_factory=OptimizerConfig)
     peft: PeftConfig = field(default_factory=PeftConfig)
     dpo: DpoConfig = field(default_factory=DpoConfig)
+    kto: KtoConfig = field(default_factory=KtoConfig)
+    orpo: OrpoConfig = field(default_factory=OrpoConfig)
+    simpo: SimpoConfig = field(default_factory=SimpoConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     distill: DistillConfig = field(default_factory=DistillConfig)
     grpo: GrpoConfig = field(default_factory=GrpoConfig)
@@ -365,8 +376,14 @@ class ModelConfig:
 
     @property
     def pair_limits(self) -> PairLimits:
-        """Return how pairs are cut and stored. Only DPO has settings for that."""
-        return self.dpo if self.objective == "dpo" else PairLimits()
+        """Return how pairs are cut and stored. The preference objectives have settings for that."""
+        options = getattr(self, self.objective, None)
+        return options if isinstance(options, PairLimits) else PairLimits()
+
+    @property
+    def rates_answers(self) -> bool:
+        """Return whether each sample is one answer, which is desirable or undesirable."""
+        return self.objective == "kto"
 
     @property
     def reads_prompts(self) -> bool:

@@ -77,6 +77,8 @@ class Conversation:
     """The record's own variables for a Jinja chat template."""
     ratings: list[Any] = field(default_factory=list)
     """The numbers that came with a pair, as in `Sample.ratings`."""
+    is_desirable: bool | None = None
+    """For KTO, whether the answer is a good one. It is then scored as one side of a pair is."""
     for_rewards: dict[str, Any] | None = None
     """If set, only the prompt is used, and this holds the record's other columns."""
 

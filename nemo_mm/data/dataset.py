@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from nemo_mm.config.data_schema import DataConfig, DatasetConfig
 from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.data.formats.rated_answers import balance_notes
 from nemo_mm.data.index.file_index import FileIndex
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.order import permutation
@@ -54,7 +55,7 @@ class Corpus:
     """
 
     def __init__(self, datasets: Mapping[str, Sequence[Part]]) -> None:
-        self.names = list(datasets)
+        self.names, self._parts_by_dataset = list(datasets), list(datasets.values())
         self.parts = [part for parts in datasets.values() for part in parts]
         self._part_starts = np.cumsum([0, *map(len, self.parts)])
         self.dataset_starts = np.cumsum([0, *(sum(map(len, parts)) for parts in datasets.values())])
@@ -66,9 +67,16 @@ class Corpus:
     def column(self, name: str) -> Ids:
         return np.concatenate([np.empty(0, np.int32), *(part.columns[name] for part in self.parts)])
 
-    def counts(self, name: str) -> Counter[str]:
-        """Sum the parts' counters of one name, as in `ReadStats`."""
-        return sum((Counter(part.metadata.get(name, {})) for part in self.parts), Counter())
+    def counts(self, name: str, datasets: int | None = None) -> Counter[str]:
+        """Sum the counters of one name, as in `ReadStats`, over all or the first `datasets`."""
+        parts = (part for parts in self._parts_by_dataset[:datasets] for part in parts)
+        return sum((Counter(part.metadata.get(name, {})) for part in parts), Counter())
+
+    def records(self) -> Ids:
+        """Return a number for each item, which the items that one record has given share."""
+        files: dict[str, int] = {}
+        numbers = np.array([files.setdefault(part.name, len(files)) for part in self.parts], "i8")
+        return numbers.repeat(np.diff(self._part_starts)) << 32 | self.column("record")
 
     def locate(self, item: int) -> tuple[Part, int]:
         """Return the part that holds an item, and the item's index within that part."""
@@ -189,6 +197,8 @@ def open_run_data(
     corpus = open_corpus(model.data, processor, bool(takes_pairs))
     run_data = judge(corpus, corpus.problems(), model, takes_pairs)
     _warn(corpus, model.data)
+    for note in notes_on_balance(corpus, model):
+        log.warning("%s", note)
     return run_data
 
 
@@ -224,6 +234,10 @@ def check_trainable(corpus: Corpus, objective: str, takes_pairs: bool | None) ->
         check_unread(part.name, part.metadata.get("unread", {}))
 
 
+def notes_on_balance(corpus: Corpus, model: ModelConfig) -> list[str]:
+    return balance_notes(corpus.counts("contents", len(model.data.training_sets())), model.kto)
+
+
 def _warn(corpus: Corpus, data: DataConfig) -> None:
     warn_of_problems(corpus.problems())
     log_notes(corpus.counts("warnings"), corpus.counts("unread"))
@@ -242,7 +256,8 @@ def _check_objective_fits(corpus: Corpus, objective: str, takes_pairs: bool | No
         kinds = ("one answer", "a chosen and a rejected answer")
         problem = corpus.problem(int(misfits[0]), f"it holds {kinds[not takes_pairs]}")
         remedy = (
-            "Name the pair's columns in model.data.chosen and rejected, or set model.objective=sft."
+            "Name the pair's columns in model.data.chosen and rejected, or set "
+            "model.objective=sft. For answers with a `label`, set model.objective=kto."
             if takes_pairs
             else "Set model.objective=dpo, or train on the chosen answers with "
             "model.data.ranking=false model.data.response=chosen."
@@ -261,7 +276,8 @@ def _split(corpus: Corpus, model: ModelConfig, bad_records: int) -> RunData:
     training = [np.arange(starts[at], starts[at + 1]) for at in range(count)]
     validation = np.arange(starts[count], starts[-1])[: data.valid_size]
     if not len(validation) and (data.val_rate or data.valid_size):
-        validation = held_out(int(starts[count]), data, model.seed)
+        records = corpus.records() if model.rates_answers else None
+        validation = held_out(int(starts[count]), data, model.seed, records)
         training = [np.setdiff1d(items, validation, assume_unique=True) for items in training]
         if not all(map(len, training)):
             raise ConfigError(
@@ -271,7 +287,15 @@ def _split(corpus: Corpus, model: ModelConfig, bad_records: int) -> RunData:
     return RunData(corpus, training, validation, bad_records)
 
 
-def held_out(total: int, data: DataConfig, seed: int) -> Ids:
-    """Choose which of `total` samples serve for validation."""
+def held_out(total: int, data: DataConfig, seed: int, records: Ids | None = None) -> Ids:
+    """Choose which of `total` samples serve for validation.
+
+    With `records`, as `Corpus.records` gives them, the two halves of a pair stay together.
+    """
     by_rate = max(round(total * data.val_rate), 1) if data.val_rate else total
-    return permutation(total, seed, stream=-1)[: min(by_rate, data.valid_size or total)]
+    order, count = permutation(total, seed, stream=-1), min(by_rate, data.valid_size or total)
+    if records is None or not count:
+        return order[:count]
+    _, firsts, record_of = np.unique(records[order], return_index=True, return_inverse=True)
+    turns = firsts[record_of]  # the place in the order at which a sample's record first comes up
+    return order[turns <= np.sort(turns)[min(count, total) - 1]]

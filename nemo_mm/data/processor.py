@@ -1,7 +1,7 @@
 """Turn a conversation into a sample: render, tokenise, expand media, label and truncate."""
 
 from dataclasses import asdict, fields, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -200,11 +200,11 @@ class Processor:
         if conversation.compares_videos:
             first = media[: len(by_placeholder(media)[0])]
             return self._with_media(self._render_prompt(conversation), first)
-        if len(conversation.response) == 1:
+        if len(conversation.response) == 1 and conversation.is_desirable is None:
             return self._with_media(self._renderer_for(conversation).render(conversation), media)
         prompt, sides = self._renderer_for(conversation).render_pair(conversation)
         history = [turn.untrained() for turn in self._with_media(prompt, media)]
-        return [*history, *sides[0], *sides[1]]
+        return [*history, *chain(*sides)]
 
     def _renderer_for(self, conversation: Conversation) -> Renderer | JinjaRenderer | RawRenderer:
         return self._raw if conversation.raw else self.renderer
@@ -222,6 +222,9 @@ class Processor:
             return replace(pairs.join_sides(sides, shared=0), ratings=conversation.ratings)
         if self.spec.scores and len(conversation.response) == 1:
             return self.for_scoring(conversation, media)
+        if conversation.is_desirable is not None:
+            (side,), _ = self._sides(conversation, media)
+            return replace(side, ratings=[conversation.is_desirable])
         if len(conversation.response) == 2:
             return replace(self._pair(conversation, media), ratings=conversation.ratings)
         whole = self._tokenise(self.render(conversation, media))
@@ -377,5 +380,6 @@ class Processor:
         if len(whole.tokens) <= limit:
             limits = self.settings.pair_limits
             is_limited = limits.max_prompt_length or limits.max_length
-            return f"{cause} by the limits in model.dpo" if is_limited else cause
+            key = f"model.{self.settings.objective}"
+            return f"{cause} by the limits in {key}" if is_limited else cause
         return f"{cause}: {len(whole.tokens)} tokens exceed model.encoder_seq_length={limit}"

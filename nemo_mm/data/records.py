@@ -16,6 +16,7 @@ from nemo_mm.data.formats.converters import CONVERTERS
 from nemo_mm.data.formats.fields import Fields, Reading, column_name
 from nemo_mm.data.formats.grounding import fill_objects
 from nemo_mm.data.formats.prompts import still_unread, to_prompt
+from nemo_mm.data.formats.rated_answers import RATINGS, rated_sides, to_rated
 from nemo_mm.data.formats.recognise import to_conversation
 from nemo_mm.data.formats.unread import judge_unread
 from nemo_mm.data.media.library import MediaLibrary, MissingEncoderError
@@ -63,9 +64,20 @@ class Usable(NamedTuple):
 class Readers:
     """Makes a run's readers, and once only what they share, since there may be thousands."""
 
-    def __init__(self, data: DataConfig, processor: Processor, takes_pairs: bool = False) -> None:
-        """`takes_pairs` decides for a record that is whole with or without its rejected answer."""
+    def __init__(
+        self,
+        data: DataConfig,
+        processor: Processor,
+        takes_pairs: bool = False,
+        needs_labels: bool = True,
+    ) -> None:
+        """`takes_pairs` decides for a record that is whole with or without its rejected answer.
+
+        Without `needs_labels`, KTO takes an answer that has no label as desirable.
+        """
         self.data, self.processor, self.takes_pairs = data, processor, takes_pairs
+        self.rates_answers = processor.settings.rates_answers and not takes_pairs
+        self.needs_labels = needs_labels
         self.norm_bbox = processor.media.box_unit if data.norm_bbox == "auto" else data.norm_bbox
         self.hook = None
         if name := data.pre_tokenization_hook:
@@ -92,7 +104,8 @@ class Readers:
     def identity(self) -> str:
         boxes = [self.norm_bbox, self.processor.media.region_key()]
         hook = code_identity(self.hook)
-        return fingerprint([boxes, self.takes_pairs, self.processor.identity(), hook])
+        wanted = [self.takes_pairs, self.rates_answers, self.needs_labels]
+        return fingerprint([boxes, wanted, self.processor.identity(), hook])
 
 
 class RecordReader:
@@ -183,12 +196,14 @@ class RecordReader:
         else:
             if self.processor.settings.reads_prompts:
                 conversation, format_name, reading = to_prompt(record, reading)
+            elif self._shared.rates_answers:
+                conversation, format_name = to_rated(record, reading, self._shared.needs_labels)
             else:
                 takes_pairs = self._shared.takes_pairs
                 conversation, format_name = to_conversation(record, reading, takes_pairs)
             region_of = partial(self.library.visible_region, stats=stats)
             fill_objects(conversation, reading, region_of, self._shared.norm_bbox)
-            if len(conversation.response) == 2:
+            if len(conversation.response) == 2 and not self._shared.rates_answers:
                 conversation.ratings = _reference_scores(reading.record)
         # A user's converter has chosen what to read.
         unread = judge_unread(reading, conversation, format_name, may_stop=not self._converter)
@@ -200,9 +215,13 @@ class RecordReader:
         if "dropped a tie" in stats.repairs:
             return []
         stats.unread.update(field.key for field in unread)
+        sides = rated_sides(conversation) if self._shared.rates_answers else [conversation]
         self._count_contents(conversation, stats)
+        stats.contents.update(
+            RATINGS[not s.is_desirable] for s in sides if s.is_desirable is not None
+        )
         usable = []
-        for piece in self.processor.adapt(conversation, stats):
+        for piece in (piece for side in sides for piece in self.processor.adapt(side, stats)):
             media = self.library.describe_all(piece.media(), stats)
             usable.append(Usable(piece, self.processor.sample(piece, media)))
         return usable
@@ -214,9 +233,8 @@ class RecordReader:
             return
         history = [message for message in conversation.prompt if message.role in ANSWERING_ROLES]
         own = [*conversation.response, *(m for side in conversation.branches for m in side[::2])]
-        trains_history = (
-            len(conversation.response) == 1 and not self.processor.supervision.mask_history
-        )
+        is_single = len(conversation.response) == 1 and conversation.is_desirable is None
+        trains_history = is_single and not self.processor.supervision.mask_history
         trained = sum(answer.trained for answer in (history + own if trains_history else own))
         stats.contents["trained"] += trained
         stats.contents["untrained"] += len(history) + len(own) - trained

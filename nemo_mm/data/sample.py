@@ -93,7 +93,8 @@ class Sample:
     own tokens start. Of a pair, the chosen answer is the first."""
     was_cut: bool = False
     ratings: list[Any] = field(default_factory=list)
-    """Numbers that came with a pair: labels and opinion scores, or the reference's scores."""
+    """Numbers that came with a pair: labels and opinion scores, or the reference's scores. For
+    KTO, whether the answer is desirable."""
     record: str = ""
     """For a prompt without an answer: its messages and its other columns, as JSON."""
 

@@ -61,6 +61,13 @@ class DeviceBatch:
     temperature: float = 1.0
     vocabulary: int | None = None
     """Sampled tokens are scored at the sampler's temperature, and among its first token ids."""
+    variants: dict[str, "DeviceBatch"] = field(default_factory=dict)
+    """The same prompts with other answers, by name."""
+
+    def add_variant(self, name: str, host: MicroBatch, part: ContextPart | None) -> None:
+        """Add a batch with the same media. It shares their pixels and a frozen tower's output."""
+        host = replace(host, pixels=self.host.pixels, cached=self.host.cached)
+        self.variants[name] = replace(self, host=host, part=part, aux_losses={}, variants={})
 
     def own_tokens(self) -> "DeviceBatch":
         """Return the batch as this rank's layers see it."""

@@ -10,7 +10,7 @@ import numpy as np
 from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.conversation import Conversation
-from nemo_mm.data.dataset import open_readers, open_tolerantly, validation_entries
+from nemo_mm.data.dataset import open_tolerantly, validation_entries
 from nemo_mm.data.index.file_index import FileIndex
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.order import permutation
@@ -90,7 +90,7 @@ def _cases_by_file(model: TrainedModel, data_path: str | None) -> Iterator[list[
     if not entries:
         yield from _held_out_cases(model)
     for entry in entries:
-        for reader in open_readers(entry, "validation", data, model.processor):
+        for reader in Readers(data, model.processor, needs_labels=False).open(entry, "validation"):
             cases, problems = _read(reader, stats := ReadStats())
             enforce_limits(problems, len(cases), data)
             log_notes(stats.warnings, stats.unread)
@@ -127,7 +127,8 @@ def _read(
         for outcome in reader.read(index, record, stats):
             if isinstance(outcome, Problem):
                 problems.append(outcome)
-            else:  # of a pair, the chosen answer is the expected one
+            elif outcome.conversation.is_desirable is not False:
+                # Of a pair, the chosen answer is the expected one.
                 cases.append(_Case(reader, index, outcome.conversation.chosen()))
     return cases, problems
 

@@ -47,6 +47,8 @@ class ReferenceOptions:
     """Whether it answers beside the policy at each validation."""
     reads_stored_scores: bool = False
     """Whether a record's `ref_chosen_logps` and `ref_rejected_logps` count as cached scores."""
+    scores_partners: bool = False
+    """Whether each sample's score is followed by that of its prompt with a partner's answer."""
     key: str = "model.objective_options"
     """Where the user sets these, for messages."""
 
@@ -236,7 +238,8 @@ def without_dropout(model: ModelConfig) -> ModelConfig:
 
 
 def _built_in() -> dict[str, type[Objective]]:
-    return {objective.name: objective for objective in subclasses_in(__package__, Objective)}
+    """Return the objectives of this package. A class without a name is only a base of others."""
+    return {kind.name: kind for kind in subclasses_in(__package__, Objective) if kind.name}
 
 
 OBJECTIVES: Registry[type[Objective]] = Registry("objective", _built_in)

@@ -37,6 +37,8 @@ WITHOUT_EFFECT = {
     *_keys("model.data", "num_workers preprocessing_num_workers preprocessing_batch_size"),
     *_keys("model.data", "cache_dir overwrite_cache feature_cache_gib max_dropped_share"),
     *_keys("model.dpo", "precompute_ref_log_probs generate_during_eval"),
+    *_keys("model.kto", "precompute_ref_log_probs generate_during_eval"),
+    *_keys("model", "orpo.generate_during_eval simpo.generate_during_eval"),
     *_keys("model.grpo", "reward_timeout_seconds vllm_server_base_url vllm_server_timeout"),
     *_keys("model.grpo", "vllm_weights_dir"),
 }
@@ -49,7 +51,9 @@ LAYOUT = {
     *_keys("model", "pipeline_model_parallel_size virtual_pipeline_model_parallel_size"),
     *_keys("model", "context_parallel_size"),
     *_keys("model.data", "packing share_starts"),
-    *_keys("model.dpo", "shared_prompts"),
+    *_keys(
+        "model", "dpo.shared_prompts kto.shared_prompts orpo.shared_prompts simpo.shared_prompts"
+    ),
 }
 """These have an effect only where the result depends on the layout, as with dropout."""
 
@@ -57,6 +61,7 @@ COMPARED_AS_RESOLVED = {
     "trainer.precision",
     *_keys("model", "restore_from_path route peft.restore_from_path peft.peft_scheme"),
     *_keys("model", "data.conv_template dpo.ref_model dpo.ref_adapter_name"),
+    *_keys("model.kto", "ref_model ref_adapter_name"),
     "model.distill.teacher_model_name_or_path",
     *_keys("model.tokenizer", "library type model"),
     "model.peft.quantization_bit",

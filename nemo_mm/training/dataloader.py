@@ -85,6 +85,7 @@ class StepLoader:
             share_prefixes=model.data.share_starts and model.pair_limits.shared_prompts,
             features=self._features,
             place=place,
+            partners=setup.partners,
         )
         self._workers = min(model.data.num_workers, setup.ranks.own_cpus() if decodes else 1)
         self._prefetchers: list[Prefetcher[Draw, StepBatch]] = []
@@ -153,7 +154,8 @@ class StepLoader:
         model a second time.
         """
         device, keeps = self._runtime.machine.device, keep_tower_output or self._features
-        return [
+        keeps = keeps or bool(step.variants)
+        batches = [
             DeviceBatch(
                 batch, device, tower_output={} if keeps else None, part=part, stage_frames=frames
             )
@@ -161,6 +163,10 @@ class StepLoader:
                 step.micro_batches, step.parts, step.stage_frames
             )
         ]
+        for name, variant in step.variants.items():
+            for batch, host, part in zip_longest(batches, variant.micro_batches, variant.parts):
+                batch.add_variant(name, host, part)
+        return batches
 
     def keep_features(self, batches: list[DeviceBatch]) -> None:
         """Have the tower's new output stored, without waiting for the device."""
@@ -183,11 +189,7 @@ class StepLoader:
         self._count(broken, batch.bad_records)
         if not broken:
             return batch
-        return replace(
-            batch,
-            micro_batches=[micro.without(broken) for micro in batch.micro_batches],
-            prompts={at: one for at, one in batch.prompts.items() if batch.items[at] not in broken},
-        )
+        return batch.without(broken)
 
     def _broken_on_any_rank(self, batch: StepBatch) -> dict[int, str]:
         """Return all ranks' broken items. Raise on all if one has no batch, or another batch."""

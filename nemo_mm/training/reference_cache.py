@@ -39,7 +39,8 @@ class ScoreCache:
 
     def __init__(self, setup: TrainSetup, identity: str, dtype: torch.dtype) -> None:
         self._corpus, objective = setup.data.corpus, setup.objective
-        self._width = 2 if objective.sample_format == "pair" else 1
+        self._partners = setup.partners
+        self._width = 2 if objective.sample_format == "pair" or self._partners else 1
         model = [
             changed_fields(setup.spec.without_sources()),
             code_identity(type(family_of(setup.spec))),
@@ -62,6 +63,9 @@ class ScoreCache:
         for item in items:
             part, local = self._corpus.locate(item)
             (sample,) = part.samples(local)
+            if partners := self._partners:
+                partner = partners.of(np.array([item]))[item]
+                sample = partners.paired(sample, partners.mismatched(sample, partner))
             with suppress(DataError):  # a missing file shows when the sample is loaded
                 media = [part.library.fingerprint(media_item) for media_item in sample.media]
                 described = json.dumps([media, sample.placeholders, sample.answer_starts])

@@ -9,6 +9,7 @@ import numpy as np
 
 from nemo_mm.checkpoint.manifest import Checkpoint
 from nemo_mm.data.batches.loader import StepBatch
+from nemo_mm.data.partners import PAIRED
 from nemo_mm.data.sample import Ids
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.pipeline import finish_gathering
@@ -71,7 +72,8 @@ class ReferenceScorer:
 
     def attach_scores(self, chunks: Sequence[Any], batches: Sequence[DeviceBatch]) -> None:
         if self.is_live and self.model:
-            for batch, scores in zip(batches, self.model.score(chunks, batches), strict=False):
+            scored = self.model.score(chunks, list(map(_as_scored, batches)))
+            for batch, scores in zip(batches, scored, strict=False):
                 batch.reference_log_probs = scores
         elif self._runtime.pp_rank == self._runtime.dims.pp - 1:
             for batch in batches:
@@ -180,7 +182,8 @@ class ReferenceScorer:
         """Score one step's samples, tell all ranks, and return the items that were scored."""
         batches = loader.on_device(step)
         self._policy.encode_ahead(batches)
-        outputs = zip(batches, reference.score(self._policy.chunks, batches), strict=False)
+        results = reference.score(self._policy.chunks, list(map(_as_scored, batches)))
+        outputs = zip(batches, results, strict=False)
         local = [(self._items(batch), scores.cpu().numpy()) for batch, scores in outputs]
         loader.keep_features(batches)
         with self._runtime.raise_on_all_ranks():
@@ -194,4 +197,9 @@ class ReferenceScorer:
         return scored
 
     def _items(self, batch: DeviceBatch) -> Ids:
-        return batch.host.scored_sequences()[0][:: self._scores.shape[1]]
+        return _as_scored(batch).host.scored_sequences()[0][:: self._scores.shape[1]]
+
+
+def _as_scored(batch: DeviceBatch) -> DeviceBatch:
+    """Return the sequences that the reference scores: with partners, two for each sample."""
+    return batch.variants.get(PAIRED, batch)

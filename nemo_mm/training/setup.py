@@ -4,6 +4,7 @@ import logging
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from nemo_mm.config.schema import Config
 from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.data.dataset import Corpus, RunData, open_run_data, open_tolerantly
 from nemo_mm.data.order import Order, SampleOrder
+from nemo_mm.data.partners import Partners
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.sample import Ids
 from nemo_mm.data.streaming.lists import CannotStreamError
@@ -58,6 +60,12 @@ class TrainSetup:
     @property
     def cache(self) -> Path:
         return cache_folder(self.config.model.data.cache_dir)
+
+    @cached_property
+    def partners(self) -> Partners | None:
+        reference = self.objective.reference
+        is_needed = reference and reference.scores_partners
+        return Partners(self.data, self.config.model) if is_needed else None
 
     @property
     def sample_unit(self) -> str:

@@ -130,12 +130,10 @@ def test_whole_objectives(case):
         objective.sequence_log_probs(one).view(-1, 2)
         for one in (output, flat(case["batch"], leaf(batch["ref_logits"])))
     )
-    weights = objective.pair_weights(output)
-    scale = weights.sum().item() / output.num_targets[::2].sum().item()
-    nll = -output.sum_per_sequence(output.log_probs)[::2]
-    loss = dpo.total_losses(
-        dpo.pair_losses(policy, reference, options, None), weights, nll, scale, options
-    ).mean()
+    weights, tokens = objective.pair_weights(output), output.num_targets[::2].sum()
+    nll = -output.sum_per_sequence(output.log_probs)[::2].sum() / tokens
+    losses = dpo.pair_losses(policy, reference, options, None)
+    loss = (weights * (losses + objective.nll_weight * nll)).mean()
     loss.backward()
     close(loss, case["loss"], case)
     close(logits.grad, case["grad_logits"], case)

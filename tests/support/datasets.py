@@ -12,6 +12,7 @@ from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.models.flops import FlopsModel, batch_limits
 from nemo_mm.models.processing import build_processor
+from nemo_mm.objectives.base import make_objective
 
 
 def prepared(path, *overrides):
@@ -21,7 +22,7 @@ def prepared(path, *overrides):
 
 def takes_pairs(model):
     """Under SFT, these helpers judge no objective, so one file may hold all kinds of record."""
-    return model.objective != "sft" or None
+    return None if model.objective == "sft" else make_objective(model).sample_format == "pair"
 
 
 def check(path, *overrides):

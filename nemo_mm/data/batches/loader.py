@@ -1,5 +1,6 @@
 """Load one rank's micro-batches for a step, and decode their media."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,10 +14,14 @@ from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.media.store import label
 from nemo_mm.data.order import Bookmark
+from nemo_mm.data.partners import MISMATCHED, PAIRED, Partners
 from nemo_mm.data.sample import Ids, Pixels, Sample
 from nemo_mm.errors import DataError, UserError
 from nemo_mm.utils.files import check_stamp, new_checksum
 from nemo_mm.utils.workers import reading
+
+_Numbered = list[tuple[int, Sample]]
+"""The samples of a micro-batch, each with its item."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,17 @@ class StepBatch:
     prompts: dict[int, list[Pixels]] = field(default_factory=dict)
     """In a run that samples, this replica's places in `items`, each with its decoded media. There
     are no micro-batches then."""
+    variants: dict[str, "StepBatch"] = field(default_factory=dict)
+    """The same prompts and media in the same micro-batches, but with other answers, by name."""
+
+    def without(self, items: Collection[int]) -> "StepBatch":
+        """Return a copy in which `items` have no weight."""
+        return replace(
+            self,
+            micro_batches=[micro.without(items) for micro in self.micro_batches],
+            prompts={at: one for at, one in self.prompts.items() if self.items[at] not in items},
+            variants={name: variant.without(items) for name, variant in self.variants.items()},
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,32 +87,60 @@ class BatchLoader:
     share_prefixes: bool = False
     features: FeatureCache | None = None
     place: ReplicaPlace = ReplicaPlace()
+    partners: Partners | None = None
 
     def __call__(self, items: Ids) -> StepBatch:
         place, broken = self.place, dict[int, str]()
         lengths, frame_counts = self.corpus.sizes(items)
         plan = plan_step(lengths, frame_counts, self.limits)
-        batches = [self._collate(items[indices].tolist(), broken) for indices in plan[self.rank]]
+        samples = [self._read(items[indices].tolist(), broken) for indices in plan[self.rank]]
+        batches = list(map(self._collate, samples))
         media = [batch.media for batch in batches]
         shares = [share_frames(one, place.frame_ranks)[place.frame_rank] for one in media]
         stage_frames = deal_to_stages(media, shares, place.tower_stages)
         if self.decodes_media and place.stage < place.tower_stages:
             for batch, frames in zip(batches, stage_frames, strict=True):
                 self._decode(batch, frames[place.stage], broken)
-        split = batches if place.cp_size > 1 else []
         return StepBatch(
             items,
             [_without_sources(batch) for batch in batches],
             broken,
             first=sum(len(indices) for of_rank in plan[: self.rank] for indices in of_rank),
-            parts=[context_part(one, place.cp_rank, place.cp_size, self.limits) for one in split],
+            parts=self._parts(batches),
+            variants=self._with_partners(items, samples),
             stage_frames=stage_frames if place.tower_stages > 1 else [],
             tokens=int(lengths.sum()),
             digest=digest_of(items, lengths, frame_counts),
         )
 
-    def _collate(self, items: list[int], broken: dict[int, str]) -> MicroBatch:
-        samples = [(item, sample) for item in items for sample in self._samples(item, broken)]
+    def _with_partners(self, items: Ids, samples: list[_Numbered]) -> dict[str, StepBatch]:
+        """Collate each micro-batch's prompts with their partners' answers. They get no pixels."""
+        if not self.partners:
+            return {}
+        partner_of, mismatched, paired = self.partners.of(items), [], []
+        for own in samples:
+            others = [(at, self.partners.mismatched(one, partner_of[at])) for at, one in own]
+            both = zip(own, others, strict=True)
+            mismatched.append(others)
+            paired.append([(at, self.partners.paired(a, b)) for (at, a), (_, b) in both])
+        alone = [item for item, partner in partner_of.items() if item == partner]
+        return {
+            MISMATCHED: self._variant(items, mismatched).without(alone),
+            PAIRED: self._variant(items, paired),
+        }
+
+    def _variant(self, items: Ids, samples: list[_Numbered]) -> StepBatch:
+        batches = [_without_sources(self._collate(one)) for one in samples]
+        return StepBatch(items, batches, {}, parts=self._parts(batches))
+
+    def _parts(self, batches: list[MicroBatch]) -> list[ContextPart]:
+        rank, size = self.place.cp_rank, self.place.cp_size
+        return [context_part(one, rank, size, self.limits) for one in batches] if size > 1 else []
+
+    def _read(self, items: list[int], broken: dict[int, str]) -> _Numbered:
+        return [(item, sample) for item in items for sample in self._samples(item, broken)]
+
+    def _collate(self, samples: _Numbered) -> MicroBatch:
         alignment = self.alignment * self.place.cp_size
         return collate(
             samples, alignment, lambda item: self.corpus.locate(item)[0], self.share_prefixes

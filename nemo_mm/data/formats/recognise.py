@@ -140,7 +140,9 @@ def _leave_out_unwanted(
         raise DataError(f"{name!r} must be true or false, not {record.peek(name)!r:.40}")
     if not is_wanted:
         reading.take_extra(record, name)
-        raise UnwantedError(f"its answer is unwanted, as {name!r} is false")
+        raise UnwantedError(
+            f"its answer is unwanted, as {name!r} is false; model.objective=kto learns from those"
+        )
     record.take(name)
 
 

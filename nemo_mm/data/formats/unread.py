@@ -40,7 +40,7 @@ _ADVICE = {
     r"(\w+_)?(reasoning|thinking|thoughts?|rationale|cot)(_\w+)?": "model.data.thought={}",
     r"(non_preferred|rejected)\w*": "model.objective=dpo",
     r"system(_\w+)?": "model.data.system={}",
-    r"label": "model.data.kto_tag={}",
+    r"label": "model.objective=kto or model.data.kto_tag={}",
     r"answers?|response|output|solution|completion|caption": "model.data.response={}",
 }
 _PART_ADVICE = {
@@ -103,6 +103,7 @@ class _Judge:
         if _changes_the_loss(name, value, is_nested) or (is_verdict and not self._is_yes_or_no):
             is_flag = as_flag(value) is False and not is_nested
             setting = "model.data.kto_tag={}" if is_flag else _HOOK
+            setting = f"model.objective=kto or {setting}" if is_verdict else setting
             return "stop", "seems to say what is trained", setting
         if path.count(".") == 1 and name in ("loss", "train", "weight") and as_flag(value):
             # An answer's flag would have been read. Some tools give every message a weight of 1.

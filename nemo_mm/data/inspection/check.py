@@ -11,7 +11,8 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
 from nemo_mm.data.batches.plan import BatchLimits, plan_step
 from nemo_mm.data.conversation import PLACEHOLDERS
-from nemo_mm.data.dataset import Corpus, judge, open_corpus
+from nemo_mm.data.dataset import Corpus, judge, notes_on_balance, open_corpus
+from nemo_mm.data.formats.rated_answers import RATINGS
 from nemo_mm.data.media.store import label
 from nemo_mm.data.order import SampleOrder
 from nemo_mm.data.processor import Processor
@@ -54,11 +55,12 @@ def check_data(
         "formats": dict(corpus.counts("formats")),
         "repairs": dict(corpus.counts("repairs")),
         "media": {kind: contents[kind] for kind in PLACEHOLDERS},
-        "answers": {kind: contents[kind] for kind in ("trained", "untrained")},
+        "answers": {kind: contents[kind] for kind in ("trained", "untrained")}
+        | {kind: contents[kind] for kind in RATINGS if model.rates_answers},
         "unread": [
             field._asdict() | {"records": count} for field, count in unread_fields(unread).items()
         ],
-        "warnings": notes_on(corpus.counts("warnings"), unread),
+        "warnings": notes_on(corpus.counts("warnings"), unread) + notes_on_balance(corpus, model),
         "template": processor.template.name,
     }
     if not len(usable):

@@ -40,7 +40,8 @@ class Shown:
     def title(self) -> str:
         cut = ", cut short" if self.sample.was_cut else ""
         sizes = f"{len(self.sample.tokens)} tokens, {self.sample.target_count} trained{cut}"
-        return f"{self.file}, record {self.index}: {sizes}"
+        rating = {True: ", desirable", False: ", undesirable", None: ""}
+        return f"{self.file}, record {self.index}: {sizes}{rating[self.conversation.is_desirable]}"
 
     def spans(self) -> list[Span]:
         return spans(self.sample, self.processor.tokenizer)
@@ -57,6 +58,7 @@ class Shown:
             for item in self.sample.media
         ]
         answers = [answer.content for answer in self.conversation.response]
+        is_desirable = self.conversation.is_desirable
         return {
             "index": self.index,
             "file": self.file,
@@ -66,6 +68,7 @@ class Shown:
             **({"seconds": ranges} if any(ranges) else {}),
             "tokens": len(self.sample.tokens),
             **({"chosen": answers[0], "rejected": answers[1]} if len(answers) == 2 else {}),
+            **({} if is_desirable is None else {"label": is_desirable}),
             **({"ratings": self.sample.ratings} if self.sample.ratings else {}),
             **({"columns": shown_columns(self.sample)} if self.sample.record else {}),
         }
@@ -81,7 +84,7 @@ class Shown:
         if self.sample.was_cut or rules.train_on_prompt:
             return [span.text for span in self.spans() if span.style not in ("plain", "media")]
         answered = [turn for turn in turns if turn.target]
-        if rules.mask_history and not self.sample.answer_starts:
+        if rules.mask_history and not (self.sample.answer_starts or self.sample.ratings):
             answered = answered[-1:]
         targets = [turn.target for turn in answered if not turn.is_untrained]
         runs = (

@@ -8,6 +8,7 @@ import numpy as np
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.schema import Config
 from nemo_mm.data.dataset import (
+    Corpus,
     Part,
     RunData,
     held_out,
@@ -133,7 +134,9 @@ def _hold_out(model: ModelConfig, order: StreamOrder) -> Ids:
             f"model.data.valid_size is more than the first window's {len(items):,} samples can "
             "spare. To stream, name a model.data.val_dataset"
         )
-    return items[held_out(len(items), model.data, model.seed)]
+    parts = [part for shard in first for part in order.shards.open(shard).parts]
+    records = Corpus({"": parts}).records() if model.rates_answers else None
+    return items[held_out(len(items), model.data, model.seed, records)]
 
 
 def _needs_epoch_size(config: Config) -> str | None:

@@ -75,12 +75,13 @@ class Seq2SeqProcessor(PlainProcessor):
         if not conversation.prompt:
             raise DataError("an encoder-decoder model needs a prompt and an answer, not one text")
         is_pair, limits = len(conversation.response) == 2, self.settings.pair_limits
+        is_limited = is_pair or conversation.is_desirable is not None
         prompt, branches = self._renderer_for(conversation).render_pair(conversation)
         source, was_cut = self._source(
-            prompt, conversation, limits.max_prompt_length if is_pair else None
+            prompt, conversation, limits.max_prompt_length if is_limited else None
         )
         limit = self.settings.encoder_seq_length
-        limit = min(limit, limits.max_completion_length or limit) if is_pair else limit
+        limit = min(limit, limits.max_completion_length or limit) if is_limited else limit
         sides = [
             Sample(
                 np.append(source, answer[:limit]),
@@ -90,7 +91,7 @@ class Seq2SeqProcessor(PlainProcessor):
             for answer in (self._answer(turns, conversation) for turns in branches)
         ]
         if not is_pair:
-            return sides[0]
+            return replace(sides[0], ratings=[conversation.is_desirable] if is_limited else [])
         return replace(pairs.join_sides(sides, shared=len(source)), ratings=conversation.ratings)
 
     def _source(

@@ -1,0 +1,12 @@
+# `demo_dpo` with MPO: a weighted sum of DPO's loss, BCO's, and fine-tuning on the chosen answers.
+defaults:
+  - demo_dpo
+  - _self_
+
+exp_manager:
+  name: demo_mpo
+
+model:
+  dpo:
+    loss_type: [sigmoid, bco_pair, sft]
+    loss_weights: [0.8, 0.2, 1.0]
