@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from nemo_mm.engine import few_rows
 from nemo_mm.utils.patching import Patches
 
 DEVICE = torch.device("cpu")
@@ -83,6 +84,8 @@ def _matmul(left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Te
 
     The result is the same, since a 16-bit product adds up in float32 too.
     """
+    if not options and right.ndim == 2 and few_rows.suits(left, right.T):
+        return few_rows.linear(left, right.T)
     if options or not left.is_cpu or _multiplies_natively(left.dtype):
         return torch.matmul(left, right, **options)
     return torch.matmul(left.float(), right.float()).to(left.dtype)

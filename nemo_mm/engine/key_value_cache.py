@@ -167,6 +167,19 @@ def _attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Return the attention [..., queries, D], and the scores' log-sum-exp [..., queries, 1]."""
+    if not query.is_cpu:
+        return attention_by_products(query, key, value, mask, scale)
+    # This is the kernel behind SDPA, which keeps the sums to itself.
+    output, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+        query, key, value, attn_mask=mask, scale=scale
+    )
+    return output, sums[..., None]
+
+
+def attention_by_products(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Do as `_attention` on any device. With so few queries, the scores take little memory."""
     scores = ((query * scale) @ key.mT).float()
     if mask is not None:
         scores += mask
