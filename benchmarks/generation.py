@@ -93,7 +93,9 @@ def _images(options: argparse.Namespace, folder: Path) -> list[Path]:
 
 def _rate(side: Side, images: list[Path], options: argparse.Namespace) -> float:
     began = time.perf_counter()
-    found = side(images, options.completions, Sampling(max_new_tokens=options.tokens, temperature=1))
+    found = side(
+        images, options.completions, Sampling(max_new_tokens=options.tokens, temperature=1)
+    )
     seconds = time.perf_counter() - began
     assert [len(ids) for ids in found] == [options.tokens] * len(images) * options.completions
     return len(found) * options.tokens / seconds

@@ -175,6 +175,8 @@ class PackedAttention(torch.nn.Module):
             query, key = Rotation.apply(query, key, rotation)
         if (cache := segments.cache) is not None:
             if cache.entering is None:
+                groups = key.shape[1]
+                query, key, value = (x.unflatten(1, (groups, -1)) for x in (query, key, value))
                 scale, window = self.settings.scale, self.settings.window
                 output = cache.attend(self.layer_number, query, key, value, scale, window)
                 return output.reshape(len(query), 1, -1)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_mm.engine import few_rows
 from nemo_mm.engine.compiling import compiled_on_gpus
 from nemo_mm.engine.fused_gradients import WeightGradient, add_weight_gradient
 
@@ -33,7 +34,7 @@ class VocabularyShard:
     """Whether a GPU adds the weight's gradient straight to its float32 sum."""
 
     def logits(self, hidden: Tensor, weight: Tensor, extra: Tensor | None) -> Tensor:
-        logits = hidden @ weight.T  # [n, V]
+        logits = few_rows.linear(hidden, weight)  # [n, V]
         if extra is not None and self.extra_columns is not None:
             logits.index_add_(1, self.extra_columns, extra)
         return logits

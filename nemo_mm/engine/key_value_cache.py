@@ -9,11 +9,11 @@ query heads of the width D.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_mm.data.sample import Ids
@@ -92,6 +92,9 @@ class KeyValueCache:
         new_place[prompts] = np.arange(len(prompts))
         self._lengths, self._prompt_of = self._lengths[prompts], new_place[self._prompt_of[rows]]
         self._grid = _Grid(self._prompt_of, self._device)
+        count, longest = len(prompts), int(self._lengths.max())
+        self._shared = {at: both[:, :count, :, :longest] for at, both in self._shared.items()}
+        self._own = {at: both[:, : len(rows)] for at, both in self._own.items()}
 
     def attend(
         self,
@@ -102,28 +105,31 @@ class KeyValueCache:
         scale: float,
         window: int | None,
     ) -> Tensor:
-        """Add each completion's token, and return its attention [tokens, heads, D].
+        """Add each completion's token, and return its attention.
 
-        Any rows after the S completions are padding.
+        That and the queries are [tokens, G, R, D], and the keys and values [tokens, G, 1, D]. Any
+        tokens after those of the S completions are padding.
         """
-        count, (groups, width) = len(self), key.shape[1:]
+        count, (tokens, groups, _, width) = len(self), query.shape
         if not count:
             return torch.zeros_like(query)
-        shared = self._shared[layer][:, : len(self._lengths), :, : int(self._lengths.max())]
+        if tokens > count:
+            output = self.attend(layer, query[:count], key[:count], value[:count], scale, window)
+            return F.pad(output, (0, 0, 0, 0, 0, 0, 0, tokens - count))
+        shared = self._shared[layer]
         if layer not in self._own:
             self._own[layer] = shared.new_empty(2, count, groups, self._room, width)
-        own = self._own[layer][
-            :, :count, :, max(self._tokens - (window or self._room), 0) : self._tokens
-        ]
-        own[:, :, :, -1] = torch.stack([key[:count], value[:count]])
-        queries = query[:count].to(own.dtype).unflatten(1, (groups, -1))  # [S, G, R, D]
-        of_own, own_sums = _attention(queries, own[0], own[1], None, scale)
-        on_grid = _attention(self._grid.spread(queries), *shared, self._mask(window), scale)
+        seen = min(self._tokens, window or self._tokens)
+        own = self._own[layer].narrow(3, self._tokens - seen, seen)
+        own.narrow(3, seen - 1, 1).copy_(torch.stack([key, value]))
+        queries = query.to(own.dtype)
+        of_own, own_sums = _attention(queries, *own.unbind(), None, scale)
+        keys, values = shared.unbind()
+        on_grid = _attention(self._grid.spread(queries), keys, values, self._mask(window), scale)
         of_prompt, prompt_sums = map(self._grid.collect, on_grid)
         # Each part counts by its share of the sum of exponentials.
-        output = of_own.lerp(of_prompt, (prompt_sums - own_sums).sigmoid().to(own.dtype))
-        output = output.flatten(1, 2).to(query.dtype)
-        return F.pad(output, (0, 0, 0, 0, 0, len(query) - count)) if len(query) > count else output
+        share = (prompt_sums - own_sums).sigmoid_().to(own.dtype)
+        return of_own.lerp_(of_prompt, share).to(query.dtype)
 
     def _mask(self, window: int | None) -> Tensor | None:
         """Return what hides the prompts' padding and what the window has left [N, 1, 1, P]."""
@@ -139,28 +145,24 @@ class _Grid:
     """Arranges the completions' rows by their prompts. Places without a completion hold any row."""
 
     def __init__(self, prompt_of: Ids, device: torch.device) -> None:
-        self._prompt_of, self._device = prompt_of, device
-
-    @cached_property
-    def _places(self) -> tuple[Tensor, Tensor]:
-        """Return the row at each place [N, W], and the place of each row [S]."""
-        counts, order = np.bincount(self._prompt_of), self._prompt_of.argsort(kind="stable")
-        is_taken = np.arange(counts.max()) < counts[:, None]
-        rows, places = np.zeros(is_taken.shape, np.int64), np.empty_like(order)
-        rows[is_taken], places[order] = order, np.flatnonzero(is_taken)
-        return torch.from_numpy(rows).to(self._device), torch.from_numpy(places).to(self._device)
+        counts, order = np.bincount(prompt_of), prompt_of.argsort(kind="stable")
+        is_taken = np.arange(counts.max(initial=0)) < counts[:, None]
+        self._shape, self._indices = is_taken.shape, None
+        if not (is_taken.all() and (order == np.arange(len(order))).all()):
+            rows, places = np.zeros(is_taken.size, np.int64), np.empty_like(order)
+            rows[is_taken.ravel()], places[order] = order, np.flatnonzero(is_taken)
+            self._indices = [torch.from_numpy(array).to(device) for array in (rows, places)]
 
     def spread(self, values: Tensor) -> Tensor:
         """Turn [S, G, R, width] into [N, G, W x R, width]."""
-        rows = self._places[0]
-        on_grid = values.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-        return on_grid.transpose(1, 2).flatten(2, 3)
+        if self._indices:
+            values = values.index_select(0, self._indices[0])
+        return values.view(*self._shape, *values.shape[1:]).transpose(1, 2).flatten(2, 3)
 
     def collect(self, values: Tensor) -> Tensor:
         """Undo `spread`."""
-        rows, places = self._places
-        on_grid = values.unflatten(2, (rows.shape[1], -1)).transpose(1, 2)
-        return on_grid.flatten(0, 1).index_select(0, places)
+        values = torch.unflatten(values, 2, (self._shape[1], -1)).transpose(1, 2).flatten(0, 1)
+        return values.index_select(0, self._indices[1]) if self._indices else values
 
 
 def _attention(
@@ -188,7 +190,7 @@ def attention_by_products(
     return weights.to(value.dtype) @ value, sums
 
 
-def _without_gaps(is_kept: np.ndarray) -> Ids:
+def _without_gaps(is_kept: NDArray[np.bool_]) -> Ids:
     """Order the kept rows so that few move: the last ones fill the gaps among the first."""
     rows = np.arange(np.count_nonzero(is_kept))
     rows[~is_kept[: len(rows)]] = len(rows) + np.flatnonzero(is_kept[len(rows) :])

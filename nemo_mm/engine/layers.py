@@ -27,7 +27,7 @@ from nemo_mm.engine.parallel_dims import ParallelDims
 
 log = logging.getLogger(__name__)
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "swiglu": F.silu,
     "squared-relu": squared_relu,
     "gelu": F.gelu,
@@ -236,7 +236,7 @@ def _speed_options(
     # Megatron knows its fused GeGLU by `F.gelu`, although that kernel computes the tanh form.
     is_fused_geglu = can_fuse and decoder.activation == "geglu"
     return {
-        "activation_func": F.gelu if is_fused_geglu else _ACTIVATIONS[decoder.activation],
+        "activation_func": F.gelu if is_fused_geglu else ACTIVATIONS[decoder.activation],
         # The fused SwiGLU keeps only its input, which spares a CPU memory too. Megatron has none
         # for experts with a bias.
         "bias_activation_fusion": can_fuse and not (decoder.num_moe_experts and decoder.bias),

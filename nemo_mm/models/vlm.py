@@ -17,6 +17,7 @@ from nemo_mm.config.model_spec import ModelSpec, Vocabulary
 from nemo_mm.engine import workarounds
 from nemo_mm.engine.attention import AttentionSettings, Segments
 from nemo_mm.engine.context_parallel import for_all_targets
+from nemo_mm.engine.decoding import Decoding
 from nemo_mm.engine.deepstack import add_deepstack, for_recomputed_layers
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.head_output import HeadOutput
@@ -94,6 +95,8 @@ class VlmStage(MegatronModule):
         if decoder.num_moe_experts:
             for layer in self.decoder.layers:
                 MoEAuxLoss(layer, settings.moe_aux_loss_coeff)
+        is_simple = not (decoder.num_moe_experts or machine.transformer_engine)
+        self._decoding = Decoding(self.decoder, decoder) if is_simple else None
         self.output_layer, self.head = None, None
         if self.post_process and spec.scores:
             self.head = nn.Linear(decoder.hidden_size, spec.scores, bias=False)
@@ -123,7 +126,10 @@ class VlmStage(MegatronModule):
             segments.sliding_rotation = self.sliding_rotary.of_batch(own)
         if self.pre_process:
             embedded, segments.deepstack = self._embed(batch)
-        hidden = self.decoder(embedded, None, packed_seq_params=segments)
+        if self._decoding and batch.cache is not None and batch.cache.entering is None:
+            hidden = self._decoding(embedded, segments)
+        else:
+            hidden = self.decoder(embedded, None, packed_seq_params=segments)
         return self._score(hidden, batch) if self.post_process else hidden
 
     def _score(self, hidden: Tensor, batch: DeviceBatch) -> HeadOutput:
