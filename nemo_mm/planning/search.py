@@ -18,6 +18,7 @@ from nemo_mm.models.family import family_of
 from nemo_mm.models.flops import FlopsModel
 from nemo_mm.models.processing import build_processor
 from nemo_mm.planning.memory import Memory, MemoryEstimator
+from nemo_mm.planning.rollouts import GroupEstimator
 from nemo_mm.planning.spread_tower import with_spread_tower
 from nemo_mm.planning.teacher import TeacherEstimator
 from nemo_mm.planning.timing import StepTimer
@@ -116,6 +117,10 @@ class Planner:
     ) -> None:
         """Plan with the `typical` sample for time, and with the `largest` for memory."""
         self._model, self._decoder, self._cluster = model, spec.decoder, cluster
+        self._groups, self._prompt = GroupEstimator.of(model), typical
+        if self._groups:
+            typical = self._groups.whole(typical)
+            largest = self._groups.smallest_part(largest, model.encoder_seq_length)
         self._typical, self._largest = typical, largest
         self._flops = FlopsModel.of(spec, model, vocabulary.size)
         self._estimator = MemoryEstimator(spec, vocabulary, model, value_bytes, on_gpu)
@@ -214,6 +219,9 @@ class Planner:
             self._estimator.stage(dims, layers, stage, fullest, count, recomputes)
             for stage in stages
         ]
+        if self._groups:
+            sizes = self._prompt, fullest, self._estimator.value_bytes
+            memory = self._groups.added_to(memory, dims, layers, self._decoder, *sizes, recomputes)
         if self._teacher:
             memory = self._teacher.added_to(memory, dims, fullest, count)
         timer = StepTimer(
@@ -248,7 +256,8 @@ class Planner:
             at_once, tokens = max(int(limit // self._typical.tokens), 1), max(limit, longest)
         multiple = dims.pp if dims.vpp > 1 else 1
         count = math.ceil(math.ceil(samples / at_once) / multiple) * multiple
-        fullest = _stretched(self._largest, min(tokens, samples * longest))
+        parts = self._groups.completions if self._groups else 1
+        fullest = _stretched(self._largest, min(tokens, samples * parts * longest))
         most_frames = max(model.micro_batch_frames, self._largest.frames)
         return count, fullest._replace(frames=min(fullest.frames, most_frames))
 

@@ -63,6 +63,10 @@ class PlainMedia(PublishedProcessor):
         tokens = self.hf.tokenizer.convert_ids_to_tokens(list(self._feature_ids))
         return set(filter(None, tokens)) or super().feature_tokens()
 
+    def marks_media(self, ids: Ids) -> NDArray[np.bool_]:
+        """Tell which ids the module would take for places of features."""
+        return np.isin(ids, np.array(list(self._feature_ids)))
+
     def measure(self, item: MediaItem, outputs: Mapping[str, Any]) -> MediaItem:
         return item._replace(patches=self.layout(item).num_features, tiles=float(item.frames))
 

@@ -232,6 +232,10 @@ class PlainStage(MegatronModule):
 
     def _logits(self, sequences: Sequence[Unpacked], batch: DeviceBatch) -> Sequence[Tensor]:
         """Return each sequence's [targets, vocabulary], with any cap or scale of the module's."""
+        first = sequences[0]  # with media, it is the only one
+        sampled = first.rows[:-1] + 1
+        if self._media and len(places := sampled[self._media.marks_media(first.tokens[sampled])]):
+            return self._with_tokens_as_text(first, places, batch)
         inputs, rows = self._inputs(sequences, batch), list(map(self._rows, sequences))
         if self._keeps_rows:
             kept = np.unique(np.concatenate(rows))
@@ -242,6 +246,24 @@ class PlainStage(MegatronModule):
         if len(chosen) < len(logits):
             logits = logits.index_select(0, batch.put(chosen))
         return logits.split(list(map(len, rows)))
+
+    def _with_tokens_as_text(
+        self, sequence: Unpacked, places: Ids, batch: DeviceBatch
+    ) -> Sequence[Tensor]:
+        """Run a sequence whose completion holds a media token, for which there are no features.
+
+        The module finds media by their ids, so it is given another id, and then the true embedding.
+        """
+        tokens, embedding = sequence.tokens.copy(), self.model.get_input_embeddings()
+        rows = embedding(batch.put(tokens[places][None]))
+        tokens[places] = 0
+
+        def restore(_: nn.Module, ids: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
+            is_text = ids[0].shape == (1, len(tokens))
+            return embedded.index_copy(1, batch.put(places), rows) if is_text else embedded
+
+        with embedding.register_forward_hook(restore):
+            return self._logits([sequence._replace(tokens=tokens)], batch)
 
     def _rows(self, sequence: Unpacked) -> Ids:
         """Return the positions of the decoder that predict a target."""
