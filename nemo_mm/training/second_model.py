@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nemo_mm.checkpoint.load import load_weights
-from nemo_mm.checkpoint.resolve import resolve_model
+from nemo_mm.checkpoint.second_spec import resolve_second_model
 from nemo_mm.checkpoint.weights import WeightLoader
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary, part_of
@@ -22,6 +22,7 @@ from nemo_mm.engine.pipeline import run_forward
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.errors import ConfigError
 from nemo_mm.models.build import LocalModel, build_model
+from nemo_mm.models.flops import FlopsModel
 from nemo_mm.models.processing import build_processor
 from nemo_mm.training.setup import TrainSetup, typical_sample
 from nemo_mm.utils.files import changed_fields, fingerprint
@@ -48,7 +49,7 @@ class SecondModelSource:
         `overrides` are fields of its `ModelConfig`, such as a reward model's `objective`.
         """
         settings = replace(setup.config.model.for_second_model(location), **overrides)
-        source = cls(setup, key, settings, resolve_model(settings))
+        source = cls(setup, key, settings, resolve_second_model(settings, key))
         source.check_layout()
         return source
 
@@ -74,7 +75,7 @@ class SecondModelSource:
         return is_same_route and _media_inputs(self.spec) == _media_inputs(self.setup.spec)
 
     def check_layout(self) -> None:
-        dims = self.setup.dims
+        dims = self.setup.dims.for_decoder(self.spec.decoder)
         try:
             fitted = dims.fitted_to(self.spec.decoder, None)
         except ConfigError as error:
@@ -101,9 +102,7 @@ class SecondModel:
         if vocabulary is None:
             size = max(setup.vocabulary.size, spec.decoder.vocab_size)
             vocabulary = replace(setup.vocabulary, size=size, trained_ids=())
-        flops = replace(
-            setup.flops, layers=spec.decoder.num_layers, first_layers=spec.decoder.deepstack_layers
-        )
+        flops = FlopsModel.of(spec, source.settings, vocabulary.size)
         layers = flops.balance(setup.dims, typical_sample(setup.data.corpus))
         media = (setup.processor if policy else source.processor()).media
         self.model = build_model(spec, vocabulary, source.settings, layers, runtime, media)
@@ -116,6 +115,10 @@ class SecondModel:
             return
         is_frozen = not setup.spec.tower_changes(setup.config.model)
         self._shares_tower = is_frozen and _have_same_tower(policy, self.model)
+        if self._shares_tower:  # one copy is enough
+            own = _tower_weights(policy)
+            for key, weight in _tower_weights(self.model).items():
+                weight.data = own[key].data
         is_cached = setup.config.model.data.feature_cache_gib and _tower_weights(self.model)
         if is_cached and not self._shares_tower:
             raise ConfigError(
