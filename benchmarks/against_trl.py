@@ -36,7 +36,7 @@ from nemo_mm.training.speed import peak_flops
 from nemo_mm.utils.console import set_up_logging
 
 ON_GPU = torch.cuda.is_available()
-_RATES = {"sft": 2e-5, "projector": 1e-3, "dpo": 1e-6, "distill": 1e-6}
+_RATES = {"sft": 2e-5, "projector": 1e-3, "dpo": 1e-6, "kto": 1e-6, "distill": 1e-6}
 
 
 class Result(NamedTuple):
@@ -61,7 +61,7 @@ class Comparison:
         elif options.model != "smol":
             recipe = workloads.model_settings(options.model, folder)
         data = options.data or workloads.write_data(
-            folder, options.samples, work == "dpo", sizes, scale
+            folder, options.samples, work in ("dpo", "kto"), sizes, scale
         )
         config = load_config(
             [
@@ -79,6 +79,9 @@ class Comparison:
         self._their_settings: dict[str, Any] = {}
         if work == "distill":
             self._set_up_distillation()
+        if work == "kto":
+            self._records, self._rows = _rated(self._records), _rated(self._rows)
+        self.least_peer_micro_batch = 2 if work == "kto" else 1  # TRL takes partners from it
         self.steps = len(self._rows) // options.batch
         self.metrics: list[dict[str, Any]] = []
 
@@ -189,6 +192,19 @@ class Comparison:
         return Result(**json.loads(answer.read_text()))
 
 
+def _rated(pairs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Keep one answer of each pair for KTO, the chosen and the rejected one in turn.
+
+    TRL has other partners and a baseline for each micro-batch. With as many answers of either kind,
+    a baseline's effects on the loss cancel, so the losses can still be compared.
+    """
+    return [
+        {name: pair[name] for name in ("prompt", "images")}
+        | {"completion": pair["rejected" if at % 2 else "chosen"], "label": at % 2 == 0}
+        for at, pair in enumerate(pairs)
+    ]
+
+
 def _say(text: str) -> None:
     print(text, flush=True)
 
@@ -261,9 +277,9 @@ def _one_round(
         ours[f"nemo_mm, {state} feature cache"] = cached
     for name, result in ours.items():
         _say_result(name, result, options)
-    theirs = {}
+    theirs, least = {}, comparison.least_peer_micro_batch
     for liger in (True, False) if _has_liger() else (False,):
-        for size in sorted(options.peer_micro_batches):
+        for size in sorted({max(size, least) for size in options.peer_micro_batches}):
             name = f"TRL{' with Liger' if liger else ''}, micro-batch {size}"
             if not (result := comparison.theirs(size, liger)):
                 _say(f"{name}: failed, so larger ones are not tried")

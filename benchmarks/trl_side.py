@@ -21,6 +21,8 @@ from trl import (
     DistillationTrainer,
     DPOConfig,
     DPOTrainer,
+    KTOConfig,
+    KTOTrainer,
     SFTConfig,
     SFTTrainer,
 )
@@ -59,12 +61,17 @@ def _dpo(job: Values, model: Any, settings: Values, common: Values) -> Any:
     return DPOTrainer(model, _frozen_model(job["model"]), config, **common)
 
 
+def _kto(job: Values, model: Any, settings: Values, common: Values) -> Any:
+    config = KTOConfig(**settings, max_length=None)
+    return KTOTrainer(model, _frozen_model(job["model"]), config, **common)
+
+
 def _distill(job: Values, model: Any, settings: Values, common: Values) -> Any:
     config = DistillationConfig(**settings, **job["options"], shuffle_dataset=False)
     return DistillationTrainer(model, _frozen_model(job["teacher"]), config, **common)
 
 
-_TRAINERS = {"sft": _sft, "projector": _sft, "dpo": _dpo, "distill": _distill}
+_TRAINERS = {"sft": _sft, "projector": _sft, "dpo": _dpo, "kto": _kto, "distill": _distill}
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
