@@ -4,6 +4,10 @@ defaults:
   - demo
   - _self_
 
+trainer:
+  max_steps: 200
+  val_check_interval: 100
+
 exp_manager:
   name: demo_qlora
 

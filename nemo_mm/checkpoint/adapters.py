@@ -49,6 +49,7 @@ def resolve_adapters(model: ModelConfig, spec: ModelSpec, origin: str) -> ModelS
             f"{origin} has other adapters than model.peft.lora_tuning asks for: {spec.lora}."
         )
     spec = replace(spec, lora=lora, quantization_bit=_bits_of_base(peft, lora, stored))
+    _note_dequantized_base(spec)
     sources = [_as_source(stored, location, _KEY, spec)] if stored else []
     return replace(spec, origins=sources + spec.origins)
 
@@ -73,6 +74,18 @@ def _bits_of_base(peft: PeftConfig, lora: LoraSpec | None, stored: _Stored | Non
     if bits == 4 and not is_installed("bitsandbytes"):
         raise ConfigError(f"{_BITS}=4 needs bitsandbytes. {GET_BITSANDBYTES}")
     return bits
+
+
+def _note_dequantized_base(spec: ModelSpec) -> None:
+    base = spec.origin_of("llm")
+    if spec.quantization_bit or not base or base.kind not in ("transformers", "module"):
+        return
+    if "quantization_config" in (base.source.read("config.json") or {}):
+        log.info(
+            "%s is dequantised as it loads, and takes a dense model's memory. With LoRA, %s=4 or "
+            "8 keeps it small.",
+            *(base.source.name, _BITS),
+        )
 
 
 def _check_rank_and_scale(settings: LoraConfig, lora: LoraSpec, location: str) -> None:

@@ -24,7 +24,7 @@ from nemo_mm.checkpoint.manifest import EXPORT_FORMAT, EXPORT_MANIFEST
 from nemo_mm.checkpoint.model_card import model_card
 from nemo_mm.checkpoint.peft import peft_tensors
 from nemo_mm.checkpoint.plain_weights import PlainReader
-from nemo_mm.checkpoint.quantized_export import bitsandbytes_config
+from nemo_mm.checkpoint.quantized_export import note_on_base
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, part_of
@@ -139,7 +139,7 @@ class _Exporter:
             self.whole(folder / "base", merges=False)
         named = peft_tensors(self._spec, ((key, self._tensor(key, False)) for key in keys))
         tensors = {self._names.module_name(name): tensor for name, tensor in named}
-        rounding = self._rounding_of_base(is_written=not base)
+        rounding = note_on_base(self._spec, self._shapes, self._names, is_written=not base)
         base = base or str(shown.resolve() / "base")
         write_json(folder / "adapter_config.json", self._peft_config(tensors, base))
         save_file(
@@ -150,16 +150,6 @@ class _Exporter:
         usage = f"It loads with `PeftModel.from_pretrained`, on top of {base}.{rounding}"
         self._describe(folder, self._spec, f"It is a LoRA adapter in PEFT's format.{rounding}")
         return usage
-
-    def _rounding_of_base(self, is_written: bool) -> str:
-        """Say what the base needs to have the quantised weights that the adapter was trained on."""
-        if not (bits := self._spec.quantization_bit):
-            return ""
-        trained = f" It was trained on a base in {bits} bits."
-        if is_written:
-            return f"{trained} The folder `base` has those weights, dequantised: load it as it is."
-        config = bitsandbytes_config(self._spec, self._shapes, self._names)
-        return f"{trained} Load the base with `quantization_config={config}`."
 
     def _base_model(self) -> str | None:
         original = self._saved.processor.spec

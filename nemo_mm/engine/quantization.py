@@ -7,6 +7,7 @@ rank that holds only some `columns` gets the very values that one process would.
 import logging
 import math
 import sys
+import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache
@@ -20,8 +21,9 @@ from nemo_mm.errors import ConfigError, first_line
 from nemo_mm.utils.patching import Patches
 
 GET_BITSANDBYTES = "Install the `bitsandbytes` extra: pip install 'nemo-mm[bitsandbytes]'"
-_NF4_BLOCK = 64  # bitsandbytes' default, and so that of transformers and of published checkpoints
+NF4_BLOCK = 64  # bitsandbytes' default, and so that of transformers and of published checkpoints
 _VALUES_AT_ONCE = 1 << 20  # quantising makes several float32 copies of what it is given
+_IMPORTING = threading.Lock()  # weights are quantised in threads
 
 
 class Quantized(NamedTuple):
@@ -102,21 +104,21 @@ class _Nf4(Quantizer):
 
     @property
     def _grains(self) -> tuple[_Grain, _Grain]:
-        return _Grain(_NF4_BLOCK, _NF4_BLOCK // 2), _Grain(_NF4_BLOCK, 1)
+        return _Grain(NF4_BLOCK, NF4_BLOCK // 2), _Grain(NF4_BLOCK, 1)
 
     def _quantize_rows(self, values: Tensor, columns: slice) -> Quantized:
         # A row's last block is filled with zeros, so that no block reaches into the next row.
-        padded = F.pad(values, (0, -values.shape[1] % _NF4_BLOCK)).contiguous()
-        codes, state = bitsandbytes().quantize_4bit(padded, blocksize=_NF4_BLOCK, quant_type="nf4")
+        padded = F.pad(values, (0, -values.shape[1] % NF4_BLOCK)).contiguous()
+        codes, state = bitsandbytes().quantize_4bit(padded, blocksize=NF4_BLOCK, quant_type="nf4")
         return Quantized(codes.view(len(values), -1), state.absmax.view(len(values), -1))
 
     def dequantize(self, quantized: Quantized, columns: slice, dtype: torch.dtype) -> Tensor:
         codes, scales = quantized
         *rows, half = codes.shape
         shape = (math.prod(rows), 2 * half)
-        values = _dequantize_4bit()(codes, scales, _NF4_BLOCK, "nf4", shape, dtype)
+        values = _dequantize_4bit()(codes, scales, NF4_BLOCK, "nf4", shape, dtype)
         if (count := columns.stop - columns.start) < shape[1]:
-            values = values.narrow(1, columns.start % _NF4_BLOCK, count).contiguous()
+            values = values.narrow(1, columns.start % NF4_BLOCK, count).contiguous()
         return values if len(rows) == 1 else values.view(*rows, count)
 
 
@@ -148,7 +150,7 @@ def quantizer_for(bits: int | None, width: int) -> Quantizer:
 @cache
 def bitsandbytes() -> Any:
     """Import and return `bitsandbytes.functional`."""
-    with Patches() as patches:
+    with _IMPORTING, Patches() as patches:
         # On some CPUs the import would download a kernel from the hub and run it, or else warn of
         # its absence. We never call that kernel.
         if "kernels" in sys.modules:
