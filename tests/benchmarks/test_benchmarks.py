@@ -37,6 +37,7 @@ def _output(name, options):
         ("long_sequences --model=tiny --tokens=2048", "with 4 context ranks"),
         ("planning --batch=64 --samples=9", "from 500 weighted datasets"),
         ("shards --samples=40 --side=32 --repeats=1", "ours is"),
+        ("streaming epoch --shards=10", "MB of cache"),
         ("loading --pictures=4 --repeats=1", "ours is"),
     ],
 )
