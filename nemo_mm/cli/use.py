@@ -109,29 +109,30 @@ def _sampling(options: argparse.Namespace) -> "Sampling":
 @contextmanager
 def _asking(
     options: argparse.Namespace, overrides: list[str], scores: bool
-) -> Iterator[tuple["Answerer", list["Question"]]]:
-    """Read the questions, load the model, and yield an `Answerer` with the questions."""
+) -> Iterator[tuple["Answerer", list["Question"], bool]]:
+    """Yield an `Answerer`, the questions, and whether this rank is the one that reports."""
     from nemo_mm.inference.answering import Answerer
     from nemo_mm.inference.prompts import Question, read_questions
-    from nemo_mm.inference.trained_model import TrainedModel
+    from nemo_mm.inference.trained_model import on_all_ranks
 
     given = {name: value for name in _FIELDS if (value := getattr(options, name, None)) is not None}
     questions = (
         list(read_questions(options.prompts)) if options.prompts else [Question("--prompt", given)]
     )
     media_folder = options.media_folder or (options.prompts.parent if options.prompts else ".")
-    with TrainedModel(options.model, overrides).require(scores) as model:
-        yield (
-            Answerer(model, media_folder, options.batch_size, options.insert_media_token),
-            questions,
-        )
+    with on_all_ranks(options.model, overrides) as model:
+        model.require(scores)
+        answerer = Answerer(model, media_folder, options.batch_size, options.insert_media_token)
+        yield answerer, questions, model.replicas.is_rank_zero
 
 
 def generate(options: argparse.Namespace, overrides: list[str]) -> None:
     """Answer a question, or a file of questions, with a trained model."""
     sampling = _sampling(options)
-    with _asking(options, overrides, scores=False) as (answerer, questions):
-        if options.prompts or options.output:
+    with _asking(options, overrides, scores=False) as (answerer, questions, reports):
+        if not reports:
+            list(answerer.answer(questions, sampling))
+        elif options.prompts or options.output:
             _write_lines(answerer.answer(questions, sampling), options.output)
         else:
             list(answerer.answer(questions, sampling, lambda text: print(text, end="", flush=True)))
@@ -140,8 +141,11 @@ def generate(options: argparse.Namespace, overrides: list[str]) -> None:
 
 def score(options: argparse.Namespace, overrides: list[str]) -> None:
     """Score an answer or a video, or a file of them, with a reward model."""
-    with _asking(options, overrides, scores=True) as (answerer, questions):
-        _write_lines(answerer.score(questions), options.output)
+    with _asking(options, overrides, scores=True) as (answerer, questions, reports):
+        if reports:
+            _write_lines(answerer.score(questions), options.output)
+        else:
+            list(answerer.score(questions))
 
 
 def export(options: argparse.Namespace, overrides: list[str]) -> None:
@@ -181,13 +185,16 @@ def verify(options: argparse.Namespace, overrides: list[str]) -> int:
 def evaluate(options: argparse.Namespace, overrides: list[str]) -> None:
     """Measure a trained model's loss and exact match on a dataset."""
     from nemo_mm.inference import evaluation
-    from nemo_mm.inference.trained_model import TrainedModel
+    from nemo_mm.inference.trained_model import on_all_ranks
 
     sampling = _sampling(options)
-    with TrainedModel(options.model, overrides).require(scores=False) as model:
+    with on_all_ranks(options.model, overrides) as model:
+        model.require(scores=False)
         results = evaluation.evaluate(
             model, options.data, sampling, options.batch_size, options.shuffle_media
         )
+    if not model.replicas.is_rank_zero:
+        return
     if options.output:
         _write_lines(map(asdict, results), options.output)
     summary = evaluation.summarise(results)

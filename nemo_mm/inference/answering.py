@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nemo_mm.config.data_schema import SourceOptions
-from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.conversation import Message
 from nemo_mm.data.formats import rated_videos
 from nemo_mm.data.sample import Sample
@@ -39,7 +38,7 @@ class Answerer:
     ) -> Iterator[dict[str, Any]]:
         """Yield each question's record with its `response`."""
         model, prompts = self._model, list(map(self._prompt, questions))
-        for batch in self._batches(len(questions)):
+        for batch in _slices(len(questions), self._batch_size * model.replicas.count):
             samples, clocks = zip(*prompts[batch], strict=True)
             # Times are shown in seconds, once their tokens are whole.
             stream = None if any(clocks) else on_text
@@ -53,22 +52,21 @@ class Answerer:
 
     def score(self, questions: Sequence[Question]) -> Iterator[dict[str, Any]]:
         """Yield each record with its `reward`, and for a video the reward in each dimension."""
-        samples = list(map(self._to_score, questions))
-        for batch in self._batches(len(questions)):
-            packed = collate(list(enumerate(samples[batch])), alignment=1)
-            packed = replace(packed, pixels=[self._library.load(item) for item in packed.media])
-            scores = {name: values.tolist() for name, values in self._model.scores(packed).items()}
-            for at, question in enumerate(questions[batch]):
-                named = {name: values[at] for name, values in scores.items()}
+        model, samples = self._model, list(map(self._to_score, questions))
+        for part in _slices(len(questions), self._batch_size * model.replicas.count):
+            own = samples[part]
+            batches = [own[batch] for batch in _slices(len(own), self._batch_size)]
+            scored = model.scores(batches, partial(model.pack, self._library))
+            rows = (
+                dict(zip(scores, values, strict=True))
+                for scores in scored
+                for values in zip(*scores.values(), strict=True)
+            )
+            for question, named in zip(questions[part], rows, strict=True):
                 is_named = len(named) > 1 or not question.get("response")
                 yield (
                     question.record | (named if is_named else {}) | {"reward": sum(named.values())}
                 )
-
-    def _batches(self, count: int) -> list[slice]:
-        return [
-            slice(start, start + self._batch_size) for start in range(0, count, self._batch_size)
-        ]
 
     def _prompt(self, question: Question) -> tuple[Sample, Clock | None]:
         with _naming(question):
@@ -107,6 +105,10 @@ class Answerer:
             return self._model.processor.for_scoring(
                 conversation, describe_media(conversation, self._library)
             )
+
+
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 @contextmanager

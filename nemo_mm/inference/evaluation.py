@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from nemo_mm.config.data_schema import DatasetConfig
-from nemo_mm.data.batches.micro_batch import collate
+from nemo_mm.data.batches.micro_batch import MicroBatch
 from nemo_mm.data.conversation import Conversation
 from nemo_mm.data.dataset import open_tolerantly, validation_entries
 from nemo_mm.data.index.file_index import FileIndex
-from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.order import permutation
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.records import Problem, Readers, RecordReader
@@ -73,8 +73,8 @@ def evaluate(
     results = []
     for cases in _cases_by_file(model, data_path):
         stream = iter(_with_shuffled_media(cases) if shuffle_media else cases)
-        with counting("Evaluating", "records") as advance:
-            while batch := list(islice(stream, batch_size)):
+        with counting("Evaluating", "records", is_shown=model.replicas.is_rank_zero) as advance:
+            while batch := list(islice(stream, batch_size * model.replicas.count)):
                 results += _run_batch(model, batch, sampling)
                 advance(len(batch))
     if not results:
@@ -157,7 +157,7 @@ def _with_shuffled_media(cases: list[_Case]) -> list[_Case]:
 
 def _run_batch(model: TrainedModel, cases: list[_Case], sampling: Sampling) -> list[Result]:
     reader, processor = cases[0].reader, model.processor
-    losses = [_loss(model, case, reader.library) for case in cases]
+    losses = model.losses(cases, partial(_packed, model))
     askable = [case for case in cases if case.conversation.prompt]  # a plain text has only a loss
     prompts = [prompt_sample(case.conversation, processor, reader.library) for case in askable]
     answers = iter(model.generate(reader.library, prompts, sampling) if prompts else ())
@@ -180,13 +180,11 @@ def _run_batch(model: TrainedModel, cases: list[_Case], sampling: Sampling) -> l
     return results
 
 
-def _loss(model: TrainedModel, case: _Case, library: MediaLibrary) -> tuple[float, int]:
+def _packed(model: TrainedModel, case: _Case) -> MicroBatch:
     try:
-        media = library.describe_all(case.conversation.media())
-        batch = collate([(0, model.processor.sample(case.conversation, media))], alignment=1)
-        batch = replace(batch, pixels=[library.load(media_item) for media_item in batch.media])
+        media = case.reader.library.describe_all(case.conversation.media())
+        return model.pack(case.reader.library, [model.processor.sample(case.conversation, media)])
     except DataError as error:
         raise DataError(
             str(Problem(case.reader.file.name, case.record, None, str(error)))
         ) from error
-    return -model.log_probs(batch).mean().item(), len(batch.targets)

@@ -1,26 +1,40 @@
-"""A model, loaded whole into this process."""
+"""A model, loaded whole into this process or spread over the ranks of a job."""
 
+import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from nemo_mm.checkpoint.load import load_weights
 from nemo_mm.checkpoint.saved_model import SavedModel
-from nemo_mm.data.batches.micro_batch import MicroBatch
+from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.data.batches.micro_batch import MicroBatch, collate
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.sample import Sample
 from nemo_mm.engine.device_batch import DeviceBatch
+from nemo_mm.engine.head_output import HeadOutput
 from nemo_mm.engine.machine import inspect_machine
 from nemo_mm.engine.mesh import MeshPosition
+from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.engine.ranks import Ranks
+from nemo_mm.engine.rendezvous import Rendezvous
 from nemo_mm.errors import ConfigError
 from nemo_mm.inference.generation import Sampling
+from nemo_mm.inference.replicas import Replicas
 from nemo_mm.inference.texts import answer_in_words, load_prompts
+from nemo_mm.models.family import family_of
 from nemo_mm.objectives.base import make_objective
 from nemo_mm.utils.patching import Patches
+
+log = logging.getLogger(__name__)
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class TrainedModel:
@@ -30,33 +44,47 @@ class TrainedModel:
         saved = SavedModel.open(location, overrides)
         self._location, self.config, self.processor = location, saved.config, saved.processor
         spec, settings = saved.processor.spec, saved.config.model
-        self._machine = inspect_machine(
-            saved.config.trainer, settings, _alone(), spec.decoder.kv_channels
-        )
-        self.device, self.dtype = self._machine.device, self._machine.dtype
         # It is made now, while the run's plugins are in force.
         self._objective = make_objective(settings) if spec.scores else None
         self._patches: list[Patches] = []
+        self.replicas = Replicas()
+        self._position = self._find_position()
+        self.device, self.dtype = self._position.machine.device, self._position.machine.dtype
         with self:
-            # Megatron loads only now, since the machine decides what it may import.
-            from nemo_mm.inference.local_rollout import LocalRollout
-            from nemo_mm.models.build import build_model
+            self._load(saved)
 
-            layers, position = [spec.decoder.num_layers], MeshPosition(self._machine)
-            model = build_model(
-                spec, saved.vocabulary, settings, layers, position, self.processor.media
-            )
-            for parameter in model.placements:
-                parameter.requires_grad = False
+    def _find_position(self) -> MeshPosition:
+        config, width = self.config, self.processor.spec.decoder.kv_channels
+        if keys := _splitting_keys(config.model):
+            log.warning("%s is ignored, as the model is loaded into one process.", keys[0])
+        return MeshPosition(inspect_machine(config.trainer, config.model, _alone(), width))
+
+    def _load(self, saved: SavedModel) -> None:
+        # Megatron loads only now, since the machine decides what it may import.
+        from nemo_mm.inference.local_rollout import LocalRollout
+        from nemo_mm.models.build import build_model
+
+        processor, settings, position = self.processor, self.config.model, self._position
+        decoder = processor.spec.decoder
+        given = settings.pipeline_layers if position.dims.pp > 1 else None
+        layers = given or position.dims.split_layers(
+            decoder.num_layers, 0, 0, decoder.deepstack_layers
+        )
+        model = build_model(
+            processor.spec, saved.vocabulary, settings, layers, position, processor.media
+        )
+        for parameter in model.placements:
+            parameter.requires_grad = False
+        with self.replicas.failing_together():
             load_weights(model.placements, saved.weights)
-        self._stage = model.chunks[0].eval()
-        self.rollout = LocalRollout(model.chunks, position, self.processor, settings)
+        self._chunks = [chunk.eval() for chunk in model.chunks]
+        self.rollout = LocalRollout(self._chunks, position, processor, settings)
 
     def __enter__(self) -> "TrainedModel":
         from nemo_mm.engine.single_process import run_alone
 
         with Patches() as patches:
-            run_alone(self._machine, patches)
+            run_alone(self._position.machine, patches)
             self._patches.append(patches.pop_all())
         return self
 
@@ -79,27 +107,113 @@ class TrainedModel:
         sampling: Sampling,
         on_text: Callable[[str], None] | None = None,
     ) -> list[str]:
-        """Generate an answer to each prompt, and pass text to `on_text` as it comes."""
-        loaded = load_prompts(library, prompts)
-        return answer_in_words(self.rollout, self.processor, loaded, sampling, on_text)
+        """Generate an answer to each prompt. A single answer goes to `on_text` as it comes."""
+        with self.replicas.failing_together():
+            loaded = load_prompts(library, self.replicas.share(prompts))
+        own = answer_in_words(self.rollout, self.processor, loaded, sampling, on_text)
+        return self.replicas.join(own)
 
-    @torch.no_grad()
-    def log_probs(self, batch: MicroBatch) -> Tensor:
-        """Return each target's log-probability [targets]."""
-        return self._stage(DeviceBatch(batch, self._machine.device)).log_probs
+    def pack(self, library: MediaLibrary, samples: Sequence[Sample]) -> MicroBatch:
+        """Return one micro-batch of the samples, with their pixels."""
+        batch = collate(list(enumerate(samples)), self._alignment)
+        return replace(batch, pixels=list(map(library.load, batch.media)))
+
+    def losses(
+        self, items: Sequence[Item], pack: Callable[[Item], MicroBatch]
+    ) -> list[tuple[float, int]]:
+        """Return the mean loss of each item's micro-batch, and the number of its targets."""
+        return self._forward(
+            items, pack, lambda output, _: (-output.log_probs.mean().item(), len(output.log_probs))
+        )
+
+    def scores(
+        self, items: Sequence[Item], pack: Callable[[Item], MicroBatch]
+    ) -> list[dict[str, list[float]]]:
+        """Return for each item's micro-batch its sequences' scores by name."""
+
+        def read(output: HeadOutput, batch: DeviceBatch) -> dict[str, list[float]]:
+            assert self._objective is not None
+            scores = self._objective.named_scores(output, batch)
+            return {name: values.tolist() for name, values in scores.items()}
+
+        return self._forward(items, pack, read)
 
     @torch.no_grad()
     def logits(self, batch: MicroBatch) -> Tensor:
-        """Return the logits [targets, vocabulary]."""
-        on_device = DeviceBatch(batch, self._machine.device, outputs=frozenset({"logits"}))
-        return self._stage(on_device).logits
+        """Return the logits [targets, vocabulary]. The model must be in one process."""
+        (whole,) = self._chunks
+        return whole(DeviceBatch(batch, self.device, outputs=frozenset({"logits"}))).logits
 
-    @torch.no_grad()
-    def scores(self, batch: MicroBatch) -> dict[str, Tensor]:
-        """Return each sequence's scores by name, as the objective reads them off the head."""
-        on_device = DeviceBatch(batch, self._machine.device)
-        assert self._objective is not None
-        return self._objective.named_scores(self._stage(on_device), on_device)
+    @property
+    def _alignment(self) -> int:
+        return self._position.dims.token_multiple(self.config.model.fp8)
+
+    def _forward(
+        self,
+        items: Sequence[Item],
+        pack: Callable[[Item], MicroBatch],
+        read: Callable[[HeadOutput, DeviceBatch], Result],
+    ) -> list[Result]:
+        from nemo_mm.engine.pipeline import run_forward
+
+        with self.replicas.failing_together():
+            own = [DeviceBatch(pack(item), self.device) for item in self.replicas.share(items)]
+        # Experts need equally many passes of all replicas, and virtual stages a multiple of these.
+        stages = self._position.dims.pp
+        count = stages * -(-len(items) // (stages * self.replicas.count))
+        padding = collate([], self._alignment)
+        idle = [DeviceBatch(padding, self.device) for _ in range(count - len(own))]
+        results: list[Any] = run_forward(
+            self._chunks, own + idle, lambda out, batch: None if batch in idle else read(out, batch)
+        )
+        return self.replicas.join(results[: len(own)])
+
+
+class _SpreadModel(TrainedModel):
+    """This is one rank's share of the model. It computes until `job` is closed."""
+
+    def __init__(
+        self, location: str | Path, overrides: Sequence[str], ranks: Ranks, job: Patches
+    ) -> None:
+        self._ranks, self._job = ranks, job
+        super().__init__(location, overrides)
+
+    def _find_position(self) -> MeshPosition:
+        trainer, spec = self.config.trainer, self.processor.spec
+        settings = family_of(spec).fit_settings(self.config.model, spec)
+        dims = ParallelDims.of(settings, self._ranks.size)
+        dims = dims.fitted_to(spec.decoder, settings.pipeline_layers)
+        rendezvous = Rendezvous(self._ranks, trainer.startup_timeout_seconds)
+        ranks = rendezvous.placed_ranks()
+        ranks.check_counts(trainer)
+        machine = inspect_machine(trainer, settings, ranks, spec.decoder.kv_channels)
+
+        from nemo_mm.engine.runtime import Runtime
+
+        runtime = self._job.enter_context(Runtime(ranks, dims, machine, trainer, rendezvous))
+        self.replicas = Replicas(runtime)
+        return runtime
+
+    def __enter__(self) -> "TrainedModel":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+@contextmanager
+def on_all_ranks(location: str | Path, overrides: Sequence[str]) -> Iterator[TrainedModel]:
+    """Load a model over all the ranks that a launcher has started, or else into this process."""
+    with Patches() as job:
+        if (ranks := Ranks.from_environment()).size > 1:
+            yield _SpreadModel(location, overrides, ranks, job)
+        else:
+            yield job.enter_context(TrainedModel(location, overrides))
+
+
+def _splitting_keys(settings: ModelConfig) -> list[str]:
+    keys = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
+    return [f"model.{key}" for key in keys if getattr(settings, key) > 1]
 
 
 def _alone() -> Ranks:

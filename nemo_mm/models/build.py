@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,12 +68,6 @@ class LocalModel:
         """Make the checks that need the model's weights."""
         if isinstance(self.chunks[0], PlainStage):
             self.chunks[0].try_out()
-
-
-def own_generation(chunks: Sequence[Any]) -> Callable[..., None] | None:
-    """Return the model's `continue_prompt`, if it generates without our key-value cache."""
-    stage = getattr(chunks[0], "module", chunks[0])  # training wraps it
-    return stage.continue_prompt if isinstance(stage, PlainStage) else None
 
 
 def build_model(

@@ -47,6 +47,7 @@ WITHOUT_EFFECT = {
 LAYOUT = {
     *_keys("trainer", "devices num_nodes"),
     *_keys("model", "micro_batch_size micro_batch_tokens micro_batch_frames sequence_parallel"),
+    *_keys("model", "generation_cache_gib"),
     *_keys("model", "tensor_model_parallel_size expert_model_parallel_size pipeline_layers"),
     *_keys("model", "pipeline_model_parallel_size virtual_pipeline_model_parallel_size"),
     *_keys("model", "context_parallel_size"),
