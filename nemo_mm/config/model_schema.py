@@ -253,7 +253,7 @@ class ModelConfig:
     micro_batch_frames: PositiveInt = 256
     """The maximum number of images and video frames per forward pass; a sample with more goes
     alone."""
-    generation_cache_gib: PositiveFloat = 4.0
+    generation_cache_gib: PositiveFloat = 2.0
     """The memory per rank for the keys and values of completions that are generated together; a
     prompt whose completions need more goes alone."""
     encoder_seq_length: PositiveInt = 4096

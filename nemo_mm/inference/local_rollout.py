@@ -16,7 +16,7 @@ from nemo_mm.engine.mesh import MeshPosition
 from nemo_mm.engine.pipeline import finish_gathering, run_forward
 from nemo_mm.engine.replica import from_context_ranks, from_last_stage, on_any_replica
 from nemo_mm.inference.generation import Continuation, Endings, Sampling
-from nemo_mm.inference.rollout import CACHE_BYTES, Completion, Prompt
+from nemo_mm.inference.rollout import Completion, Prompt
 from nemo_mm.inference.sampler import Sampler
 from nemo_mm.inference.wave import Group, Pass, Waves, in_runs, pack
 from nemo_mm.models.plain.stage import PlainStage
@@ -157,7 +157,7 @@ class LocalRollout:
                 total += 4 * count * net.value_heads * net.key_width * net.value_width
             else:
                 total += tokens * token_bytes
-        return total / self._dims.tp <= CACHE_BYTES
+        return total / self._dims.tp <= self._settings.generation_cache_gib * 2**30
 
 
 def _extend(completions: Sequence[Continuation], draws: Tensor) -> None:

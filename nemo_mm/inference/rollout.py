@@ -12,9 +12,6 @@ from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.sample import Ids, Pixels, Sample
 from nemo_mm.inference.generation import Sampling
 
-CACHE_BYTES = 2 << 30
-"""What a rank may hold for the completions that it samples at once."""
-
 
 @dataclass(eq=False, kw_only=True)
 class Prompt:

@@ -7,7 +7,6 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import DecoderSpec
 from nemo_mm.data.batches.stats import BatchStats
 from nemo_mm.engine.parallel_dims import ParallelDims
-from nemo_mm.inference.rollout import CACHE_BYTES
 from nemo_mm.objectives.base import make_objective
 from nemo_mm.planning.memory import Memory
 
@@ -18,13 +17,15 @@ class GroupEstimator:
 
     completions: int
     length: int
+    cache_bytes: int
 
     @classmethod
     def of(cls, model: ModelConfig) -> "GroupEstimator | None":
         options = make_objective(model).rollout
         if not (options and model.reads_prompts):  # else the data's answers stand for them
             return None
-        return cls(options.completions, options.sampling.max_completion_length)
+        cache_bytes = int(model.generation_cache_gib * 2**30)
+        return cls(options.completions, options.sampling.max_completion_length, cache_bytes)
 
     def whole(self, prompt: BatchStats) -> BatchStats:
         answers = self.completions * self.length
@@ -56,6 +57,6 @@ class GroupEstimator:
         for stage, own in enumerate(memory):
             depth = 1 if is_recomputed else sum(layers[stage :: dims.pp]) * (dims.pp - stage)
             # The cache is gone before the training pass begins.
-            activations = max(own.activations + int(depth * gathered), CACHE_BYTES)
+            activations = max(own.activations + int(depth * gathered), self.cache_bytes)
             stages.append(own._replace(activations=activations))
         return stages

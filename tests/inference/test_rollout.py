@@ -135,7 +135,8 @@ def _demo(*more):
 def test_completions_are_those_of_uncached_passes_under_any_layout():
     # The ranks' vocab rows then meet inside one of the sampler's blocks.
     base = _demo(FROZEN_TOWER, "model.make_vocab_size_divisible_by=8")
-    _compare_layouts(base, 2, (TP2, SP), (PP2, INTERLEAVED), (CP2,))
+    small_waves = "model.generation_cache_gib=1e-4"
+    _compare_layouts(base, 2, (TP2, SP), (PP2, INTERLEAVED), (CP2, small_waves))
 
 
 @pytest.mark.slow

@@ -49,8 +49,8 @@ def test_ranks_answer_as_one_process_does_and_only_the_first_reports():
     ]
     (expected,) = run_ranks(1, _commands, commands, ())
     assert [status for status, *_ in expected] == [0, 0, 0, 0, 1]
-    for layout in ((TP2, SP), (PP2, INTERLEAVED)):
-        first, *others = of_ranks = run_ranks(4, _commands, commands, layout)
+    for ranks, *layout in ((2, TP2, SP), (4, PP2, INTERLEAVED)):
+        first, *others = of_ranks = run_ranks(ranks, _commands, commands, layout)
         for (status, out, _), (wanted_status, wanted, _) in zip(first, expected, strict=True):
             assert status == wanted_status
             found = [json.loads(x) if x[:2] == '{"' else x for x in out.splitlines()]
