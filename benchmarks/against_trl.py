@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from huggingface_hub.utils import disable_progress_bars
 
-from benchmarks import distillation, generated, qwen_shapes, workloads
+from benchmarks import distillation, generated, grpo, qwen_shapes, workloads
 from nemo_mm.checkpoint.export import export_model
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.config import load_config
@@ -36,7 +36,7 @@ from nemo_mm.training.speed import peak_flops
 from nemo_mm.utils.console import set_up_logging
 
 ON_GPU = torch.cuda.is_available()
-_RATES = {"sft": 2e-5, "projector": 1e-3, "dpo": 1e-6, "kto": 1e-6, "distill": 1e-6}
+_RATES = {"sft": 2e-5, "projector": 1e-3, "dpo": 1e-6, "kto": 1e-6, "distill": 1e-6, "grpo": 1e-6}
 
 
 class Result(NamedTuple):
@@ -79,6 +79,10 @@ class Comparison:
         self._their_settings: dict[str, Any] = {}
         if work == "distill":
             self._set_up_distillation()
+        self.compared = grpo.COMPARED if work == "grpo" else "loss"
+        if work == "grpo":
+            self._records = self._rows = distillation.prompts(self._records)
+            self._our_settings = grpo.our_settings()
         if work == "kto":
             self._records, self._rows = _rated(self._records), _rated(self._rows)
         self.least_peer_micro_batch = 2 if work == "kto" else 1  # TRL takes partners from it
@@ -166,7 +170,7 @@ class Comparison:
         self.metrics = self.metrics or lines
         reference = lines[0].get("reference_seconds", 0) / len(lines)
         return Result(
-            [line["loss"] for line in lines],
+            [line[self.compared] for line in lines],
             [line["step_seconds"] + reference for line in lines],
             lines[-1]["peak_memory_gib"],
         )
@@ -182,6 +186,7 @@ class Comparison:
             "batch": options.batch,
             "micro_batch": micro_batch,
             "liger": liger,
+            "compared": self.compared,
             **self._their_settings,
         }
         places = {"model": str(self._model), "folder": str(self._folder / "trl")}
@@ -250,7 +255,10 @@ def report(
     print(" " * 31 + " samples/s  tokens/s  peak GiB  of rate  ratio  loss gap")
     for name, result in (ours | theirs).items():
         gap = np.abs(np.array(result.losses) / theirs[best].losses - 1).max()
-        if not gap < (5e-2 if ON_GPU else 1e-3):
+        limit = 5e-2 if ON_GPU else 1e-3
+        if comparison.compared != "loss":  # the sides have drawn other completions
+            gap, limit = abs(np.mean(result.losses) / np.mean(theirs[best].losses) - 1), 0.2
+        if not gap < limit:
             sys.exit(f"The losses disagree. {name}: {result.losses}; {best}: {theirs[best].losses}")
         took = seconds[name]
         print(
@@ -258,6 +266,9 @@ def report(
             f"{result.peak_gib:>10.2f}{operations / took / rate:>9.0%}"
             f"{seconds[best] / took:>7.2f}{gap:>10.0e}"
         )
+    if comparison.compared != "loss":
+        for name, result in (ours | theirs).items():
+            print(f"{comparison.compared} of {name}: {np.mean(result.losses):.1f}")
     waited = sum(line["data_wait_seconds"] for line in lines) / sum(
         line["step_seconds"] for line in lines
     )

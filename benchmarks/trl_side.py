@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import runpy
 import sys
 import time
 from pathlib import Path
@@ -21,6 +22,8 @@ from trl import (
     DistillationTrainer,
     DPOConfig,
     DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
     KTOConfig,
     KTOTrainer,
     SFTConfig,
@@ -71,7 +74,22 @@ def _distill(job: Values, model: Any, settings: Values, common: Values) -> Any:
     return DistillationTrainer(model, _frozen_model(job["teacher"]), config, **common)
 
 
-_TRAINERS = {"sft": _sft, "projector": _sft, "dpo": _dpo, "kto": _kto, "distill": _distill}
+def _grpo(job: Values, model: Any, settings: Values, common: Values) -> Any:
+    grpo = runpy.run_path(str(Path(__file__).with_name("grpo.py")))
+    completions = job["batch"] * grpo["OPTIONS"]["num_generations"]  # all are sampled at once
+    settings = settings | {"gradient_accumulation_steps": completions // job["micro_batch"]}
+    config = GRPOConfig(**settings, **grpo["OPTIONS"], shuffle_dataset=False)
+    return GRPOTrainer(model, grpo["reward"], config, **common)
+
+
+_TRAINERS = {
+    "grpo": _grpo,
+    "sft": _sft,
+    "projector": _sft,
+    "dpo": _dpo,
+    "kto": _kto,
+    "distill": _distill,
+}
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
@@ -119,7 +137,7 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     trainer.train()
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {
-        "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
+        "losses": [line[job["compared"]] for line in trainer.state.log_history if "loss" in line],
         "seconds": torch.tensor(clock.times, dtype=torch.float64).diff().tolist(),
         "peak_gib": (torch.cuda.max_memory_allocated() if on_gpu else host) / 2**30,
     }

@@ -205,12 +205,17 @@ class Rollouts:
     def _report(self, step: int, own: dict[int, Sampled], stats: RolloutStats) -> None:
         if not self._options.judge or not len(stats.places):
             return
-        self._idle_steps = 0 if self._is_informative(stats).any() else self._idle_steps + 1
+        is_masked = self._options.masks_truncated and not stats.is_finished.any()
+        is_idle = is_masked or not self._is_informative(stats).any()
+        self._idle_steps = self._idle_steps + 1 if is_idle else 0
         if self._idle_steps == _IDLE_STEPS:
             log.warning(
-                "For %d steps, all completions of each prompt have had the same reward, so there "
-                "is nothing to learn from. Look at completions.html in the run's folder.",
+                "For %d steps there has been nothing to learn from, as %s. Look at "
+                "completions.html in the run's folder.",
                 _IDLE_STEPS,
+                "all completions reach max_completion_length and are masked"
+                if is_masked
+                else "all completions of a prompt get the same reward",
             )
         if not self._setup.schedule.logs_after(step):
             return

@@ -105,7 +105,9 @@ class StepTotals:
     def metrics(self, totals: Totals) -> dict[str, float]:
         data, decoder = self._setup.data, self._setup.spec.decoder
         losses, weights = totals["loss"], totals["weight"]
-        if not (divisor := weights.sum()):
+        # Completions may all be masked, which is no failure to compute a loss.
+        is_masked = self._objective.rollout and totals["samples"]
+        if not (divisor := weights.sum() or int(bool(is_masked))):
             return {"loss": math.nan}
         metrics = {"loss": losses.sum() / divisor}
         if len(data.training) > 1 or np.count_nonzero(weights) > 1:

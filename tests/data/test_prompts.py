@@ -54,7 +54,8 @@ def test_every_format_gives_the_start_of_the_training_text(fields, columns):
 def test_a_tables_bytes_and_dates_reach_the_rewards():
     row = {"prompt": "Why?", "mask": b"\x00\xff", "day": datetime.date(2020, 1, 2)}
     pq.write_table(pa.Table.from_pylist([row]), "a.parquet")
-    assert stored_record(read("a.parquet"))["columns"] == {"mask": b"\x00\xff", "day": "2020-01-02"}
+    sample = read("a.parquet", "model.data.ignore_fields=[mask]")
+    assert stored_record(sample)["columns"] == {"mask": b"\x00\xff", "day": "2020-01-02"}
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,7 @@ def their_gradient_norm(folder, chats, seen, temperature):
         rewards = np.array([np.mean(np.array(ids) % 2 == 0) for ids in group])
         advantages = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
         for ids, advantage in zip(group, advantages, strict=True):
+            model.model.rope_deltas = None  # Qwen would keep those of an earlier prompt
             # In a second call, a sampled image token is not taken for a place of features.
             first = model(**parity.their_inputs(processor, chat), use_cache=True)
             rest = model(input_ids=torch.tensor([ids]), past_key_values=first.past_key_values)
@@ -142,7 +143,12 @@ def their_gradient_norm(folder, chats, seen, temperature):
 @pytest.mark.slow_matrix(every=4)
 @pytest.mark.parametrize(
     ("family", "route"),
-    [("qwen3_vl", "auto"), ("gemma3", "auto"), ("llava_onevision", "auto"), ("gemma3", "plain")],
+    [
+        ("qwen3_vl", "auto"),
+        ("gemma3", "auto"),
+        ("llava_onevision", "auto"),
+        ("gemma3", "transformers"),
+    ],
 )
 def test_a_steps_gradient_is_that_of_transformers(family, route):
     folder = tiny_families.save(family)
@@ -285,7 +291,7 @@ def test_the_demo_learns_from_the_image():
     rewards = [line["reward"] for line in read_metrics(Path("run/metrics.jsonl")) if "loss" in line]
     assert np.mean(rewards[-10:]) - np.mean(rewards[:10]) > 0.4
     seen, shuffled = (
-        json.loads(nemo_mm("evaluate", "run", "--json", *more).out)["reward"]
+        json.loads(nemo_mm("evaluate", "run", "--json", *more).out)["exact_match"]
         for more in ((), ("--shuffle-media",))
     )
     assert seen > 0.6 and shuffled < 0.35

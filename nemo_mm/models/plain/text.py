@@ -63,6 +63,8 @@ class Seq2SeqProcessor(PlainProcessor):
     def adapt(self, conversation: Conversation, stats: ReadStats) -> list[Conversation]:
         """Give each trained answer a sample, in which the encoder reads all that came before."""
         adapted = super().adapt(conversation, stats)
+        if conversation.for_rewards:
+            return adapted
         if conversation.raw or len(conversation.response) != 1 or self.supervision.mask_history:
             return adapted
         return [part for whole in adapted for part in _by_answer(whole)]
@@ -72,6 +74,8 @@ class Seq2SeqProcessor(PlainProcessor):
         return Sample(tokens, np.full_like(tokens, IGNORE_INDEX))
 
     def sample(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
+        if conversation.for_rewards:
+            return self._prompt_with_record(conversation, media)
         if not conversation.prompt:
             raise DataError("an encoder-decoder model needs a prompt and an answer, not one text")
         is_pair, limits = len(conversation.response) == 2, self.settings.pair_limits
