@@ -61,9 +61,13 @@ def qwen(name):
     text, vision = dict(TEXT), {"depth": 3, "num_heads": 2, "patch_size": 4}
     size = {"shortest_edge": 4 * 64, "longest_edge": 64 * 64}
     if name == "qwen2_vl":
-        vision |= {"embed_dim": 32, "hidden_size": 64, "mlp_ratio": 2}
+        vision |= {"embed_dim": 32, "hidden_size": text["hidden_size"], "mlp_ratio": 2}
     else:
-        vision |= {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64}
+        vision |= {
+            "hidden_size": 32,
+            "intermediate_size": 48,
+            "out_hidden_size": text["hidden_size"],
+        }
     if name == "qwen2_5_vl":
         vision |= {"window_size": 16, "fullatt_block_indexes": [1], "tokens_per_second": 2}
     if name.startswith("qwen3"):
