@@ -70,7 +70,10 @@ FIXED: dict[str, tuple[object, str]] = {
     "model.do_layer_norm_weight_decay": (False, "norms never decay"),
     "model.fp32_residual_connection": (False, "residuals have the precision of the run"),
     "model.nsys_profile.enabled": (False, "use exp_manager.profile_steps"),
-    "model.energon.use_energon": (False, "Energon datasets are not supported"),
+    "model.energon.use_energon": (
+        False,
+        "with `true`, model.energon.data or data_path must name data",
+    ),
     "model.tokenizer.vocab_file": (None, "give a tokenizer's folder in model.tokenizer.type"),
     "model.tokenizer.merge_file": (None, "give a tokenizer's folder in model.tokenizer.type"),
     "model.data.audio_sampling_rate": (16000, "Whisper takes 16,000 samples a second"),
