@@ -25,6 +25,7 @@ from tests.support.samples import record, write_records
 from tests.support.shards import write_shards
 
 STREAMING = ("model.data.streaming=true", "model.data.streaming_window=2")
+IN_ORDER = "model.data.dataloader_type=single"
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +97,7 @@ def test_the_order_is_the_one_that_stored_runs_have():
 
 def test_without_shuffling_the_files_are_read_in_order():
     paths = f"[{write_tables('a', 3)},{write_tables('b', 2)}]"
-    samples = joined(Job(paths, "model.data.dataloader_type=single").steps(5, size=4))
+    samples = joined(Job(paths, IN_ORDER).steps(5, size=4))
     assert samples == sorted(set(samples))
 
 
@@ -166,6 +167,22 @@ def test_a_shard_stays_while_another_process_holds_it_and_no_longer():
     assert not folder.exists()
 
 
+def test_a_rank_passes_over_a_shard_that_another_is_fetching():
+    shards = Job(write_tables("a"), IN_ORDER).order.shards
+    program = (
+        "from pathlib import Path; from nemo_mm.data.streaming.cache import WindowCache\n"
+        f"with WindowCache(Path('cache/windows')).filling('{shards.listed[4].file.digest}'):\n"
+        "    print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as other:
+        other.stdout.readline()
+        shards.prepare(4)
+        indexes = len(list(Path("cache/windows").rglob("*.index")))
+        other.kill()
+    assert (indexes, len(shards.open(4))) == (2, 4)
+
+
 def test_held_out_samples_are_never_trained_and_the_same_after_a_resume():
     job = Job(write_tables("a"), "model.data.valid_size=3")
     held = names(job.data.corpus, job.data.validation)
@@ -181,9 +198,6 @@ def test_only_the_validation_files_that_are_used_are_read():
     files = {file for file, _ in names(job.data.corpus, job.data.validation)}
     assert files == {"v/00000.jsonl", "v/00001.jsonl"}
     assert set(job.data.corpus.dataset_of(job.data.validation)) == {1}
-
-
-IN_ORDER = "model.data.dataloader_type=single"
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,10 @@ _KEY = re.compile("[0-9a-f]{32}")
 _READY, _FAILURE = "ready", "failure"
 
 
+class BusyError(Exception):
+    """Another process is filling the shard's folder."""
+
+
 class WindowCache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -37,13 +41,16 @@ class WindowCache:
         return (self._folder / key / _READY).exists()
 
     @contextmanager
-    def filling(self, key: str) -> Iterator[Path]:
-        """Yield a shard's folder. Until it has been filled, one process at a time gets it."""
+    def filling(self, key: str, waits: bool = True) -> Iterator[Path]:
+        """Yield a shard's folder. Until it has been filled, one process at a time gets it.
+
+        The others wait, or else raise `BusyError`.
+        """
         folder = self._folder / key
         with ExitStack() as stack:
             self.hold(key)
             stack.callback(self.release, key)
-            if not self._await_turn(key, stack):
+            if not self._await_turn(key, stack, waits):
                 yield folder
                 return
             try:
@@ -64,14 +71,14 @@ class WindowCache:
                         if is_unused:
                             shutil.rmtree(folder, ignore_errors=True)
 
-    def _await_turn(self, key: str, stack: ExitStack) -> bool:
+    def _await_turn(self, key: str, stack: ExitStack, waits: bool) -> bool:
         """Return whether this process is to fill the folder. `stack` then holds its lock."""
         if self.is_ready(key):
             return False
         folder = self._folder / key
         earlier = _failure_in(folder)
         with ExitStack() as lock, writing_to_cache(self._folder):
-            lock.enter_context(locked(folder / "fill.lock"))
+            lock.enter_context(locked(folder / "fill.lock", (lambda: None) if waits else _give_way))
             if self.is_ready(key):
                 return False
             # If each rank in the queue went through its own retries, the job would time out.
@@ -132,6 +139,10 @@ class _Holds:
 def _holds_of(path: Path, process: int) -> _Holds:
     """A forked process inherits no lock, so it starts with no holds."""
     return _Holds(path)
+
+
+def _give_way() -> None:
+    raise BusyError
 
 
 def _failure_in(folder: Path) -> str:

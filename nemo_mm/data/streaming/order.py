@@ -54,11 +54,11 @@ class StreamOrder:
         return [*stored, *[Place()] * len(self.streams)][: len(self.streams)]
 
     def open_windows(self, places: Sequence[Place]) -> list[int]:
-        """Index each stream's window now, and return their shards."""
+        """Do this rank's share of indexing each stream's window, and return their shards."""
         windows = [self._window(*pair) for pair in zip(self.streams, places, strict=True)]
         shards = sorted(shard for window in windows for shard in window.shards)
         for shard in self._in_own_order(shards):
-            self.shards.open(shard)
+            self.shards.prepare(shard)
         return shards
 
     @contextmanager
@@ -129,14 +129,13 @@ class StreamOrder:
         window = self._window(stream, place)
         if window.items is None:
             self._request(stream, place, indexer)
-            for shard in self._in_own_order(window.shards):
-                with suppress(NetworkError):  # it may be long past, and `open` tries once more
-                    window.waits.pop(shard, lambda: None)()
-                self.shards.open(shard)
+            with suppress(NetworkError):  # it may be long past, and opening tries once more
+                for wait in window.waits.values():
+                    wait()
+            items = np.setdiff1d(self.shards.items(window.shards), self.held_out, True)
             # The first windows are judged at the start, and a later epoch has the same records.
             if place.epoch == 0 and place.window > 0 and place.offset == 0:
                 self._judge.admit(self.shards.parts(window.shards))
-            items = np.setdiff1d(self.shards.items(window.shards), self.held_out, True)
             window.items = stream.shuffled(items, place)
         return window.items
 
@@ -154,7 +153,7 @@ class StreamOrder:
         return self._windows[key]
 
     def _in_own_order(self, shards: list[int]) -> list[int]:
-        """Start at another shard on each rank, so that those who share a cache divide the work."""
+        """Start at another shard on each rank, so that those who share a cache seldom meet."""
         first = self._rank % max(len(shards), 1)
         return shards[first:] + shards[:first]
 
@@ -162,4 +161,4 @@ class StreamOrder:
         # A progress bar would write over the training's own display.
         stderr = io.StringIO() if sys.stderr.isatty() else sys.stderr
         with reading(self.shards.listed[shard].file.address), redirect_stderr(stderr):
-            self.shards.index(shard)
+            self.shards.prepare(shard)

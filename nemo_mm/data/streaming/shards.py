@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -18,7 +18,7 @@ from nemo_mm.data.records import Readers, RecordReader
 from nemo_mm.data.sample import Ids
 from nemo_mm.data.sources.find import list_dataset, open_file
 from nemo_mm.data.sources.listing import ListedFile
-from nemo_mm.data.streaming.cache import WindowCache
+from nemo_mm.data.streaming.cache import BusyError, WindowCache
 from nemo_mm.data.streaming.lists import empty_shard
 from nemo_mm.utils.files import cache_folder
 
@@ -101,11 +101,16 @@ class Shards:
             # A worker is not told of a release, so it drops what has left the cache.
             kept = [other for other in self._opened if self._cache.is_ready(self._key(other))]
             self._opened = {other: self._opened[other] for other in kept}
-            self._opened[number] = Corpus({"": self.index(number)})
+            self._opened[number] = Corpus({"": self._index(number)})
         return self._opened[number]
 
-    def index(self, number: int) -> list[Part]:
-        with self._cache.filling(self._key(number)) as folder:
+    def prepare(self, number: int) -> None:
+        """Fetch and index a shard, unless another process is at it. So ranks divide a window."""
+        with suppress(BusyError):
+            self._index(number, waits=False)
+
+    def _index(self, number: int, waits: bool = True) -> list[Part]:
+        with self._cache.filling(self._key(number), waits) as folder:
             readers = self._read(number, folder)
             parts: list[Part] = [FileIndex.open(one, self._settings, folder) for one in readers]
             if not any(part.metadata["total"] for part in parts):
