@@ -152,7 +152,8 @@ def _media_inputs(spec: ModelSpec) -> list[Any]:
         spec.projector.merged_side,
         audio and [audio.window_seconds, audio.stack],
         spec.lita,
-        spec.marks,
+        # Features overwrite the other marks, so their names do not matter.
+        spec.marks.keeps_ends and [spec.marks.start, spec.marks.end],
         (spec.published and spec.published.processor) or None,
     ]
 
@@ -170,7 +171,8 @@ def _have_same_tower(one: LocalModel, other: LocalModel) -> bool:
 
     def shape(spec: ModelSpec) -> list[Any]:
         published = spec.published and spec.published.config.get("vision_config")
-        tower = spec.tower and replace(spec.tower, aspect="")  # the policy has made the pixels
+        # The policy has made the pixels, and an export leaves out the layers that never run.
+        tower = spec.tower and replace(spec.tower, aspect="", num_layers=0)
         return [spec.family, tower, spec.projector.merged_side, spec.extra, published]
 
     ours, theirs = _tower_weights(one), _tower_weights(other)

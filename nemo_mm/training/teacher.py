@@ -117,6 +117,9 @@ def _count_common_tokens(source: SecondModelSource, theirs: dict[str, int]) -> i
     """
     tokenizer = source.setup.processor.tokenizer.pretrained
     ours, added = tokenizer.get_vocab(), tokenizer.get_added_vocab()
+    own_patch, their_patch = source.setup.spec.marks.patch, source.spec.marks.patch
+    if own_patch not in theirs:  # an export has renamed the token that features overwrite
+        theirs = {own_patch if token == their_patch else token: at for token, at in theirs.items()}
     their_names = {number: token for token, number in theirs.items()}
     our_size, their_size = max(ours.values()) + 1, max(their_names) + 1
     for number, token in sorted((number, token) for token, number in ours.items()):
