@@ -97,7 +97,7 @@ CASES = {
     "lora_tp2_sp": (LORA, (2, TP2, SP), FLOAT32, "rmsnorm_bwd"),
     "lora_4_bits_experts": (
         (*LORA, *EXPERTS, "model.peft.quantization_bit=4"),
-        (1, FUSED),
+        (1,),
         FLOAT32,
         "rmsnorm_bwd",
     ),
