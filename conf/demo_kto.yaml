@@ -4,8 +4,8 @@ defaults:
   - _self_
 
 trainer:
-  max_steps: 160
-  val_check_interval: 80
+  max_steps: 120
+  val_check_interval: 60
 
 exp_manager:
   name: demo_kto

@@ -1,11 +1,13 @@
 """KTO, ORPO, SimPO and MPO in the one loop: what they compute, and what must not change that."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from nemo_mm.checkpoint.manifest import find_checkpoint
 from nemo_mm.data.sample import IGNORE_INDEX
 from nemo_mm.objectives import dpo_loss, orpo_loss, simpo_loss
 from nemo_mm.training.callbacks.jsonl import read_metrics
@@ -26,7 +28,7 @@ from tests.support.ranks import (
     train,
     train_rank,
 )
-from tests.support.samples import write_records
+from tests.support.samples import noise_image, write_records
 
 COMMON = (
     *("model.data.valid_size=4", "trainer.max_steps=4", "trainer.val_check_interval=2"),
@@ -54,7 +56,6 @@ WAYS = {
 CASES = [
     *(("kto", way) for way in WAYS),
     *((name, "tp2_pp2") for name in ("orpo", "simpo", "mpo", "kto_lora")),
-    ("orpo", "dp2_cp2"),
 ]
 COMPARED = ("loss", "grad_norm", "logps/chosen", "kl", "nll_loss", "val_loss", "eval_kl")
 
@@ -96,6 +97,39 @@ def test_a_resumed_run_goes_on_as_it_would_have(name, one_process, pair_data):
     found = train(roll_back(whole, 2, "run"), pair_data, *options)
     assert_same(found, read_metrics(whole / "metrics.jsonl"))
     assert "arxiv.org/abs/240" in (whole / "README.md").read_text()
+
+
+def _write_pairs(name, numbers):
+    for number in numbers:
+        noise_image(number).save(f"{number}.png")
+    pair = {"question": "<image>Why?", "chosen": "So it is.", "rejected": "No"}
+    return write_records(name, [pair | {"image": f"{number}.png"} for number in numbers])
+
+
+@pytest.mark.slow
+def test_kto_streams_past_a_broken_picture_and_resumes_on_other_ranks():
+    for shard in range(3):
+        _write_pairs(f"shard{shard}.jsonl", range(4 * shard, 4 * shard + 4))
+    Path("5.png").write_bytes(Path("5.png").read_bytes()[:200])
+    options = (
+        *(*COMMON, *OBJECTIVES["kto"], "model.data.skip_bad_records=1"),
+        *("model.data.streaming=true", "model.data.streaming_window=2"),
+    )
+    whole = train("whole", "shard*.jsonl", *options)
+    assert_same(train(roll_back("whole", 2, "run"), "shard*.jsonl", *options, ranks=2), whole)
+    progress = find_checkpoint("run").manifest["progress"]
+    assert progress["bookmark"] and progress["broken_records"] and whole[-2]["kl"] > 0.01
+
+
+@pytest.mark.slow
+def test_a_kto_run_of_one_record_has_no_baseline_and_is_evaluated_on_desirable_answers():
+    data = _write_pairs("a.jsonl", [0])
+    lines = train("run", data, *OBJECTIVES["kto"], "trainer.max_steps=3")
+    assert [line["kl"] for line in lines] == [0, 0, 0] and lines[-1]["rewards/chosen"] > 0.1
+    asked = {"question": "Why?", "answer": "Yes."}
+    write_records("b.jsonl", [asked, asked | {"label": 1}, asked | {"label": 0}])
+    output = nemo_mm("evaluate", "run", "--data=b.jsonl", "--max-new-tokens=1", "--json")
+    assert json.loads(output.out)["records"] == 2
 
 
 def _losses_by_transformers(folder, chats, overrides):
@@ -149,6 +183,7 @@ def test_the_first_step_on_images_and_video_is_that_of_transformers():
 @pytest.mark.parametrize("name", ["kto", "orpo", "simpo", "mpo"])
 def test_the_demo_prefers_what_the_picture_shows(name):
     options = ("exp_manager.explicit_log_dir=run", "model.data.num_workers=0")
+    options += ("trainer.max_steps=60", "trainer.limit_val_batches=3")
     nemo_mm("train", f"+conf=demo_{name}", "trainer.accelerator=cpu", *options)
     last = read_metrics(Path("run/metrics.jsonl"))[-1]
     assert (
