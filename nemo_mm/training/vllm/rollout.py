@@ -26,6 +26,7 @@ from nemo_mm.training.vllm.server import VllmServer
 from nemo_mm.utils.files import fingerprint
 
 _MOST_REQUESTS = 64
+_LOWEST_BIAS = -100
 _SHARE_OF_TIMEOUT = 0.8  # a request gives up before the watchdog, which could not name the server
 
 
@@ -62,6 +63,9 @@ class VllmRollout:
         _check_servable(setup, settings)
         self._processor, self._runtime, self._chunks = setup.processor, runtime, chunks
         self._stop_ids, self._has_sent = setup.processor.stop_ids(), False
+        # Training leaves out of the softmax the vocab rows for which the tokenizer has no token.
+        spare_rows = range(len(setup.processor.tokenizer), setup.vocabulary.size)
+        self._bias = dict.fromkeys(spare_rows, _LOWEST_BIAS)
         seconds = _SHARE_OF_TIMEOUT * setup.config.trainer.timeout_seconds
         self._server = VllmServer(settings.vllm_server_base_url or "", seconds)
         self._asks = runtime.tp_rank == runtime.cp_rank == runtime.pp_rank == 0
@@ -113,7 +117,9 @@ class VllmRollout:
 
     def _ask(self, sampling: Sampling, prompt: Prompt, fields: dict[str, Any]) -> list[Completion]:
         options = requests.sampling_fields(prompt, sampling, self._stop_ids)
-        answer = self._server.complete({"model": self._name, **fields, **options})
+        answer = self._server.complete(
+            {"model": self._name, "logit_bias": self._bias, **fields, **options}
+        )
         try:
             requests.check_prompt(prompt, answer, self._processor.tokenizer)
             return requests.read_completions(prompt, answer, self._stop_ids)
