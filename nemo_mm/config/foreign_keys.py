@@ -59,6 +59,7 @@ FIXED: dict[str, tuple[object, str]] = {
     "exp_manager.ema.enable": (False, "averaged weights are not supported"),
     "model.peft.lora_tuning.weight_tying": (False, "adapters do not share weights"),
     "model.peft.lora_tuning.position_embedding_strategy": (None, "adapters do not share weights"),
+    "model.distill.seq_kd": (False, "write the teacher's answers with `nemo-mm generate`"),
     "model.dpo.tools": (None, "give each record its `tools`"),
     "model.position_embedding_type": ("rope", "only rotary positions are supported"),
     "model.transformer_block_type": ("pre_ln", "only pre-norm layers are supported"),
@@ -100,6 +101,8 @@ RENAMED = {
     "fps": "model.data.video_fps",
     "sample_nframe": "model.data.num_frames",
     "learning_rate": "model.optim.lr",
+    "max_new_tokens": "max_completion_length, under the objective's key",
+    "teacher_model": "model.distill.teacher_model_name_or_path",
     "logging_steps": "trainer.log_every_n_steps",
     "router_aux_loss_coef": "model.moe_aux_loss_coeff",
 }
