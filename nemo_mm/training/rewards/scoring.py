@@ -122,7 +122,7 @@ class Rewards:
 
 
 def _mean_metrics(scores: list[GroupScores]) -> dict[str, float]:
-    logged = defaultdict(list)
+    logged: dict[str, list[float]] = defaultdict(list)
     for own in scores:
         for name, values in own.metrics.items():
             logged[name] += values
