@@ -1,4 +1,4 @@
-"""Five steps beside TRL's DPOTrainer and KTOTrainer, on a tiny LLaVA model with the same weights."""
+"""Five steps beside TRL's DPO and KTO trainers, on a tiny LLaVA model with the same weights."""
 
 import os
 
