@@ -106,7 +106,9 @@ def _held_out_cases(model: TrainedModel) -> Iterator[list[_Case]]:
     if data.streaming:  # it has held out samples of its first windows only
         readers = Readers(data, model.processor, bool(takes_pairs))
         stored = model.config.exp_manager.run_folder / SHARD_LIST
-        run_data, _ = open_stream(model.config, readers, takes_pairs, stored_list=stored)
+        # A length in steps spares the stream from counting its samples.
+        config = replace(model.config, trainer=replace(model.config.trainer, max_steps=1))
+        run_data, _ = open_stream(config, readers, takes_pairs, stored_list=stored)
     else:
         run_data = open_tolerantly(model.config.model, model.processor, takes_pairs)
     places = (run_data.corpus.problem(item, "") for item in run_data.validation)

@@ -126,6 +126,14 @@ def test_a_run_that_has_not_streamed_keeps_its_order():
     assert curve(read_metrics(Path("run/metrics.jsonl"))) == curve(unbroken)
 
 
+@pytest.mark.slow
+def test_evaluate_takes_the_samples_that_the_stream_has_held_out():
+    write_shards("a", 6, 4)
+    metrics = train("run", "a/*.tar", *STREAMING, "trainer.max_steps=1", "model.data.valid_size=1")
+    report = json.loads(nemo_mm("evaluate", "run", "--json").out)
+    assert report["loss"] == pytest.approx(metrics[-1]["val_loss"], rel=1e-4)
+
+
 def _train_in_own_folder(overrides):
     os.chdir(f"node{os.environ['RANK']}")
     run.train_rank(load_config(overrides), owns_process=True)
