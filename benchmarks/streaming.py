@@ -8,6 +8,7 @@ import argparse
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -89,9 +90,11 @@ def _train(pattern: str, steps: int, environment: dict[str, str], watches: bool)
 
 
 def _memory(pid: int) -> Iterator[int]:
-    with suppress(psutil.Error):  # the run is ending
+    """Leave out mapped files, whose share depends on what else runs on the machine."""
+    with suppress(psutil.Error, OSError):  # the run is ending
         for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
-            yield process.memory_full_info().pss
+            sizes = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            yield from (int(kib) * 1024 for kib in re.findall(r"Pss_Anon: +(\d+)", sizes))
 
 
 def _sizes(folder: Path) -> Iterator[int]:
