@@ -64,8 +64,8 @@ def _bits_of_base(peft: PeftConfig, lora: LoraSpec | None, stored: _Stored | Non
         )
     if trained_on and not (bits or peft.peft_scheme):
         log.info("The base is in %d bits, as it was for %s.", trained_on, peft.restore_from_path)
-        bits = trained_on
-    elif trained_on and trained_on != bits:
+        return trained_on
+    if trained_on and trained_on != bits:
         log.warning(
             "%s was trained on a base in %d bits. For the same weights, set %s=%d.",
             *(peft.restore_from_path, trained_on, _BITS, trained_on),

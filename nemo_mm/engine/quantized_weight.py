@@ -98,12 +98,19 @@ class QuantizedWeight(Tensor):
             raise RuntimeError(f"{operation} cannot change a quantised weight.")
         return operation(*map(_dense, args), **{name: _dense(x) for name, x in kwargs.items()})
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"QuantizedWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         return sum(tensor.nbytes for tensor in self._storage.quantized)
+
+    def t(self) -> Tensor:
+        """Transpose, as Megatron's layers do for each product.
+
+        Where autograd saves nothing, giving values at once spares decoding two dispatches.
+        """
+        return super().t() if torch.is_grad_enabled() else self.dequantize().t()
 
     def dequantize(self) -> Tensor:
         first, shape, strides = int(self.storage_offset()), self.shape, self.stride()
@@ -171,5 +178,5 @@ def deferred_matrices(is_deferred: bool) -> Iterator[None]:
         vars(deferred).update(vars(parameter))  # Megatron's marks
         return deferred
 
-    with register_module_parameter_registration_hook(defer):
+    with register_module_parameter_registration_hook(defer):  # type: ignore[arg-type]
         yield
