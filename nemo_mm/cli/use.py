@@ -89,7 +89,12 @@ def _add_questions(parser: argparse.ArgumentParser) -> None:
 
 def _add_sampling(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
-    group.add_argument("--max-new-tokens", type=positive, default=256, metavar="N")
+    group.add_argument(
+        "--max-new-tokens",
+        type=positive,
+        metavar="N",
+        help="default: 256, or the limit in a GRPO run",
+    )
     group.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
     group.add_argument("--top-k", type=int, default=0, metavar="K")
     group.add_argument("--top-p", type=float, default=1.0, metavar="P")
@@ -100,10 +105,13 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, default=0)
 
 
-def _sampling(options: argparse.Namespace) -> "Sampling":
+def _sampling(options: argparse.Namespace, learnt_limit: int = 0) -> "Sampling":
+    """A model that has trained on its own completions knows nothing beyond their limit."""
     from nemo_mm.inference.generation import Sampling
 
-    return Sampling(**{field.name: getattr(options, field.name) for field in fields(Sampling)})
+    given = {field.name: getattr(options, field.name) for field in fields(Sampling)}
+    limit = options.max_new_tokens or learnt_limit or Sampling.max_new_tokens
+    return Sampling(**given | {"max_new_tokens": limit})
 
 
 @contextmanager
@@ -128,8 +136,9 @@ def _asking(
 
 def generate(options: argparse.Namespace, overrides: list[str]) -> None:
     """Answer a question, or a file of questions, with a trained model."""
-    sampling = _sampling(options)
+    _sampling(options)  # a mistake shows before the model loads
     with _asking(options, overrides, scores=False) as (answerer, questions, reports):
+        sampling = _sampling(options, answerer.settings.completion_room)
         if not reports:
             list(answerer.answer(questions, sampling))
         elif options.prompts or options.output:
@@ -187,9 +196,10 @@ def evaluate(options: argparse.Namespace, overrides: list[str]) -> None:
     from nemo_mm.inference import evaluation
     from nemo_mm.inference.trained_model import on_all_ranks
 
-    sampling = _sampling(options)
+    _sampling(options)  # a mistake shows before the model loads
     with on_all_ranks(options.model, overrides) as model:
         model.require(scores=False)
+        sampling = _sampling(options, model.config.model.completion_room)
         results = evaluation.evaluate(
             model, options.data, sampling, options.batch_size, options.shuffle_media
         )

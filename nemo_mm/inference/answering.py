@@ -28,6 +28,7 @@ class Answerer:
         self, model: TrainedModel, media: str | Path, batch_size: int, media_side: str = "left"
     ) -> None:
         self._model, self._batch_size, self._side = model, batch_size, media_side
+        self.settings = model.config.model
         self._library = model.processor.library(SourceOptions(), Path(media))
 
     def answer(

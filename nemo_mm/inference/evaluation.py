@@ -51,10 +51,15 @@ class Result:
 def summarise(results: Sequence[Result]) -> dict[str, float]:
     """Return the number of records, the mean loss per trained token and the exact-match rate."""
     weights = [result.trained_tokens for result in results]
+    if not any(weights):
+        raise DataError(
+            "No record has an expected answer to compare with. Give each a `solution`, or read "
+            "eval_reward in the run's metrics.jsonl."
+        )
     return {
         "records": len(results),
         "loss": float(np.average([result.loss for result in results], weights=weights)),
-        "exact_match": float(np.mean([result.exact_match for result in results])),
+        "exact_match": float(np.mean([r.exact_match for r in results if r.trained_tokens])),
     }
 
 
@@ -159,7 +164,9 @@ def _with_shuffled_media(cases: list[_Case]) -> list[_Case]:
 
 def _run_batch(model: TrainedModel, cases: list[_Case], sampling: Sampling) -> list[Result]:
     reader, processor = cases[0].reader, model.processor
-    losses = model.losses(cases, partial(_packed, model))
+    # A prompt for GRPO may come without an expected answer, and then has no loss.
+    scored = iter(model.losses(list(filter(_has_answer, cases)), partial(_packed, model)))
+    losses = [next(scored) if _has_answer(case) else (0.0, 0) for case in cases]
     askable = [case for case in cases if case.conversation.prompt]  # a plain text has only a loss
     prompts = [prompt_sample(case.conversation, processor, reader.library) for case in askable]
     answers = iter(model.generate(reader.library, prompts, sampling) if prompts else ())
@@ -174,7 +181,7 @@ def _run_batch(model: TrainedModel, cases: list[_Case], sampling: Sampling) -> l
                 question=conversation.prompt[-1].content if conversation.prompt else "",
                 expected=expected,
                 answer=answer,
-                exact_match=answer == expected.strip(),
+                exact_match=bool(count) and answer == expected.strip(),
                 loss=loss,
                 trained_tokens=count,
             )
@@ -182,10 +189,15 @@ def _run_batch(model: TrainedModel, cases: list[_Case], sampling: Sampling) -> l
     return results
 
 
+def _has_answer(case: _Case) -> bool:
+    return bool(case.conversation.response[0].content.strip())
+
+
 def _packed(model: TrainedModel, case: _Case) -> MicroBatch:
     try:
         media = case.reader.library.describe_all(case.conversation.media())
-        return model.pack(case.reader.library, [model.processor.sample(case.conversation, media)])
+        answered = replace(case.conversation, for_rewards=None)
+        return model.pack(case.reader.library, [model.processor.sample(answered, media)])
     except DataError as error:
         raise DataError(
             str(Problem(case.reader.file.name, case.record, None, str(error)))

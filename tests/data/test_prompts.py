@@ -73,5 +73,5 @@ def test_a_prompt_that_cannot_be_continued_is_named(fields, words):
 
 def test_an_image_that_the_model_would_not_see_stops_the_run():
     noise_image(0).save("0.png")
-    path = write_records("a.jsonl", [{"prompt": "Why?", "picture_file": "0.png"}])
-    assert "model.data.images=picture_file" in datasets.check(path, *GRPO)["would_stop"]
+    path = write_records("a.jsonl", [{"prompt": "Why?", "snapshot": "0.png"}])
+    assert "model.data.images=snapshot" in datasets.check(path, *GRPO)["would_stop"]

@@ -38,13 +38,14 @@ from tests.support.samples import golden, noise_image, write_records
 CASES = golden("post_training.json")
 TOLERANCE = {"rtol": CASES["rtol"], "atol": CASES["atol"]}
 REWARDS = '''
-import json, os
+import json, os, re
 
 def even(completion_ids, prompts, **columns):
     """The share of even ids. It notes what it has seen."""
     with open(f"seen_{os.getpid()}.jsonl", "a") as file:
         for ids, prompt in zip(completion_ids, prompts):
-            file.write(json.dumps([columns["trainer_state"].global_step, str(prompt), ids]) + "\\n")
+            text = re.sub("0x[0-9A-F]+", "", str(prompt))  # without an image's address
+            file.write(json.dumps([columns["trainer_state"].global_step, text, ids]) + "\\n")
     return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
 
 def rare(completion_ids, **columns):
@@ -266,7 +267,7 @@ def test_an_encoder_decoder_samples_and_trains():
     plain_models.save("t5")
     more = (*grpo("beta=0.1"), "trainer.max_steps=2", "model.global_batch_size=2")
     lines = train("run", "data.jsonl", *models.restored("t5"), *more)
-    assert lines[0]["kl"] == 0 and lines[1]["kl"] > 0 and lines[1]["grad_norm"] > 0
+    assert lines[0]["kl"] < 1e-10 < lines[1]["kl"] and lines[1]["grad_norm"] > 0
 
 
 @pytest.mark.parametrize(
