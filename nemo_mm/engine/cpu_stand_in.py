@@ -85,7 +85,7 @@ def _matmul(left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Te
     The result is the same, since a 16-bit product adds up in float32 too.
     """
     if not options and right.ndim == 2 and few_rows.has_quicker_way(left, right.T):
-        return few_rows.linear(left, right.T)
+        return few_rows.linear(left, right.T).contiguous()
     if options or not left.is_cpu or _multiplies_natively(left.dtype):
         return torch.matmul(left, right, **options)
     return torch.matmul(left.float(), right.float()).to(left.dtype)

@@ -89,7 +89,7 @@ class _Layer:
         assert cache is not None
         queries = decoder.num_attention_heads // decoder.num_query_groups
         sizes = [queries, queries if decoder.attention_gate else 0, 1, 1]
-        mixed = self._qkv(hidden)
+        mixed = self._qkv(hidden).contiguous()
         mixed = mixed.view(mixed.shape[0], -1, sum(sizes), decoder.kv_channels)
         query, gate, key, value = mixed.split_with_sizes(sizes, 2)
         if decoder.qk_norm:

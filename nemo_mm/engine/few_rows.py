@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_ROWS = range(4, 17)
+_ROWS = range(4, 65)
 _LEAST_WEIGHTS = 1 << 18
 _HAS_KERNEL = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -29,10 +29,11 @@ def linear(hidden: Tensor, weight: Tensor) -> Tensor:
 
     A CPU's BLAS first copies the weight into a layout of its own, which for a few rows takes as
     long as the product. So the operands change places, and oneDNN reads the weight where it lies.
+    The result is then a transposed view.
     """
     if not has_quicker_way(hidden, weight):
         return F.linear(hidden, weight)
     *rows, width = hidden.shape
     kernel = torch.ops.mkldnn._linear_pointwise.default
     swapped = kernel(weight, hidden.reshape(-1, width), None, "none", [], "")
-    return swapped.t().contiguous().view(*rows, -1)
+    return swapped.t().view(*rows, -1)

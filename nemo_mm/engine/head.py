@@ -34,7 +34,7 @@ class VocabularyShard:
     """Whether a GPU adds the weight's gradient straight to its float32 sum."""
 
     def logits(self, hidden: Tensor, weight: Tensor, extra: Tensor | None) -> Tensor:
-        logits = few_rows.linear(hidden, weight)  # [n, V]
+        logits = few_rows.linear(hidden, weight).contiguous()  # [n, V]
         if extra is not None and self.extra_columns is not None:
             logits.index_add_(1, self.extra_columns, extra)
         return logits

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_mm.data.batches.micro_batch import MicroBatch, collate
-from nemo_mm.data.sample import IGNORE_INDEX
+from nemo_mm.data.sample import IGNORE_INDEX, Pixels
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.key_value_cache import KeyValueCache
 from nemo_mm.inference.generation import Continuation
@@ -66,7 +66,7 @@ def pack(groups: Sequence[Group], alignment: int = 1) -> tuple[MicroBatch, list[
     media_at = np.zeros(len(batch.tokens), np.int64)
     ends = np.cumsum(batch.media_features)
     media_at[batch.media_indices] = ends.searchsorted(batch.feature_indices, "right")
-    places, pixels = [], {}
+    places, pixels = [], dict[int, Pixels]()
     for group, sample, start in zip(groups, samples, batch.cu_seqlens_q, strict=False):
         starts = {span.media_index: span.start for span in sample.placeholders if span.length}
         places.append([int(media_at[start + starts[at]]) for at in range(len(sample.media))])

@@ -33,6 +33,7 @@ def _output(name, options):
         ),
         ("headline tiny --lora --batch=4 --steps=3", "tiny with LoRA: no MFU"),
         ("dry_run.__main__ tiny --ranks=2 model.global_batch_size=4", "not measured"),
+        ("generation --tokens=4 --batches 2", "ours is"),
         ("indexing --records=300 --pictures=20", "Real tokens: "),
         ("long_sequences --model=tiny --tokens=2048", "with 4 context ranks"),
         ("planning --batch=64 --samples=9", "from 500 weighted datasets"),

@@ -154,10 +154,18 @@ def test_each_family_samples_as_it_trains(name):
 
 
 @pytest.mark.slow
-def test_a_model_that_hears_samples_as_it_trains():
+def test_a_model_that_hears_and_has_nemotrons_layers_samples_as_it_trains():
+    layers = ["bias=true", "activation=squared-relu", "normalization=layernorm1p"]
+    layers = [f"model.{option}" for option in (*layers, "rotary_percentage=0.5")]
     samples.write_audio("tone.wav", np.sin(np.arange(9000) / 9)[:, None], 16000)
     records = [RECORDS[0] | {"audio": "tone.wav"}, {"audio": "tone.wav", "prompt": "What?"}]
-    run_ranks(1, _complete, _demo(*AUDIO), [*records, *RECORDS[2:]])
+    run_ranks(1, _complete, _demo(*AUDIO, *layers, *LORA), [*records, *RECORDS[2:]])
+
+
+@pytest.mark.slow
+def test_a_model_wide_enough_for_the_kernel_of_few_rows_samples_as_it_trains():
+    wide = ("model.hidden_size=512", "model.ffn_hidden_size=512", "model.num_layers=2")
+    run_ranks(1, _complete, _demo(*wide, *LORA, "model.peft.lora_tuning.target_modules=[o_proj]"))
 
 
 @pytest.mark.slow

@@ -100,7 +100,7 @@ def test_the_cache_attends_as_sdpa_while_completions_end_and_outgrow_it(
         torch.testing.assert_close(cache.attend(1, query, *new, 0.3, window), torch.stack(expected))
 
 
-@pytest.mark.parametrize("rows", [1, 5, 16])
+@pytest.mark.parametrize("rows", [1, 5, 64])
 @torch.no_grad()
 def test_a_few_rows_multiply_as_many_do(rows):
     torch.manual_seed(0)
