@@ -164,7 +164,8 @@ def test_a_model_that_hears_and_has_nemotrons_layers_samples_as_it_trains():
 
 @pytest.mark.slow
 def test_a_model_wide_enough_for_the_kernel_of_few_rows_samples_as_it_trains():
-    wide = ("model.hidden_size=512", "model.ffn_hidden_size=512", "model.num_layers=2")
+    sizes = ("hidden_size=512", "ffn_hidden_size=512", "num_layers=2", "init_method_std=0.02")
+    wide = [f"model.{size}" for size in sizes]
     run_ranks(1, _complete, _demo(*wide, *LORA, "model.peft.lora_tuning.target_modules=[o_proj]"))
 
 
