@@ -125,7 +125,7 @@ class Planner:
         self._flops = FlopsModel.of(spec, model, vocabulary.size)
         self._estimator = MemoryEstimator(spec, vocabulary, model, value_bytes, on_gpu)
         self._teacher = TeacherEstimator.beside(self._estimator, typical)
-        self._teacher_decoder = self._teacher and self._teacher.spec.decoder
+        self._teacher_decoder = self._teacher.spec.decoder if self._teacher else None
         decoders = filter(None, (spec.decoder, self._teacher_decoder))
         self._experts = math.gcd(*(decoder.num_moe_experts or 0 for decoder in decoders))
 
