@@ -110,8 +110,8 @@ def _sampling(options: argparse.Namespace, learnt_limit: int = 0) -> "Sampling":
     from nemo_mm.inference.generation import Sampling
 
     given = {field.name: getattr(options, field.name) for field in fields(Sampling)}
-    limit = options.max_new_tokens or learnt_limit or Sampling.max_new_tokens
-    return Sampling(**given | {"max_new_tokens": limit})
+    given["max_new_tokens"] = options.max_new_tokens or learnt_limit or Sampling.max_new_tokens
+    return Sampling(**given)
 
 
 @contextmanager

@@ -61,7 +61,7 @@ def stored_record(sample: Sample) -> dict[str, Any]:
         one._replace(results=tuple(ToolResult(*r) for r in one.results), parts=tuple(one.parts))
         for one in messages
     ]
-    media = {
+    media: dict[str, Any] = {
         f"{kind}s": [_reference(i) for i in sample.media if i.kind == kind and not i.is_soundtrack]
         for kind in PLACEHOLDERS
     }

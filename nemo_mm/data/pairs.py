@@ -8,6 +8,10 @@ from nemo_mm.config.preference_schema import DIMENSIONS, PairLimits
 from nemo_mm.data.sample import IGNORE_INDEX, Ids, Sample
 from nemo_mm.errors import DataError
 
+MISMATCHED = "mismatched"
+"""The variant of a micro-batch in which each prompt has its partner's answer."""
+PAIRED = "paired"
+"""The variant in which each prompt has its own answer, and then its partner's."""
 REWARD_TOKENS = [f"<|{name}_reward|>" for name in DIMENSIONS]
 
 

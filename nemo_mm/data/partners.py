@@ -12,10 +12,6 @@ from nemo_mm.data.sample import IGNORE_INDEX, Ids, Sample
 
 log = logging.getLogger(__name__)
 
-MISMATCHED = "mismatched"
-"""The variant of a micro-batch in which each prompt has its partner's answer."""
-PAIRED = "paired"
-"""The variant in which each prompt has its own answer, and then its partner's."""
 _STREAM = 1 << 20  # no dataset's order is drawn from this stream of the seed
 
 

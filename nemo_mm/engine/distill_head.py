@@ -100,15 +100,17 @@ class _Divergences(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         # As a saved tensor, the weight may lose its `main_grad`.
         ctx.shard, ctx.weight, ctx.teacher = shard, weight, teacher
-        ctx.softmax = (max(teacher.common_tokens - shard.first, 0), teacher.temperature)
+        rows, temperature = max(teacher.common_tokens - shard.first, 0), teacher.temperature
+        ctx.rows = rows
         normalisers = hidden.new_empty((len(hidden), 2), dtype=torch.float32)
         terms = hidden.new_empty((len(hidden), 3), dtype=torch.float32)
         chunks, logits = _chunks(hidden, weight), list[Tensor]()
         for chunk in chunks:
-            logits = _both_logits(ctx, hidden, extra, chunk)
-            whole = _whole_normalisers(_local_normalisers(*logits, *ctx.softmax), shard)
+            own, theirs = logits = _both_logits(ctx, hidden, extra, chunk)
+            whole = _whole_normalisers(_local_normalisers(own, theirs, rows, temperature), shard)
             normalisers[chunk] = whole
-            terms[chunk] = shard.reduce(_local_terms(*logits, whole, *ctx.softmax, teacher.beta))
+            local = _local_terms(own, theirs, whole, rows, temperature, teacher.beta)
+            terms[chunk] = shard.reduce(local)
         divergences, reverse, entropies = (column.clone() for column in terms.unbind(1))
         kept = logits if len(chunks) == 1 else []  # small enough, and it saves two products later
         ctx.save_for_backward(hidden, extra, normalisers, reverse, *kept)
@@ -126,7 +128,12 @@ class _Divergences(torch.autograd.Function):
         for chunk in _chunks(hidden, weight):
             student, teacher = kept or _both_logits(ctx, hidden, extra, chunk)
             for_logits = _logit_gradients(
-                student, teacher, per_target[chunk], *ctx.softmax, ctx.teacher.beta
+                student,
+                teacher,
+                per_target[chunk],
+                ctx.rows,
+                ctx.teacher.temperature,
+                ctx.teacher.beta,
             )
             for_hidden[chunk] = for_logits @ weight
             if gradient is not None:

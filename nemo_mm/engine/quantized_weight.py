@@ -98,7 +98,7 @@ class QuantizedWeight(Tensor):
             raise RuntimeError(f"{operation} cannot change a quantised weight.")
         return operation(*map(_dense, args), **{name: _dense(x) for name, x in kwargs.items()})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"QuantizedWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
 
     @property

@@ -188,7 +188,10 @@ def completion_losses(
         gap = reference - log_probs
         kl = (gap.expm1() - gap) * (log_ratio.exp() if options.use_bias_correction_kl else 1)
         losses = losses + options.beta * kl
-    divisor = {"grpo": lengths.clamp(min=1), "dr_grpo": options.max_completion_length}
+    divisor: dict[str, Tensor | int] = {
+        "grpo": lengths.clamp(min=1),
+        "dr_grpo": options.max_completion_length,
+    }
     logged = {"kl": kl, "low": low, "high": high, "drift": drift.abs()}
     sums = {name: output.sum_per_sequence(values.float()) for name, values in logged.items()}
     total = output.sum_per_sequence(losses)

@@ -19,7 +19,7 @@ from nemo_mm.config.model_spec import ModelSpec
 from nemo_mm.config.preference_schema import KtoConfig, KtoLossConfig
 from nemo_mm.config.typed import build
 from nemo_mm.data.batches.micro_batch import MicroBatch
-from nemo_mm.data.partners import MISMATCHED
+from nemo_mm.data.pairs import MISMATCHED
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.head_output import HeadOutput
 from nemo_mm.errors import ConfigError
@@ -90,7 +90,7 @@ class Kto(PreferenceObjective):
         }
 
     def metrics(self, totals: Totals) -> dict[str, float]:
-        baseline = {"kl": totals["kl"] / totals["samples"]}
+        baseline = {"kl": float(totals["kl"] / totals["samples"])}
         return baseline | self.side_metrics(totals, totals["answers"].tolist())
 
     def is_headline(self, metric: str) -> bool:

@@ -40,7 +40,8 @@ class Orpo(PairObjective):
         return self.whole_losses(output, beta * logistic(gap), beta * means, means, **odds)
 
     def metrics(self, totals: Totals) -> dict[str, float]:
-        return super().metrics(totals) | {name: totals[name] / totals["samples"] for name in _ODDS}
+        odds = {name: float(totals[name] / totals["samples"]) for name in _ODDS}
+        return super().metrics(totals) | odds
 
 
 def orpo_loss(

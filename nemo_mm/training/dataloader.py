@@ -153,8 +153,8 @@ class StepLoader:
         Set `keep_tower_output` to keep a frozen tower's output if the batches will go through the
         model a second time.
         """
-        device, keeps = self._runtime.machine.device, keep_tower_output or self._features
-        keeps = keeps or bool(step.variants)
+        device = self._runtime.machine.device
+        keeps = keep_tower_output or self._features or step.variants
         batches = [
             DeviceBatch(
                 batch, device, tower_output={} if keeps else None, part=part, stage_frames=frames

@@ -131,7 +131,7 @@ def _stamps(item: MediaItem, library: MediaLibrary) -> list[Any]:
     for source in library.files(item):
         if not isinstance(source, str):
             stamps.append([hashlib.sha256(bytes(source)).hexdigest()])
-        else:
-            status = library.stores[item.kind].stamp(source)[0].stat()
+        elif stamp := library.stores[item.kind].stamp(source):  # remote media have none
+            status = stamp[0].stat()
             stamps.append([source, status.st_size, status.st_mtime_ns])
     return stamps

@@ -9,7 +9,7 @@ import numpy as np
 
 from nemo_mm.checkpoint.manifest import Checkpoint
 from nemo_mm.data.batches.loader import StepBatch
-from nemo_mm.data.partners import PAIRED
+from nemo_mm.data.pairs import PAIRED
 from nemo_mm.data.sample import Ids
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.pipeline import finish_gathering

@@ -92,7 +92,7 @@ def check_layout(config: Config, ranks: Ranks) -> tuple[ParallelDims, ModelSpec]
     family_of(spec).fit_settings(config.model, spec)  # its refusals say more than those below
     teacher = resolve_teacher(config.model)
     layers = config.model.pipeline_layers
-    return dims.fitted_to(spec.decoder, layers, teacher and teacher.decoder), spec
+    return dims.fitted_to(spec.decoder, layers, teacher.decoder if teacher else None), spec
 
 
 def _resumable(config: Config) -> Checkpoint | None:

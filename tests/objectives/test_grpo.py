@@ -187,12 +187,13 @@ WAYS = {
 
 
 def figures(metrics):
-    timed = ("second", "memory", "mfu")
+    # The experts' balance is that of a micro-batch, and has no weight here.
+    left_out = ("second", "memory", "mfu", "aux_loss")
     return {
         (line["step"], name): value
         for line in metrics
         for name, value in line.items()
-        if not any(word in name for word in timed)
+        if not any(word in name for word in left_out)
     }
 
 

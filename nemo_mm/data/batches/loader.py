@@ -14,7 +14,8 @@ from nemo_mm.data.media.feature_cache import FeatureCache
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.media.store import label
 from nemo_mm.data.order import Bookmark
-from nemo_mm.data.partners import MISMATCHED, PAIRED, Partners
+from nemo_mm.data.pairs import MISMATCHED, PAIRED
+from nemo_mm.data.partners import Partners
 from nemo_mm.data.sample import Ids, Pixels, Sample
 from nemo_mm.errors import DataError, UserError
 from nemo_mm.utils.files import check_stamp, new_checksum
