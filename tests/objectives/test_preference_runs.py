@@ -25,6 +25,7 @@ from tests.support.ranks import (
     TP2,
     roll_back,
     run_ranks,
+    settings,
     train,
     train_rank,
 )
@@ -104,6 +105,25 @@ def _write_pairs(name, numbers):
         noise_image(number).save(f"{number}.png")
     pair = {"question": "<image>Why?", "chosen": "So it is.", "rejected": "No"}
     return write_records(name, [pair | {"image": f"{number}.png"} for number in numbers])
+
+
+def _pictures_encoded(overrides):
+    counts = []
+
+    def count(module, _, output):
+        if type(module).__name__.endswith("VisionEmbeddings"):
+            counts.append(len(output))
+
+    torch.nn.modules.module.register_module_forward_hook(count)
+    train_rank(overrides)
+    return sum(counts)
+
+
+def test_a_frozen_tower_sees_a_picture_once_in_the_three_passes_of_kto():
+    options = (*OBJECTIVES["kto"], LIVE, FROZEN_TOWER, "trainer.max_steps=2")
+    options += ("model.micro_batch_tokens=1024",)
+    overrides = settings("run", _write_pairs("a.jsonl", range(4)), *options)
+    assert run_ranks(1, _pictures_encoded, overrides) == [2 * 4]
 
 
 @pytest.mark.slow
