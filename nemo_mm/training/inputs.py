@@ -18,7 +18,8 @@ from nemo_mm.data.sample import MediaItem
 from nemo_mm.data.text.templates import Template
 from nemo_mm.errors import DataError, NetworkError
 from nemo_mm.training.changed_settings import differences
-from nemo_mm.training.rewards.names import reward_modules
+from nemo_mm.training.reward_model import open_reward_model
+from nemo_mm.training.rewards.names import find_rewards, reward_modules
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.utils.files import checksum, fingerprint
 from nemo_mm.utils.plugins import import_plugin, script_registrations
@@ -44,7 +45,8 @@ def describe_inputs(setup: TrainSetup) -> dict[str, Any]:
     media: dict[str, str] = {}
     with suppress(NetworkError):  # the step that needs the file reports it, after a save
         media.update(islice(_media_checksums(corpus), _HASHED_FILES))
-    return {"data": data, "media": media, "code": _code_digests(setup.config.model)}
+    inputs = {"data": data, "media": media, "code": _code_digests(setup.config.model)}
+    return inputs | ({"reward_models": known} if (known := _reward_models(setup)) else {})
 
 
 def data_changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
@@ -74,6 +76,10 @@ def code_changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     for name, digest in now["code"].items():
         if known.get(name, digest) != digest:
             yield f"the code of {name} has changed"
+    known = before.get("reward_models", {})
+    for name, identity in now.get("reward_models", {}).items():
+        if known.get(name, identity) != identity:
+            yield f"the reward model {name} has other weights"
 
 
 def template_changes(saved: Checkpoint, now: Template) -> Iterator[str]:
@@ -120,6 +126,14 @@ def _media_checksums(corpus: Corpus) -> Iterator[tuple[str, str]]:
                     file.seek(max(size - _HASHED_BYTES, 0))
                     ends = b"%d %b %b" % (size, head, file.read())
                 yield f"{part.digest[:8]} {name}", checksum(ends)
+
+
+def _reward_models(setup: TrainSetup) -> dict[str, str]:
+    """Identify each reward model. One that cannot serve is thus refused before any is built."""
+    judge = setup.objective.rollout.judge if setup.objective.rollout else None
+    rewards = find_rewards(judge.options) if judge else []
+    models = (one for one in rewards if not one.function)
+    return {one.entry: open_reward_model(setup, one.entry).identity() for one in models}
 
 
 def _code_digests(model: ModelConfig) -> dict[str, str]:

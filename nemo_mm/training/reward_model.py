@@ -54,7 +54,9 @@ def open_reward_model(setup: TrainSetup, location: str) -> _SavedSource:
         raise ConfigError(f"{KEY}: {location} is no function and no model. {error}") from error
     spec = saved.processor.spec
     if not spec.scores:
-        raise ConfigError(f"{KEY}: {location} is no reward model. Train one with +conf=reward.")
+        raise ConfigError(
+            f"{KEY}: {location} is no reward model. Train one with model.objective=reward."
+        )
     if spec.family == PLAIN and dims.tp * dims.pp * dims.cp * dims.ep > 1:
         raise ConfigError(
             f"{KEY}: {location} is computed by transformers' own module, which runs under data "

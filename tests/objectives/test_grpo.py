@@ -218,16 +218,23 @@ def test_no_layout_changes_a_completion_or_a_figure(variant, ways, mixed_data):
         assert found == pytest.approx(expected, rel=1e-4, abs=1e-6)
 
 
-def test_dynamic_sampling_draws_on_and_resumes_bit_for_bit(mixed_data):
+@pytest.mark.slow_matrix(every=2)
+@pytest.mark.parametrize("streams", [True, False])
+def test_dynamic_sampling_draws_on_and_resumes_bit_for_bit(streams):
+    Path("shards").mkdir()
+    for shard in range(6):
+        write_records(f"shards/{shard}.jsonl", [{"prompt": f"{shard} {n}?"} for n in range(5)])
     saves = "exp_manager.checkpoint_callback_params.every_n_train_steps=2"
     options = (
         *grpo("dynamic_sample=true", "beta=0.1", reward="rare"),
         "trainer.max_steps=4",
+        *(f"model.data.streaming={streams}", "model.data.streaming_window=1"),
+        "model.data.num_workers=1",
         saves,
     )
-    whole = train("whole", mixed_data, *options)
+    whole = train("whole", "shards", *options)
     assert whole[1]["consumed_samples"] > 16 and whole[-1]["kl"] > 0
-    resumed = train(roll_back("whole", 2, "resumed"), mixed_data, *options)
+    resumed = train(roll_back("whole", 2, "resumed"), "shards", *options)
     assert figures(resumed) == figures(whole)
     models.assert_same_bits(models.saved_tensors("resumed"), models.saved_tensors("whole"))
 

@@ -1,6 +1,7 @@
 """Reward functions and reward models as a run uses them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,19 @@ def test_a_reward_model_scores_as_the_command_does(reward_run, layout, ranks):
     expected = [json.loads(line)["reward"] for line in scored.out.splitlines()]
     assert len(set(expected)) >= 8
     assert [line["rewards"]["judge"] for line in lines] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_resume_names_a_reward_model_with_other_weights(reward_run, pair_data):
+    shutil.copytree(reward_run, "judge")
+    command = ("train", *settings("run", "data.jsonl", *GRPO, "model.grpo.reward_funcs=[judge]"))
+    nemo_mm(*command, "trainer.max_steps=1")
+    assert "other weights" not in nemo_mm(*command, "trainer.max_steps=2").err
+    shutil.rmtree("judge")
+    train("judge", pair_data, "model.objective=reward", "trainer.max_steps=1", "model.seed=5")
+    assert (
+        "the reward model judge has other weights" in nemo_mm(*command, "trainer.max_steps=3").err
+    )
 
 
 def test_only_a_reward_model_is_taken_for_one(mixed_data):

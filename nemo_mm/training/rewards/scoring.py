@@ -1,6 +1,7 @@
 """Score a step's completions with every reward, and give all ranks of a replica the result."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -113,10 +114,11 @@ class Rewards:
 
     def _state(self, step: int) -> TrainerState:
         setup, done = self._setup, step - 1
+        size = setup.order.epoch_size or math.inf  # a stream may not know it
         return TrainerState(
             global_step=done,
             max_steps=setup.schedule.steps,
-            epoch=done * setup.config.model.global_batch_size / setup.order.epoch_size,
+            epoch=done * setup.config.model.global_batch_size / size,
             is_world_process_zero=self._runtime.is_rank_zero,
         )
 
