@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from nemo_mm.training.callbacks.jsonl import read_metrics
+from tests.objectives.test_grpo import grpo
 from tests.support import models, parity, samples, tiny_families
 from tests.support.commands import nemo_mm
 from tests.support.ranks import (
@@ -96,6 +97,16 @@ def test_transformer_engine_follows_the_cpu(variant, layout, tolerance, gpu, mix
     with gpu():
         found = train("gpu", mixed_data, *options, ranks=layout[0])
     assert curve(found) == pytest.approx(expected, rel=tolerance)
+
+
+def test_grpo_samples_what_a_cpu_samples(mixed_data, gpu):
+    options = (*grpo("beta=0.1", "temperature=0.8"), FROZEN_TOWER, "trainer.max_steps=2")
+    expected = curve(train("cpu", mixed_data, *options))
+    with gpu():
+        found = curve(train("gpu", mixed_data, *options, *GPU, "trainer.precision=32"))
+        rounded = train("bf16", mixed_data, *options, *GPU, "trainer.precision=bf16")
+    assert found == pytest.approx(expected, rel=TOLERANCES["32"], abs=1e-6)
+    assert rounded[0]["grad_norm"] == pytest.approx(expected[1], rel=0.5)  # other tokens are drawn
 
 
 def test_a_sliding_window_and_all_media_at_once(gpu):
