@@ -297,11 +297,11 @@ class Trainer:
         return _HostSignals(stop, save, wait, memory, BatchSignals(*batch))
 
     def _next(self, batches: Iterator[StepBatch]) -> StepBatch | None:
-        if self.state.step == self.setup.schedule.steps:  # dynamic sampling leaves batches over
-            return None
         self._watchdog.now(f"loading the data of step {self.state.step + 1}")
         with self.meter.waiting_for_data():
-            return next(batches, None)
+            batch = next(batches, None)
+        # Dynamic sampling leaves batches over.
+        return batch if self.state.step < self.setup.schedule.steps else None
 
     def _notify(self, event: str, *arguments: Any) -> None:
         for callback in self._callbacks:

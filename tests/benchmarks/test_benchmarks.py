@@ -53,7 +53,7 @@ def test_make_gpu_runs_every_part_in_order_even_if_all_fail(tmp_path):
     output = run(["make", "gpu", f"GPU_PYTHON={tmp_path / 'python'}"], cwd=ROOT)
     assert output.status and [line for line in output.out.splitlines() if line[:3] == "ran"] == [
         "ran benchmarks.headline 3b",
-        "ran benchmarks.headline 7b",
+        *("ran benchmarks.headline 7b",) * 2,
         "ran pytest tests/engine/test_gpu.py",
         *("ran benchmarks.against_trl sft", "ran benchmarks.against_trl dpo") * 2,
     ]

@@ -260,7 +260,7 @@ def test_only_code_that_can_alter_an_index_is_in_its_key():
 def test_another_version_of_the_tokenizers_library_voids_the_index(monkeypatch):
     built = index().metadata["built"]
     monkeypatch.setattr("tokenizers.__version__", "0.0")
-    monkeypatch.setattr("nemo_mm.data.index.file_index.code_key", code_key.code_key.__wrapped__)
+    monkeypatch.setattr(code_key, "_index_code", code_key._index_code.__wrapped__)
     assert index().metadata["built"] > built
 
 
