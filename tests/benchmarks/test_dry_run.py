@@ -40,7 +40,7 @@ def test_a_step_at_full_size(job):
         found.counted_flops < found.flops < (1.11 if "lora" in job else 1.05) * found.counted_flops
     )
     assert not found.waits
-    assert found.host_collectives == [("allreduce", 40)]
+    assert found.host_collectives == [("allreduce", 56)]  # seven numbers
     assert found.graphs.total() <= 5 and found.graphs_after_self_check == 0
     assert "not measured" in describe(found)
 
@@ -57,7 +57,7 @@ def test_a_logged_step_waits_once():
     options = ["model.global_batch_size=4", "trainer.log_every_n_steps=1", TP2]
     (found,) = run_ranks(1, measure, "tiny", 4, options)
     assert found.waits == {"step_meter.py:read": 1}
-    assert found.host_collectives == [("allreduce", 40)]
+    assert found.host_collectives == [("allreduce", 56)]  # seven numbers
 
 
 def test_the_meter_sees_waits_and_mixed_devices():
