@@ -14,7 +14,9 @@ demo: $(VENV)/.installed
 	@$(BIN)/nemo-mm evaluate nemo_experiments/demo
 	@$(BIN)/nemo-mm evaluate nemo_experiments/demo --shuffle-media | tail -n 1
 
-PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+# An editable install brings no bytecode of ours, and some machines write none by themselves.
+PYTEST = $(BIN)/python -m compileall -q nemo_mm benchmarks tests/support && \
+  $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow" $(PYTEST_ARGS)

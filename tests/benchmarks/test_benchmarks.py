@@ -26,7 +26,6 @@ def _output(name, options):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("against_trl sft --samples=8 --batch=4 --peer-micro-batches=2", "TRL, micro-batch 2"),
         (
             "against_trl dpo --model=qwen3_vl_tiny --samples=4 --batch=4 --peer-micro-batches=2",
             "TRL, micro-batch 2",

@@ -7,6 +7,7 @@ import pytest
 from nemo_mm.config import load_config
 from nemo_mm.config.compose import recipe_names
 from nemo_mm.training.callbacks.jsonl import read_metrics
+from tests.objectives.test_grpo import grpo
 from tests.support import models, tiny_families
 from tests.support.ranks import AUDIO, run_ranks, train_rank
 from tests.support.samples import noise_image, record, write_records, write_video
@@ -15,6 +16,7 @@ FAMILIES = {"mistral": "mistral", "mixtral": "mixtral", "nvgpt": "nemotron"}
 PUBLISHED = {
     "finetune": "smolvlm",
     "gemma3_4b": "gemma3",
+    "grpo": "smolvlm",
     "internvl3_8b": "internvl",
     "qwen2_5_vl_7b": "qwen2_5_vl",
     "qwen3_5_9b": "qwen3_5",
@@ -35,6 +37,7 @@ def data_for(model):
     rows = {
         "sft": record(f"<{kind}>Why?", answers[0]["value"], **{kind: name}),
         "dpo": record("<image>Why?", image="0.png", chosen=answers[0], rejected=answers[1]),
+        "grpo": {"prompt": "<image>Why?", "image": "0.png"},
         "reward": {"path_A": "0.mp4", "path_B": "1.mp4", "prompt": "fog", "VQ": "A", "TA": "same"},
     }
     return write_records("a.json", [rows[model.objective]] * 2)
@@ -62,6 +65,8 @@ def test_a_shrunken_recipe_trains_a_step(name, tmp_path):
         ]
     if model.mm_cfg.audio_encoder.from_pretrained:
         parts += ["~model.mm_cfg.audio_encoder", *AUDIO]
+    if model.objective == "grpo":  # a random model never matches a solution
+        parts += grpo()
     small = [f"model.{kind}_model_parallel_size=1" for kind in ("tensor", "pipeline", "expert")]
     small += [
         "model.global_batch_size=2",

@@ -13,18 +13,24 @@ with warnings.catch_warnings(action="ignore"):
     from PIL import Image
     from transformers import AutoModel, AutoProcessor, AutoTokenizer  # noqa: F401
 
+    import nemo_mm.checkpoint.export
+    import nemo_mm.cli
+    import nemo_mm.inference.answering
+    import nemo_mm.inference.evaluation
     import nemo_mm.training.run
     import nemo_mm.training.session  # noqa: F401
     from nemo_mm.config import load_config
-    from nemo_mm.data.index.code_key import code_key
+    from nemo_mm.data.index.code_key import _SOURCES, code_key
     from nemo_mm.data.sources.base import SOURCES
     from nemo_mm.engine import cpu_stand_in
     from nemo_mm.models.family import FAMILIES
     from nemo_mm.objectives.base import OBJECTIVES
+    from nemo_mm.utils.source_code import statements
 
     cpu_stand_in.import_megatron()
     # Each rank would else spend a fifth of a short run on these.
     load_config(["+conf=demo", "trainer.accelerator=cpu"]), Image.init()
     len(FAMILIES), len(OBJECTIVES), len(SOURCES), code_key()
+    list(map(statements, _SOURCES.values()))
 
 gc.freeze()  # else each rank's first collection would copy the whole heap
