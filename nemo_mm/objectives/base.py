@@ -232,11 +232,6 @@ class Objective:
         """Take up what `state_dict` has returned. It is called after `setup`."""
 
 
-def without_dropout(model: ModelConfig) -> ModelConfig:
-    peft = replace(model.peft, lora_tuning=replace(model.peft.lora_tuning, adapter_dropout=0.0))
-    return replace(model, hidden_dropout=0.0, attention_dropout=0.0, peft=peft)
-
-
 def _built_in() -> dict[str, type[Objective]]:
     """Return the objectives of this package. A class without a name is only a base of others."""
     return {kind.name: kind for kind in subclasses_in(__package__, Objective) if kind.name}

@@ -28,7 +28,6 @@ from nemo_mm.objectives.base import (
     ReferenceOptions,
     RolloutOptions,
     Totals,
-    without_dropout,
 )
 
 log = logging.getLogger(__name__)
@@ -81,7 +80,7 @@ class Grpo(Objective):
                 "With top_k, top_p or repetition_penalty, completions do not come from the policy "
                 "itself, and the loss does not correct for that."
             )
-        return without_dropout(model)  # else the ratio to the sampling policy would be noise
+        return model.without_dropout()  # else the ratio to the sampling policy would be noise
 
     def loss_weights(self, batch: MicroBatch) -> NDArray[Any]:
         return self._weights(np.bincount(batch.scored_sequences()[1]))

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -40,8 +39,7 @@ class PreferenceObjective(Objective):
             log.warning("With model.moe_aux_loss_coeff=0, nothing keeps the experts balanced.")
         if not self.options.disable_dropout:
             return model
-        peft = replace(model.peft, lora_tuning=replace(model.peft.lora_tuning, adapter_dropout=0.0))
-        return replace(model, hidden_dropout=0.0, attention_dropout=0.0, peft=peft)
+        return model.without_dropout()
 
     def side_metrics(self, totals: Totals, counts: Sequence[float]) -> dict[str, float]:
         """Return the means over each side's `counts` answers. A side that has none logs nothing."""
