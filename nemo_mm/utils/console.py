@@ -23,6 +23,9 @@ _SINCE_BOOT = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 # They warn of missing extras and of their own future, on every rank.
 _TALKATIVE = ("megatron", "torch.utils.cpp_extension", "huggingface_hub", "datasets")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_ELLIPSIS = " ..."
+# A longer run of letters is no word, but a hash, base64, or a script that has no spaces.
+_LONGEST_WORD = 30
 
 
 class _Handler(logging.Handler):
@@ -39,6 +42,32 @@ class _Handler(logging.Handler):
 def printable(text: str) -> str:
     """Escape the control characters with which a record could steer the terminal."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def shorten(text: str, width: int) -> str:
+    """Return `text` in at most `width` characters: if need be, cut after a word, with " ..."."""
+    if len(text) <= width:
+        return text
+    room = max(width - len(_ELLIPSIS), 0)
+    for word_end in (r"\S(?=\s)", r"\w(?!\w)"):
+        ends = [match.end() for match in re.finditer(word_end, text[: room + 1])]
+        end = max((end for end in ends if end <= room), default=0)
+        if end and room - end <= _LONGEST_WORD:
+            return text[:end] + _ELLIPSIS
+    return (text[:room] + _ELLIPSIS)[:width]
+
+
+def quoted(value: object, width: int = 60) -> str:
+    """Return the `repr` of a value, shortened to `width`. A text keeps its closing quote."""
+    text = repr(value)
+    if len(text) > width and type(value) in (str, bytes):
+        return shorten(text, width - 1) + text[-1]
+    return shorten(text, width)
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Return a count with its noun, such as "1 record" or "1,200 records"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def _rank() -> int:
