@@ -1,4 +1,4 @@
-# Llama 3 8B with images and audio: both projectors and LoRA, for one epoch.
+# Llama 3 8B learns from images and audio for one epoch, through both projectors and LoRA.
 defaults:
   - llm: llama3_8b
   - vision_encoder: clip_large_336

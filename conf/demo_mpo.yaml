@@ -1,4 +1,4 @@
-# `demo_dpo` with MPO: a weighted sum of DPO's loss, BCO's, and fine-tuning on the chosen answers.
+# `demo_dpo` with MPO, which adds up the losses of DPO, BCO and fine-tuning on the chosen answers.
 defaults:
   - demo_dpo
   - _self_

@@ -1,5 +1,5 @@
-# LoRA on any model of transformers, with images and video as its publisher meant them.
-# Give it model.restore_from_path and model.data.data_path.
+# Fine-tune any model of transformers with LoRA, using its own processor and chat template. Give it
+# model.restore_from_path and model.data.data_path.
 trainer:
   max_steps: null
   max_epochs: 1

@@ -1,4 +1,4 @@
-# `finetune` on Gemma 3 4B, with 256 tokens an image. Accept its licence on the hub first.
+# `finetune` on Gemma 3 4B, with 256 tokens per image. Accept its licence on the hub first.
 defaults:
   - finetune
   - _self_

@@ -1,4 +1,4 @@
-# `finetune` on InternVL3 8B, with at most 6 tiles and a thumbnail, or 1,792 tokens, an image.
+# `finetune` on InternVL3 8B. An image has at most 6 tiles and a thumbnail, or 1,792 tokens.
 defaults:
   - finetune
   - _self_

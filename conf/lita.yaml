@@ -1,4 +1,5 @@
-# LITA on Llama 3 8B, with the published figures. Answers hold time tokens, <t0> to <t99>.
+# Llama 3 8B learns when events happen in a video, with LITA's published hyperparameters. Answers
+# hold time tokens, <t0> to <t99>.
 defaults:
   - llm: llama3_8b
   - vision_encoder: siglip_so400m_384

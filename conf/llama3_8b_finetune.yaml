@@ -1,4 +1,4 @@
-# Llama 3 8B: fine-tuning.
+# LLaVA's second stage with Llama 3 8B: train the projector and the language model.
 defaults:
   - llm: llama3_8b
   - vision_encoder: clip_large_336

@@ -1,4 +1,4 @@
-# Llama 3 8B: the projector alone.
+# LLaVA's first stage with Llama 3 8B: train only the projector.
 defaults:
   - llm: llama3_8b
   - vision_encoder: clip_large_336

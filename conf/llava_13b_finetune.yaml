@@ -1,4 +1,4 @@
-# LLaVA-1.5 13B: fine-tuning.
+# The second stage of LLaVA-1.5 13B: train the projector and the language model.
 defaults:
   - llm: vicuna_13b
   - vision_encoder: clip_large_336

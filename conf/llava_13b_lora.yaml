@@ -1,4 +1,4 @@
-# LLaVA-1.5 13B: LoRA.
+# The second stage of LLaVA-1.5 13B, with LoRA.
 defaults:
   - llm: vicuna_13b
   - vision_encoder: clip_large_336

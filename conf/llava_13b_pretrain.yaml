@@ -1,4 +1,4 @@
-# LLaVA-1.5 13B: the projector alone.
+# The first stage of LLaVA-1.5 13B: train only the projector.
 defaults:
   - llm: vicuna_13b
   - vision_encoder: clip_large_336

@@ -1,4 +1,4 @@
-# LLaVA-1.5 7B: fine-tuning.
+# The second stage of LLaVA-1.5 7B: train the projector and the language model.
 defaults:
   - llm: vicuna_7b
   - vision_encoder: clip_large_336

@@ -1,4 +1,4 @@
-# LLaVA-1.5 7B: LoRA.
+# The second stage of LLaVA-1.5 7B, with LoRA.
 defaults:
   - llm: vicuna_7b
   - vision_encoder: clip_large_336

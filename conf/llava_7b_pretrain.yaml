@@ -1,4 +1,4 @@
-# LLaVA-1.5 7B: the projector alone.
+# The first stage of LLaVA-1.5 7B: train only the projector.
 defaults:
   - llm: vicuna_7b
   - vision_encoder: clip_large_336

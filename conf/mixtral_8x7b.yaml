@@ -1,4 +1,5 @@
-# Mixtral: fine-tuning, with LLaVA-1.5's figures. Add stage=pretrain or stage=lora for those.
+# Fine-tune Mixtral 8x7B with a vision encoder, with LLaVA-1.5's hyperparameters. Add stage=pretrain
+# to train only the projector, or stage=lora for LoRA.
 defaults:
   - llm: mixtral_8x7b
   - vision_encoder: clip_large_336

@@ -1,4 +1,4 @@
-# A Nemotron model on SteerLM records, with the figures of NeVA's own fine-tuning.
+# Fine-tune a Nemotron model on SteerLM records, with NeVA's hyperparameters.
 defaults:
   - llm: nemotron_8b
   - vision_encoder: clip_large_336

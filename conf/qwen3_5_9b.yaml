@@ -1,4 +1,4 @@
-# `finetune` on Qwen3.5 9B, with at most 1,280 tokens an image and 4,096 a video.
+# `finetune` on Qwen3.5 9B, with at most 1,280 tokens per image and 4,096 per video.
 defaults:
   - finetune
   - _self_

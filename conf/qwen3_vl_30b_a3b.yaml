@@ -1,4 +1,5 @@
-# `finetune` on the attention of Qwen3-VL 30B-A3B, with at most 1,280 tokens an image and 4,096 a video.
+# `finetune` on Qwen3-VL 30B-A3B, with at most 1,280 tokens per image and 4,096 per video. Only
+# attention gets adapters, since experts take none.
 defaults:
   - finetune
   - _self_

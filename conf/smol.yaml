@@ -1,5 +1,5 @@
-# The smallest real model: SigLIP base (frozen) and SmolLM2-135M (trained). It runs on a CPU.
-# Give it model.data.data_path and model.data.image_folder.
+# Join the pretrained SigLIP base (frozen) and SmolLM2-135M (trained). It runs on a CPU. Give it
+# model.data.data_path and model.data.image_folder.
 defaults:
   - llm: smollm2_135m
   - vision_encoder: siglip_base_224

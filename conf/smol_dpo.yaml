@@ -1,4 +1,4 @@
-# `smol` on preference pairs. To go on from a `smol` run, set model.restore_from_path.
+# `smol` with DPO on preference pairs. To go on from a `smol` run, set model.restore_from_path.
 defaults:
   - smol
   - _self_

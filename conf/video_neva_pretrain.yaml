@@ -1,4 +1,4 @@
-# Video NeVA: the projector alone, on four frames a clip.
+# Video NeVA's first stage: train only the projector, on four frames per clip.
 defaults:
   - llm: llama2_7b
   - vision_encoder: clip_large_336

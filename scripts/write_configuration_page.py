@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import inspect
 import json
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -19,9 +20,29 @@ INTRODUCTION = """# Configuration
 
 <!-- Written by scripts/write_configuration_page.py. Edit the docstrings, not this file. -->
 
-`+conf=` takes a recipe's name or your own YAML file, and `key=value` overrides any setting.
-`~key` restores a default. `llm=`, `vision_encoder=` and `stage=` replace one group of a recipe.
-A misspelt key is an error that names the nearest one. Your file (up to 1 MiB) may extend a recipe:
+This page lists every recipe and setting. A command takes one [recipe](#recipes) as `+conf=NAME`,
+and then any settings as `key=value`:
+
+```sh
+nemo-mm train +conf=demo trainer.max_steps=20 model.optim.lr=1e-3
+```
+
+A key's full name is its section's heading and its name, such as `model.optim.lr`. The defaults
+below hold where the recipe sets nothing, and a run writes all its values to `RUN/config.yaml`.
+`~key` restores a default, and a misspelt key is an error that names the nearest one. In recipes
+that join separate parts, `llm=`, `vision_encoder=` and `stage=` replace the language model, the
+vision encoder and the stage of training.
+
+| To set | See |
+|---|---|
+| Steps, epochs, devices and how often to validate | [`trainer`](#trainer) |
+| The run's folder, checkpoints and loggers | [`exp_manager`](#exp_manager) |
+| The model, the objective, the batch size and parallelism | [`model`](#model) |
+| The data, its columns, the template and image sizes | [`model.data`](#modeldata) |
+| The learning rate | [`model.optim`](#modeloptim) |
+| LoRA | [`model.peft`](#modelpeft) |
+
+`+conf=` also takes your own YAML file, of up to 1 MiB, which may extend a recipe:
 
 ```yaml
 defaults: [llava_7b_finetune, _self_]
@@ -51,6 +72,7 @@ def section(kind: Any, prefix: str, title: str = "", only: Any = None) -> Iterat
         yield "| Key | Default | Values | Meaning |\n|---|---|---|---|"
     for name in names:
         values = describe(hints[name]).removesuffix(" or null")
+        values = re.sub(r"\b(.+) or a list \(each \1\)", r"\1, or a list of these", values)
         yield f"| `{name}` | `{json.dumps(getattr(defaults, name))}` | {values} | {texts[name]} |"
     for name, hint in groups.items():
         yield from section(hint, f"{prefix}{name}.")
@@ -67,12 +89,19 @@ def page() -> str:
         DatasetConfig, "", "A group in `data_path` or `val_dataset`", DatasetConfig.__annotations__
     )
     lines.append("\nA group may also set each key from `formatting` to `encoding` for itself.")
-    lines.append("\n## Keys that are refused\n\n| Key | Unless it is | Reason |\n|---|---|---|")
+    lines.append(
+        "\n## Keys that are refused\n\nThese keys of NeVA and TRL ask for features that nemo_mm "
+        "lacks. Each may only be null or have the value below.\n\n"
+        "| Key | Allowed value | Reason |\n|---|---|---|"
+    )
     lines += (
         f"| `{key}` | `{json.dumps(value)}` | {why} |"
         for key, (value, why) in foreign_keys.FIXED.items()
     )
-    lines.append("\n## Keys without effect\n\nThese are accepted with one notice:")
+    lines.append(
+        "\n## Keys without effect\n\nThese keys tune other tools' machinery, or ask for what "
+        "nemo_mm always does. A run accepts them, and lists them in one notice:"
+    )
     return "\n".join([*lines, ", ".join(f"`{key}`" for key in foreign_keys.WITHOUT_EFFECT) + ".\n"])
 
 

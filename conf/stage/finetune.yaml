@@ -1,6 +1,6 @@
 # @package _global_
-# Tune projector and language model. The figures are those published for LLaVA-1.5's 665K mix.
-# Give it the first stage's run in model.restore_from_path.
+# Train the projector and the language model, with the hyperparameters published for LLaVA-1.5's
+# 665K mix. Give it the first stage's run in model.restore_from_path.
 trainer:
   max_steps: 5190
 

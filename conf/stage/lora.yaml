@@ -1,5 +1,5 @@
 # @package _global_
-# As `finetune`, with adapters in the place of the language model.
+# As stage=finetune, but the language model is frozen and gets LoRA adapters.
 trainer:
   max_steps: 5190
 

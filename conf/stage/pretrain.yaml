@@ -1,5 +1,5 @@
 # @package _global_
-# Align the projector on captions. The figures are those published for LCS-558K.
+# Train only the projector, on captions, with the hyperparameters published for LCS-558K.
 trainer:
   max_steps: 2170
 

@@ -198,7 +198,9 @@ def _group_choice(group: str, choice: str | None, replaces: bool) -> str:
     if choice is None:
         return f"~{group}"
     if choice not in options:
-        raise ConfigError(f"{group}={choice} is unknown. Choices: {', '.join(options)}.")
+        ours = foreign_keys.RENAMED.get(group)
+        hint = f" What other tools call `{group}` is {ours} here." if ours else ""
+        raise ConfigError(f"{group}={choice} is unknown. Choices: {', '.join(options)}.{hint}")
     return f"{group}={choice}" if replaces else f"+{group}={choice}"
 
 
@@ -246,6 +248,8 @@ def _resolve_foreign_keys(flat: dict[str, Any]) -> dict[str, Any]:
             flat.pop(mapping, None)
         named = _without(named, mapping)
     foreign = [key for key in named if key not in _KEYS and key not in _SECTIONS]
+    if isinstance(flat.get("model"), str):  # our section, but ms-swift's name for the weights
+        foreign.insert(0, "model")
     for key in foreign:
         if not foreign_keys.is_ignored(key, flat.pop(key)):
             known = [*_KEYS, *foreign_keys.FIXED, *foreign_keys.WITHOUT_EFFECT]

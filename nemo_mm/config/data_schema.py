@@ -41,7 +41,7 @@ class Columns:
     rejected: str | None = None
     """The column with the rejected answer."""
     system: str | None = None
-    """The column with the system text."""
+    """The column with the system text. To set the text itself, use `default_system`."""
     tools: str | None = None
     """The column with function schemas."""
     images: str | None = None
@@ -56,8 +56,8 @@ class Columns:
     """The column with the options of a multiple-choice question. An answer that is a number counts
     them from 0."""
     kto_tag: str | None = None
-    """The column that says whether the answer is wanted. Unwanted answers are left out, unless
-    the objective is `kto`. Null looks for `kto_tag` and `label`."""
+    """The column that says whether the answer is desirable. Undesirable answers are left out,
+    unless the objective is `kto`. Null looks for `kto_tag` and `label`."""
     role_tag: str | None = None
     """The key that holds a message's role."""
     content_tag: str | None = None
@@ -90,8 +90,8 @@ class SourceOptions(Columns):
     encoding: str | None = None
     """The encoding of text data files. Null reads UTF-8, UTF-16 and UTF-32."""
     ignore_fields: list[str] | None = None
-    """Fields that are not to be read or reported, by the names that `data check` gives. A name with
-    `*` only silences the unread fields that it matches."""
+    """Fields of the records to ignore, under the names that `nemo-mm data check` prints. A pattern
+    with `*` only silences the reports of unread fields."""
 
 
 @dataclass(kw_only=True)
@@ -112,7 +112,8 @@ Datasets = str | DatasetConfig | list[str | DatasetConfig] | None
 @dataclass(kw_only=True)
 class DataConfig(SourceOptions):
     data_path: Datasets = None
-    """One or more datasets: paths, or groups with a `path` and settings of their own."""
+    """The training data: a file, a folder or `hf://NAME`, or a list of them. An entry may also be a
+    group with a `path` and settings of its own."""
     concat_sampling_probabilities: list[NonNegativeFloat] | None = None
     """A sampling weight for each dataset. Null concatenates the datasets."""
     val_dataset: Datasets = None
@@ -120,13 +121,16 @@ class DataConfig(SourceOptions):
     val_rate: ProbabilityBelowOne | None = None
     """Without `val_dataset`: the share of the training samples to hold out."""
     valid_size: PositiveInt | None = None
-    """The maximum number of validation samples. Set alone, it holds out this many."""
+    """The maximum number of validation samples. Without `val_dataset` and `val_rate`, this many
+    training samples are held out."""
     val_max_samples: PositiveInt | None = None
     """Read only this many records from the start of each validation dataset."""
     packed_sequence: bool = False
-    """Whether the dataset paths are prefixes of stored packed sequences."""
+    """Read the datasets as NeVA's stored packed sequences, which `nemo-mm data pack` writes.
+    Ordinary training packs by itself, and does not need this."""
     streaming: bool | None = False
-    """Fetch and index the data's files a window at a time, while training goes on."""
+    """Fetch and tokenise the data a few files at a time while training goes on, and not all of it
+    before step 1."""
     streaming_window: PositiveInt = 8
     """With `streaming`: how many of a dataset's files are shuffled together."""
     plugins: list[str] | None = None
@@ -136,8 +140,9 @@ class DataConfig(SourceOptions):
     `file.py:function`."""
 
     conv_template: str | None = None
-    """The chat template: a name or a `.jinja` file. Null follows `model_type`, then a restored
-    model; else it is `auto`, the tokenizer's own."""
+    """The chat template: a built-in name, a `.jinja` file, or `auto` for the tokenizer's own. Null
+    takes the template of `model.mm_cfg.llm.model_type`, else that of the restored model, else
+    `auto`."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for a Jinja chat template, such as `{reasoning_effort: low}`."""
     parse_special_tokens: bool = False
@@ -148,9 +153,10 @@ class DataConfig(SourceOptions):
     tool_format: Literal["default", "qwen", "mistral"] | None = None
     """How tools and calls are written. Null is the template's."""
     enable_thinking: bool | None = True
-    """For reasoning templates: keep thoughts (true), remove them (false) or leave as found."""
+    """For reasoning models, true trains on the answers' reasoning and false removes it. Null leaves
+    each answer as the record has it."""
     sep_image_conv_front: bool = False
-    """Move the first turn's placeholder to the front, followed by ` USER: `."""
+    """Move the first turn's image placeholder to the front, followed by ` USER: `, as NeVA can."""
     train_on_prompt: bool = False
     """Train on questions too."""
     mask_history: bool = False
@@ -158,22 +164,26 @@ class DataConfig(SourceOptions):
     eod_mask_loss: bool = False
     """Do not train on the token after an EOS."""
     truncation: Literal["right", "proportional"] = "right"
-    """Cut the end of a long sample, or shorten questions and answers in proportion."""
+    """How a sample that exceeds `model.encoder_seq_length` is shortened: `right` cuts its end, and
+    `proportional` shortens questions and answers in proportion."""
 
     image_aspect_ratio: Literal["square", "pad", "keep"] | None = None
-    """How images fit the tower: its own resizing (`square`, the default), padding to a square first
-    (`pad`), or no crop at all (`keep`)."""
+    """For LLaVA and models from parts, how an image is fitted to the vision tower: by the tower's
+    own resizing (`square`, the default), padded to a square first (`pad`), or without any crop
+    (`keep`)."""
     do_image_splitting: bool | Literal["auto"] | None = None
-    """For SmolVLM and Idefics3: cut images into tiles, and write videos as SmolVLM2 does. Null is
-    false, unless the model was trained here with tiles. `auto` takes a model as it was published
-    or last trained, and suits every family."""
+    """For SmolVLM and Idefics3: cut images into tiles, and format videos as SmolVLM2 does. `auto`
+    does whatever the model was published or last trained with, and may be set for any family. Null
+    is false, unless nemo_mm trained the model with tiles."""
     image_longest_edge: PositiveInt | None = None
     """With `do_image_splitting`: scale each image's long side to this many pixels before it is cut
-    up. Null is the model's; a tile's side gives one tile."""
+    into tiles. The size of a tile gives a single tile. Null is the model's own value."""
     crop_to_patches: bool | None = None
-    """Cut images into tiles as InternVL does, also for a model from parts. Null is the model's."""
+    """Cut images into tiles as InternVL does. This also works for a model from parts. Null is the
+    model's own value."""
     max_patches: PositiveInt | None = None
-    """With `crop_to_patches`: the most tiles of an image. Null is the model's, or else 12."""
+    """With `crop_to_patches`: the maximum number of tiles per image. Null is the model's own value,
+    or else 12."""
     image_do_pan_and_scan: bool | None = None
     """For Gemma 3: add crops of an oblong image. Null is the processor's setting."""
     use_audio_in_video: bool | None = False
@@ -182,14 +192,15 @@ class DataConfig(SourceOptions):
     """The library that resizes images. `torch` is quicker, and equals torchvision; a few values
     differ from Pillow's by 1 in 255."""
     image_max_pixels: PositiveInt | None = None
-    """Shrink larger images to this area first."""
+    """Shrink larger images to this many pixels (width x height). For Qwen, this limits an image's
+    tokens."""
     image_min_pixels: PositiveInt | None = None
-    """Enlarge smaller images to this area first."""
+    """Enlarge smaller images to this many pixels."""
     video_max_pixels: PositiveInt | None = None
-    """Shrink larger frames to this area first."""
+    """Shrink larger video frames to this many pixels."""
     video_min_pixels: PositiveInt | None = None
-    """Enlarge smaller frames to this area first. In Qwen3-VL and Qwen3.5, it is the area of all
-    of a clip's frames together."""
+    """Enlarge smaller video frames to this many pixels. In Qwen3-VL and Qwen3.5, it counts all of a
+    clip's frames together."""
     num_frames: PositiveInt | Literal[-1] | None = None
     """Frames per video; -1 takes all. Null samples at `video_fps`."""
     video_fps: PositiveFloat | Literal["auto"] = "auto"
@@ -211,26 +222,31 @@ class DataConfig(SourceOptions):
     skip_bad_records: NonNegativeInt = 0
     """How many bad records and broken files to skip before the run stops."""
     max_dropped_share: Probability = 0.05
-    """The share of records that may be left out for having nothing to train, or for cut media."""
+    """The share of records that may be dropped before the run stops. A record is dropped if it has
+    no token to train on, or if the length limit would cut through its media."""
     packing: bool | None = True
-    """Fill micro-batches by tokens. False takes `micro_batch_size` samples each."""
+    """Pack samples into micro-batches of up to `model.micro_batch_tokens`. If false, each
+    micro-batch has `model.micro_batch_size` samples."""
     share_starts: bool = True
     """Prefix sharing: compute only once a prefix that samples of a micro-batch have in common, such
     as a system text or an image."""
     feature_cache_gib: NonNegativeFloat = 0.0
-    """Cache a frozen tower's output in `cache_dir`, up to this many GiB. 0 caches none."""
+    """Cache a frozen vision tower's output in `cache_dir`, up to this many GiB, so that later
+    epochs and runs skip the tower. 0 turns the cache off."""
     dataloader_type: Literal["cyclic", "single"] = "cyclic"
     """`cyclic` shuffles each epoch, and `single` reads in order."""
     num_workers: NonNegativeInt = 8
-    """Processes per rank that prefetch and decode media, within the rank's share of CPUs."""
+    """The processes per rank that load and decode media. A rank starts no more than its share of
+    the CPUs."""
     preprocessing_num_workers: PositiveInt | None = None
-    """Processes that tokenise. Null is one per CPU, up to 16."""
+    """The processes that tokenise the data. Null is one per CPU, up to 16."""
     preprocessing_batch_size: PositiveInt = 1000
-    """Records per preprocessing task, and per group of the knapsack."""
+    """The records in one task of those processes. The knapsack algorithm of `nemo-mm data pack`
+    also packs this many at a time."""
     cache_dir: str | None = None
     """The cache folder. Null is $NEMO_MM_CACHE, else `~/.cache/nemo_mm`."""
     overwrite_cache: bool = False
-    """Rebuild the cached index of the data."""
+    """Tokenise the data again, even if the cache holds it."""
 
     def __post_init__(self) -> None:
         self._check_addresses()

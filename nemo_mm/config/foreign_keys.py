@@ -3,6 +3,8 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
+from nemo_mm.config.schema import Config
+from nemo_mm.config.typed import all_keys, namesakes
 from nemo_mm.errors import ConfigError
 
 
@@ -89,23 +91,107 @@ COPIES = {
     "model.data.micro_batch_size": "model.micro_batch_size",
 }
 
-# Other tools' names for our settings, recognised in any section.
-RENAMED = {
-    "dataset": "model.data.data_path",
-    "data_path_val": "model.data.val_dataset",
-    "template": "model.data.conv_template",
-    "cutoff_len": "model.encoder_seq_length",
-    "dataset_dir": "model.data.image_folder or model.data.video_folder",
-    "data_folder": "model.data.image_folder or model.data.video_folder",
-    "do_pan_and_scan": "model.data.image_do_pan_and_scan",
-    "fps": "model.data.video_fps",
-    "sample_nframe": "model.data.num_frames",
-    "learning_rate": "model.optim.lr",
-    "max_new_tokens": "max_completion_length, under the objective's key",
-    "teacher_model": "model.distill.teacher_model_name_or_path",
-    "logging_steps": "trainer.log_every_n_steps",
-    "router_aux_loss_coef": "model.moe_aux_loss_coeff",
+_LORA = "model.peft.lora_tuning"
+_SAVING = "exp_manager.checkpoint_callback_params"
+
+# Our setting -> other tools' names for it, which are recognised in any section. docs/switching.md
+# shows the same to users. A name that we share needs no entry, since the nearest key is offered.
+_THEIR_NAMES = {
+    "model.restore_from_path": "model model_name_or_path",
+    "model.data.conv_template": "template chat_template_path",
+    "trainer.precision": "torch_dtype dtype bf16 fp16",
+    "model.mm_cfg.llm.freeze": "freeze_llm freeze_language_model",
+    "model.mm_cfg.vision_encoder.freeze": "freeze_vit freeze_vision_tower",
+    "model.mm_cfg.freeze_mm_mlp_adapter": "freeze_aligner freeze_multi_modal_projector",
+    "model.tokenizer.additional_special_tokens": "new_special_tokens add_special_tokens",
+    "model.moe_aux_loss_coeff": "router_aux_loss_coef moe_aux_loss_coef",
+    # Data
+    "model.data.data_path": "dataset dataset_name",
+    "model.data.data_path for the records, and model.data.image_folder or "
+    "model.data.video_folder for their media": "dataset_dir",
+    "model.data.image_folder or model.data.video_folder": "media_dir data_folder",
+    "model.data.val_dataset": "eval_dataset dataset_test_split data_path_val",
+    "model.data.val_rate": "split_dataset_ratio val_size",
+    "model.data.concat_sampling_probabilities": "interleave_prob interleave_probs",
+    "model.data.default_system (model.data.system names a column)": "system",
+    "model.encoder_seq_length": "max_length cutoff_len",
+    "model.data.train_on_prompt or model.data.mask_history; by default, all answers train": (
+        "loss_scale assistant_only_loss completion_only_loss"
+    ),
+    "model.data.skip_bad_records": "strict",
+    "model.data.streaming": "dataset_streaming",
+    "model.data.num_workers": "dataloader_num_workers",
+    "model.data.preprocessing_num_workers": "dataset_num_proc",
+    # LoRA
+    "model.peft.peft_scheme": "tuner_type train_type finetuning_type use_peft",
+    f"{_LORA}.adapter_dim": "lora_rank lora_r",
+    f"{_LORA}.alpha": "lora_alpha",
+    f"{_LORA}.adapter_dropout": "lora_dropout",
+    f"{_LORA}.target_modules": "lora_target lora_target_modules",
+    "model.peft.restore_from_path": "adapters adapter_name_or_path",
+    # Batch and schedule
+    "model.global_batch_size, which counts a step's samples on all devices together": (
+        "per_device_train_batch_size gradient_accumulation_steps"
+    ),
+    "model.data.packing, which is on by default": "padding_free",
+    "trainer.max_epochs": "num_train_epochs",
+    "model.optim.lr": "learning_rate",
+    "model.optim.encoder_lr": "vit_lr",
+    "model.optim.projector_lr": "aligner_lr",
+    "model.optim.sched.name": "lr_scheduler_type",
+    "model.optim.betas": "adam_beta1 adam_beta2",
+    "model.optim.eps": "adam_epsilon",
+    "trainer.gradient_clip_val": "max_grad_norm",
+    # Pixels and frames
+    "model.data.image_max_pixels": "max_pixels image_max_token_num",
+    "model.data.image_do_pan_and_scan": "do_pan_and_scan",
+    "model.data.max_patches": "max_num",
+    "model.data.video_fps": "fps",
+    "model.data.video_maxlen": "fps_max_frames",
+    "model.data.num_frames": "sample_nframe",
+    # Parallelism and memory
+    "trainer.devices": "nproc_per_node num_processes",
+    "model.parallel_layout=auto, which splits the model as far as memory demands": "deepspeed fsdp",
+    "model.context_parallel_size": "sequence_parallel_size",
+    "model.activations_checkpoint_granularity": """gradient_checkpointing recompute_granularity
+        disable_gradient_checkpointing activation_checkpointing""",
+    "model.use_flash_attention": "attn_impl flash_attn attn_implementation",
+    # Saving and evaluation
+    "exp_manager.explicit_log_dir": "output_dir",
+    "trainer.log_every_n_steps": "logging_steps",
+    "exp_manager.create_wandb_logger or exp_manager.create_tensorboard_logger": "report_to",
+    "trainer.val_check_interval": "eval_steps eval_strategy",
+    f"{_SAVING}.every_n_train_steps": "save_steps save_strategy",
+    f"{_SAVING}.save_top_k": "save_total_limit",
+    f"{_SAVING}.monitor": "metric_for_best_model",
+    f"{_SAVING}.mode": "greater_is_better",
+    "the option --checkpoint best of evaluate, generate and export": "load_best_model_at_end",
+    "exp_manager.early_stopping_callback_params.patience, with "
+    "exp_manager.create_early_stopping_callback=true": (
+        "early_stop_interval early_stopping_steps early_stopping_patience"
+    ),
+    "model.evaluation.metrics": "predict_with_generate compute_metrics",
+    # Objectives
+    "model.objective": "rlhf_type stage",
+    "beta under the objective's key, such as model.dpo.beta": "pref_beta",
+    "model.dpo.loss_type, or model.objective for ORPO and SimPO": "pref_loss",
+    "model.dpo.rpo_alpha": "pref_ftx",
+    "model.dpo.label_smoothing": "dpo_label_smoothing",
+    "model.kto.desirable_weight": "kto_chosen_weight",
+    "model.kto.undesirable_weight": "kto_rejected_weight",
+    "model.distill.teacher_model_name_or_path": "teacher_model",
+    "max_completion_length, under the objective's key": "max_new_tokens",
+    "model.global_batch_size, which counts prompts and not completions": (
+        "generation_batch_size steps_per_generation"
+    ),
+    "model.grpo.reward_funcs": "reward_model",
+    "model.data.plugins": "external_plugins",
+    "model.grpo.mask_truncated_completions": "overlong_filter",
+    "model.grpo.soft_punish_cache": "soft_cache_length",
+    "model.grpo.use_vllm, which always means a server": "vllm_mode",
+    "model.grpo.vllm_server_base_url": "vllm_server_host vllm_server_port",
 }
+RENAMED = {name: ours for ours, names in _THEIR_NAMES.items() for name in names.split()}
 
 # One of these is part of each key by which other tools quantise a model.
 _QUANTIZATION = (
@@ -126,9 +212,18 @@ def is_ignored(key: str, value: Any) -> bool:
             f"{key} is no key here. 4- and 8-bit bases have one: model.peft.quantization_bit=4 "
             "or 8, with model.peft.peft_scheme=lora."
         )
-    if ours := RENAMED.get(key.rpartition(".")[2]):
+    if any(fnmatchcase(key, pattern) for pattern in WITHOUT_EFFECT):
+        return True
+    if ours := RENAMED.get(key.rpartition(".")[2].lower()):
         raise ConfigError(f"{key} is another tool's name. Here it is {ours}.")
-    return any(fnmatchcase(key, pattern) for pattern in WITHOUT_EFFECT)
+    return False
+
+
+def setting_for_option(name: str) -> str | None:
+    """Return our setting for what another tool's command line takes as `--name`, if we have one."""
+    if any(word in name for word in _QUANTIZATION):
+        return "model.peft.quantization_bit"
+    return RENAMED.get(name.lower()) or " or ".join(namesakes(name, all_keys(Config))) or None
 
 
 def is_known(key: str) -> bool:

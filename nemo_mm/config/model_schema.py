@@ -34,25 +34,28 @@ Size = Annotated[list[PositiveInt], Rule("[height, width]", lambda pair: len(pai
 @dataclass(kw_only=True, slots=True)
 class LlmConfig:
     from_pretrained: str | None = None
-    """The language model: a hub name, a folder or a `.nemo` file. Null draws random weights of the
-    configured sizes."""
+    """For a model from parts, the language model: a hub name, a folder or a `.nemo` file. Null
+    draws random weights of the configured sizes."""
     freeze: bool = True
     """Freeze the language model's embeddings, layers and output layer. LoRA implies it."""
     model_type: str | None = None
-    """NeVA's family name. It picks the media tokens and the default `conv_template`."""
+    """NeVA's name for the kind of language model, such as `llama_2`. It picks the media tokens and
+    the default `conv_template`."""
 
 
 @dataclass(kw_only=True, slots=True)
 class VisionEncoderConfig:
     from_pretrained: str | None = None
-    """The vision tower: a hub name, a folder or `open_clip:ARCH/TAG`. Null: random weights, or no
+    """For a model from parts, the vision encoder (tower): a hub name, a folder or
+    `open_clip:ARCH/TAG`. Null draws random weights if the tower's sizes are set, and else builds no
     tower."""
     freeze: bool = True
     """Freeze the vision tower, which then runs without an autograd graph."""
     model_type: str | None = None
     """The tower's architecture: `clip` or `siglip`."""
     vision_select_layer: int | None = None
-    """The hidden state to use: 0 is the embeddings, -1 the last. Null is -2."""
+    """The layer whose output goes to the projector: 0 is the embeddings, -1 the last. Null is
+    -2."""
     vision_select_feature: Literal["patch", "cls_patch"] | None = None
     """The tower's outputs to use. `patch`, the default, drops the class token if there is one."""
     class_token_length: NonNegativeInt | None = None
@@ -72,13 +75,15 @@ class VisionEncoderConfig:
 @dataclass(kw_only=True, slots=True)
 class AudioEncoderConfig:
     from_pretrained: str | None = None
-    """A Whisper model's hub name or folder. Null: random weights, or no audio."""
+    """A Whisper model's hub name or folder. Null draws random weights if the encoder's sizes are
+    set, and else builds no audio encoder."""
     freeze: bool = True
     """Freeze the audio encoder, which then runs without an autograd graph."""
     adapter_type: str | None = None
     """The audio projector: `linear` or `mlp{N}x_gelu`. Null is `mlp2x_gelu`."""
     stack: PositiveInt | None = None
-    """Of the encoder's 50 outputs a second, this many form one feature. Null is 4."""
+    """How many of the encoder's outputs, of which there are 50 a second, are joined into one token.
+    Null is 4."""
     hidden_size: PositiveInt | None = None
     """The audio encoder's hidden size."""
     num_layers: PositiveInt | None = None
@@ -99,7 +104,7 @@ class LitaConfig:
     """The format of a video's tokens. `im_vid_start_end` goes with `temporal_all_resolution`, and
     `v1` with the other two poolings."""
     sample_frames: PositiveInt = 4
-    """Frames that `temporal_all_resolution` keeps whole."""
+    """The number of frames that `temporal_all_resolution` keeps at full resolution."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -115,9 +120,10 @@ class MultimodalConfig:
     freeze_mm_mlp_adapter: bool = False
     """Whether the projectors are frozen."""
     use_im_start_end: bool | None = None
-    """Keep the start and end tokens around an image's features, rather than overwrite them."""
+    """Keep a start and an end token around each image's features. If false, features overwrite
+    those two positions too."""
     use_lita: bool | None = None
-    """Pool videos as LITA does, and add time tokens."""
+    """Pool a video's frames and add time tokens, as LITA does to locate events in a video."""
     lita: LitaConfig = field(default_factory=LitaConfig)
 
 
@@ -126,7 +132,8 @@ class LoraConfig:
     adapter_dim: PositiveInt = 32
     """The LoRA rank."""
     alpha: PositiveFloat | None = None
-    """An adapter's output is scaled by `alpha / adapter_dim`. Null is the rank."""
+    """LoRA's alpha: an adapter's output is scaled by `alpha / adapter_dim`. Null is the rank, which
+    gives the scale 1."""
     adapter_dropout: ProbabilityBelowOne = 0.0
     """Dropout on an adapter's input."""
     target_modules: list[str] = field(default_factory=lambda: ["attention_qkv"])
@@ -136,15 +143,15 @@ class LoraConfig:
     layer_selection: list[PositiveInt] | None = None
     """The decoder layers that get adapters, counted from 1. Null is all."""
     column_init_method: Literal["xavier", "normal", "zero"] = "xavier"
-    """How an adapter's down matrix is initialised."""
+    """How an adapter's down matrix (LoRA's A) is initialised."""
     row_init_method: Literal["zero", "xavier", "normal"] = "zero"
-    """How an adapter's up matrix is initialised."""
+    """How an adapter's up matrix (LoRA's B) is initialised."""
 
 
 @dataclass(kw_only=True, slots=True)
 class PeftConfig:
     peft_scheme: Literal["lora"] | None = None
-    """`lora` trains adapters in the place of the language model."""
+    """`lora` freezes the language model and trains LoRA adapters. Null uses no adapters."""
     restore_from_path: str | None = None
     """Adapters and a projector to start from: a run, any PEFT adapter or a `.nemo` file."""
     quantization_bit: Literal[4, 8] | None = None
@@ -163,19 +170,22 @@ class TokenizerConfig:
     model: str | None = None
     """A SentencePiece file."""
     additional_special_tokens: list[str] | None = None
-    """Special tokens that are added if missing, and recognised inside messages."""
+    """Special tokens to add to the tokenizer if it lacks them. Inside a message, each is read as
+    one token."""
 
 
 @dataclass(kw_only=True, slots=True)
 class ScheduleConfig:
     name: Literal["CosineAnnealing", "WarmupAnnealing", "Constant"] = "CosineAnnealing"
-    """After the warm-up: a half cosine to `min_lr`, a straight line to it, or no decay."""
+    """The decay after the warm-up: `CosineAnnealing` is a half cosine to `min_lr`,
+    `WarmupAnnealing` a straight line to `min_lr`, and `Constant` no decay."""
     warmup_steps: NonNegativeInt | None = None
-    """The warm-up's length. Its step s has the learning rate `lr * s / (warmup_steps + 1)`."""
+    """The number of warm-up steps, in which step s has the learning rate `lr * s / (warmup_steps +
+    1)`. It counts only while `warmup_ratio` is null."""
     warmup_ratio: Probability | None = None
     """The warm-up as a share of all steps. If set, it wins over `warmup_steps`."""
     constant_steps: NonNegativeInt = 0
-    """Steps at `min_lr` that end the run."""
+    """The number of steps at the end of the run that stay at `min_lr`."""
     min_lr: NonNegativeFloat = 0.0
     """The final learning rate."""
 
@@ -191,7 +201,8 @@ class OptimizerConfig:
     encoder_lr: PositiveFloat | None = None
     """The peak learning rate of the vision and audio encoders. Null is `lr`."""
     special_token_lr: PositiveFloat | None = None
-    """The peak learning rate of new tokens' vocab rows in a frozen language model. Null is `lr`."""
+    """The peak learning rate of added tokens' embeddings, which train even in a frozen language
+    model. Null is `lr`."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay. It is not applied to biases and norms."""
     betas: Betas = field(default_factory=lambda: [0.9, 0.95])
@@ -199,11 +210,13 @@ class OptimizerConfig:
     eps: PositiveFloat = 1e-8
     """Adam's epsilon."""
     overlap_grad_sync: bool | Literal["auto"] = "auto"
-    """Reduce gradients during the backward pass. `auto`: with several data-parallel ranks."""
+    """Reduce gradients across ranks during the backward pass. `auto` does so if there are several
+    data-parallel ranks."""
     overlap_param_sync: bool = False
     """Gather updated weights during the next forward pass. Needs `overlap_grad_sync`."""
     bucket_cap_mb: PositiveFloat | None = None
-    """Float32 gradients per overlapped reduction, in MiB. Null is Megatron's choice."""
+    """The size of one bucket of float32 gradients under `overlap_grad_sync`, in MiB. Null leaves it
+    to Megatron."""
     sched: ScheduleConfig = field(default_factory=ScheduleConfig)
 
     def __post_init__(self) -> None:
@@ -237,63 +250,73 @@ class ModelConfig:
     objective_options: dict[str, Any] | None = None
     """The options of a plugin's objective, such as `model.objective_options.beta=2`."""
     restore_from_path: str | None = None
-    """A whole model to start from: a model of transformers, a run, an export or a `.nemo` file."""
+    """The model to start from: the hub name or folder of a transformers model, a run, an export or
+    a `.nemo` file."""
     route: Literal["auto", "megatron", "transformers"] = "auto"
-    """What computes a restored model: Megatron's layers, or transformers' own module under data
-    parallelism alone. `auto` takes Megatron's layers where a family describes the model."""
+    """Whether that model runs on Megatron's layers, or as transformers' own module, which allows
+    only data parallelism. `auto` takes Megatron's layers for every supported family."""
     seed: NonNegativeInt = 1234
     """The seed for the order of the data, the random initial weights and dropout."""
     global_batch_size: PositiveInt = 128
-    """Samples per step."""
+    """The samples of one optimizer step, on all devices together. Under DPO it counts pairs, and
+    under GRPO prompts."""
     micro_batch_size: PositiveInt = 16
-    """Samples per forward pass. Counts only with `model.data.packing=false`."""
+    """Samples per forward pass. It counts only with `model.data.packing=false`."""
     micro_batch_tokens: PositiveInt | None = None
-    """The maximum number of tokens per forward pass; a longer sample goes alone. Null is
-    `encoder_seq_length`."""
+    """The maximum number of tokens per forward pass; lower it to save memory. A longer sample gets
+    a pass of its own. Null is `encoder_seq_length`."""
     micro_batch_frames: PositiveInt = 256
-    """The maximum number of images and video frames per forward pass; a sample with more goes
-    alone."""
+    """The maximum number of images and video frames per forward pass. A sample with more gets a
+    pass of its own."""
     generation_cache_gib: PositiveFloat = 2.0
-    """The memory per rank for the keys and values of completions that are generated together; a
-    prompt whose completions need more goes alone."""
+    """The size of each rank's key-value cache in generation, in GiB. It limits how many prompts are
+    completed at once, but at least one always is."""
     encoder_seq_length: PositiveInt = 4096
-    """The maximum number of tokens per sample, media included."""
+    """The maximum number of tokens per sample, those of images included. Despite NeVA's name for
+    it, this is the language model's sequence length."""
 
     parallel_layout: Literal["manual", "auto"] | list[PlannedKey] = "manual"
     """`auto` lets the planner choose the parallel sizes, `sequence_parallel`, `micro_batch_tokens`
-    and recomputation, unless you set them; a list names the keys that it chooses."""
+    and recomputation, except for those that you set. A list lets it choose only the listed keys."""
     tensor_model_parallel_size: PositiveInt = 1
-    """Ranks that share each layer."""
+    """The number of ranks over which each layer's weights are split."""
     sequence_parallel: bool = False
     """Also split norms and residuals over the tensor-parallel ranks."""
     context_parallel_size: PositiveInt | None = 1
-    """Ranks that share each micro-batch's tokens, for long sequences. Null is 1."""
+    """The number of ranks over which each micro-batch's tokens are split, for long sequences. Null
+    is 1."""
     pipeline_model_parallel_size: PositiveInt = 1
-    """Pipeline stages. The first also holds the tower and the projector."""
+    """The number of pipeline stages. The first also holds the vision tower and the projector."""
     virtual_pipeline_model_parallel_size: PositiveInt | None = None
     """Model chunks per stage, for the interleaved schedule."""
     expert_model_parallel_size: PositiveInt = 1
-    """Data- and context-parallel ranks over which a layer's experts are spread."""
+    """The number of ranks over which each layer's experts are spread. They are taken from the data-
+    and context-parallel ranks."""
     pipeline_layers: list[PositiveInt] | None = None
-    """Layers in each stage (or chunk), in order. Null balances the FLOPs, the tower's included."""
+    """The number of layers in each pipeline stage (or chunk), in order. Null balances the stages'
+    FLOPs, counting the vision tower."""
     spread_tower: bool | Literal["auto"] = "auto"
-    """Run a frozen tower on all pipeline stages. `auto` does if it costs more than one layer."""
+    """Divide a frozen vision tower's work among all pipeline stages. `auto` does so if the tower
+    costs more than one decoder layer."""
     activations_checkpoint_granularity: Literal["selective", "full"] | None = None
-    """`full` recomputes whole layers in the backward pass. `selective` spares only plain SDPA's
-    scores."""
+    """Gradient checkpointing. `full` saves memory by recomputing whole layers in the backward pass.
+    `selective` recomputes only the attention scores, and is ignored under flash attention, which
+    keeps none."""
     activations_checkpoint_method: Literal["uniform", "block"] | None = None
-    """With `full` recomputation: all layers in groups (`uniform`, the default), or only the first
-    layers of each stage (`block`)."""
+    """Which layers `full` recomputes: all of them, in groups (`uniform`, the default), or only the
+    first layers of each stage (`block`)."""
     activations_checkpoint_num_layers: PositiveInt | None = None
     """Layers per recomputed group, or in the recomputed block. Null is 1."""
 
     transformer_engine: bool | Literal["auto"] = "auto"
-    """`auto` uses Transformer Engine on a GPU if it imports. With false it is never imported."""
+    """Use Transformer Engine's layers. `auto` does so on a GPU, if the library can be imported.
+    With false it is never imported."""
     use_flash_attention: bool = True
     """Use flash attention. False computes attention with plain SDPA, one sample at a time, as on
     CPUs."""
     compile_kernels: bool = True
-    """On GPUs, fuse rotation, activation and softmax with `torch.compile`, which needs `gcc`."""
+    """On GPUs, fuse the rotary embedding, the activation and the softmax with `torch.compile`,
+    which needs `gcc`."""
     fp8: bool = False
     """FP8 matrix products in the decoder. Needs Transformer Engine and Ada, Hopper or later."""
     fp8_e4m3: bool = False
@@ -302,20 +325,21 @@ class ModelConfig:
     """The margin of FP8 delayed scaling. Changing it or an `fp8_amax_*` key turns delayed scaling
     on."""
     fp8_amax_history_len: PositiveInt = 1024
-    """Micro-batches that delayed scaling remembers."""
+    """The number of micro-batches whose largest values FP8 delayed scaling remembers."""
     fp8_amax_compute_algo: Literal["max", "most_recent"] = "max"
     """How delayed scaling derives the scaling factor from the amax history."""
     gradient_accumulation_fusion: bool | Literal["auto"] = "auto"
-    """Accumulate weight gradients inside the matrix product. `auto`: on GPUs."""
+    """Accumulate weight gradients inside the matrix product. `auto` does so on GPUs."""
     native_amp_init_scale: PositiveFloat = 65536
     """The first loss scale under fp16, for a loss that is a mean over a full micro-batch."""
     native_amp_growth_interval: PositiveInt = 1000
-    """Steps without overflow before the loss scale doubles."""
+    """Under fp16, the number of steps without overflow after which the loss scale doubles."""
     hysteresis: PositiveInt = 2
-    """Overflows before the loss scale halves."""
+    """Under fp16, the number of overflows after which the loss scale halves."""
 
     num_layers: PositiveInt | None = None
-    """The language model's number of layers."""
+    """The language model's number of layers. With pretrained weights, leave this key and the other
+    sizes null."""
     hidden_size: PositiveInt | None = None
     """The language model's hidden size."""
     ffn_hidden_size: PositiveInt | None = None
@@ -337,23 +361,25 @@ class ModelConfig:
     share_embeddings_and_output_weights: bool | None = None
     """Whether the output layer is tied to the embedding."""
     rotary_base: PositiveFloat | None = None
-    """The base of the rotary angles."""
+    """The base (theta) of the rotary position embedding."""
     rotary_percentage: Probability | None = None
-    """The share of each head that rotates."""
+    """The share of each attention head that gets the rotary position embedding."""
     seq_len_interpolation_factor: PositiveFloat | None = None
     """Divide positions by this, to stretch the context."""
     num_moe_experts: PositiveInt | None = None
-    """Experts per layer, in the place of one MLP."""
+    """The number of experts in each layer of a mixture of experts."""
     moe_router_topk: PositiveInt | None = None
     """Experts per token. Null is 2."""
     moe_grouped_gemm: bool = True
-    """Run a rank's experts as one grouped product, where the kernels allow; else one by one."""
+    """Run a rank's experts as one grouped matrix product where the kernels allow it. Otherwise they
+    run one by one."""
     moe_aux_loss_coeff: NonNegativeFloat = 0.01
     """The weight of each layer's load-balancing loss."""
     override_vocab_size: PositiveInt | None = None
-    """The minimum number of tokens in the softmax."""
+    """The model's vocabulary size, if it is to be larger than the tokenizer's."""
     make_vocab_size_divisible_by: PositiveInt = 128
-    """Each rank's vocab rows are padded to a multiple of this; padding enters no softmax."""
+    """Each rank's part of the vocabulary is padded to a multiple of this. The padding is left out
+    of the softmax."""
     init_method_std: PositiveFloat = 0.02
     """The standard deviation of the language model's random initial weights."""
     hidden_dropout: ProbabilityBelowOne = 0.0

@@ -20,9 +20,9 @@ class SamplingConfig:
     temperature: PositiveFloat = 1.0
     """The temperature at which completions are sampled."""
     top_k: NonNegativeInt = 0
-    """Sample among this many likeliest tokens. 0 allows all."""
+    """Sample only among this many most likely tokens. 0 allows all."""
     top_p: Share = 1.0
-    """Sample among the likeliest tokens that together have this probability."""
+    """Sample only among the most likely tokens that together have this probability."""
     repetition_penalty: PositiveFloat = 1.0
     """Above 1, tokens that a completion already holds become less likely."""
 
@@ -35,11 +35,11 @@ class RewardFunctionsConfig:
     reward_weights: list[float] | None = None
     """The weight of each reward function. Null gives each the weight 1."""
     reward_timeout_seconds: PositiveFloat | None = None
-    """How long a function may take over one prompt's completions. Null is half of
+    """How long a reward function may take for one prompt's completions. Null is half of
     `trainer.timeout_seconds`."""
     soft_punish_cache: PositiveInt | None = None
-    """Over this many last tokens of `max_completion_length`, the reward `length` falls from 0 to
-    -1. Null is a fifth of that length."""
+    """For the reward `length`: the number of tokens before `max_completion_length` over which it
+    falls from 0 to -1. Null is a fifth of that length."""
     repetition_ngram_size: PositiveInt = 3
     """The number of tokens in the n-grams that the reward `repetition` counts."""
 
@@ -53,16 +53,17 @@ class VllmConfig:
     vllm_server_timeout: NonNegativeFloat = 30.0
     """How many seconds a run waits at its start for the server."""
     vllm_weights_dir: str | None = None
-    """A folder that the server reads under the same path, through which it gets the weights. Null
-    is the run's folder."""
+    """The folder through which the server gets the new weights. The server must see it under the
+    same path. Null is the run's folder."""
     vllm_importance_sampling_correction: bool = True
-    """Weight the loss by how much likelier a completion is in training than on the server."""
+    """Weight the loss by the importance ratio: a completion's probability in training, divided by
+    that on the server."""
     vllm_importance_sampling_mode: Literal[
         "sequence_mask", "sequence_truncate", "token_mask", "token_truncate"
     ] = "sequence_mask"
-    """Whether that ratio is each completion's or each token's, and whether a ratio out of bounds
-    is set to 0 or to the bound."""
+    """Whether the importance ratio is taken for each completion (`sequence`) or each token, and
+    whether a ratio out of bounds becomes 0 (`mask`) or the bound (`truncate`)."""
     vllm_importance_sampling_clip_max: PositiveFloat | None = 3.0
-    """The upper bound of that ratio."""
+    """The upper bound of the importance ratio."""
     vllm_importance_sampling_clip_min: NonNegativeFloat | None = None
-    """The lower bound of that ratio."""
+    """The lower bound of the importance ratio."""

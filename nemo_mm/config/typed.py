@@ -96,12 +96,19 @@ def all_keys(kind: Any, prefix: str = "") -> Iterator[str]:
         yield from all_keys(hint, path) if dataclasses.is_dataclass(hint) else [path]
 
 
+def namesakes(key: str, known: Iterator[str] | list[str]) -> list[str]:
+    """List the known keys that have the same name as `key`, in whichever section."""
+    name = key.lower().rpartition(".")[2]
+    return [other for other in known if other.lower().rpartition(".")[2] == name]
+
+
 def nearest_key(key: str, known: Iterator[str] | list[str]) -> str:
     """Return a sentence that offers the same name in another section, else the nearest spelling."""
     keys = list(known)
-    last = key.lower().rpartition(".")[2]
-    namesakes = [other for other in keys if other.lower().rpartition(".")[2] == last]
-    nearest = get_close_matches(key.lower(), namesakes or keys, n=1, cutoff=0)
+    same_name = namesakes(key, keys)
+    if same_name and "." not in key:  # without a section, none of them is nearer than another
+        return f" Did you mean {' or '.join(same_name)}?"
+    nearest = get_close_matches(key.lower(), same_name or keys, n=1, cutoff=0)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
