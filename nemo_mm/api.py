@@ -26,7 +26,7 @@ from nemo_mm.training.rewards.names import handed_over
 from nemo_mm.training.run import train_rank
 from nemo_mm.training.spawn import train_in_new_ranks
 from nemo_mm.training.status import RunStatus
-from nemo_mm.utils.console import DEBUG, log_to_console
+from nemo_mm.utils.console import DEBUG, log_to_console, quoted
 from nemo_mm.utils.files import cache_folder, using_caches
 from nemo_mm.utils.patching import Patches
 from nemo_mm.utils.plugins import load_plugins, plugin_scope
@@ -69,7 +69,7 @@ def train(
     callbacks = list(callbacks)
     if strays := [callback for callback in callbacks if not isinstance(callback, Callback)]:
         raise ConfigError(
-            f"`callbacks` takes instances of nemo_mm.Callback, not {strays[0]!r:.80}."
+            f"`callbacks` takes instances of nemo_mm.Callback, not {quoted(strays[0])}."
         )
     rewards = reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs]
     with _borrowed_process(), handed_over(rewards) as entries:
@@ -171,7 +171,7 @@ def _words(overrides: Sequence[str]) -> list[str]:
     ):
         raise ConfigError(
             f'Settings are a list of words, such as ["+conf=demo", "trainer.max_steps=3"], not '
-            f"{overrides!r:.80}."
+            f"{quoted(overrides)}."
         )
     return list(overrides)
 

@@ -18,6 +18,7 @@ from nemo_mm.errors import WeightsError
 from nemo_mm.models.family import FAMILIES, family_of, language_family_of
 from nemo_mm.models.weight_list import list_weights
 from nemo_mm.models.weight_map import RowMapping, whole_tensor
+from nemo_mm.utils.console import counted
 
 log = logging.getLogger(__name__)
 # A part -> the end of one of its weights' names. A part that was saved alone, or by another class
@@ -89,7 +90,7 @@ class TransformersReader(Reader):
             self._check_tied(head)
         if surplus := [name for name in self._surplus(spec) if name != head]:
             raise WeightsError(
-                f"{self.origin.source.name} has {len(surplus)} weight(s) that the family "
+                f"{self.origin.source.name} has {counted(len(surplus), 'weight')} that the family "
                 f"{spec.family} does not know, such as {surplus[0]}. Check that config.json "
                 "belongs to these files, or set model.route=transformers."
             )
@@ -100,9 +101,9 @@ class TransformersReader(Reader):
         names = self._surplus(ModelSpec(decoder=self._spec.decoder))
         if surplus := [name for name in names if name.startswith(layers)]:
             log.warning(
-                "%s has %d weight(s) that its config.json has no place for, such as %s. They are "
+                "%s has %s that its config.json has no place for, such as %s. They are "
                 "left out of training and of exports.",
-                *(self.origin.source.name, len(surplus), surplus[0]),
+                *(self.origin.source.name, counted(len(surplus), "weight"), surplus[0]),
             )
 
     def _surplus(self, spec: ModelSpec) -> list[str]:

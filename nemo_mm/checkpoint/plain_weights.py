@@ -20,6 +20,7 @@ from nemo_mm.engine.shards import Shape
 from nemo_mm.errors import UserError, WeightsError, first_line
 from nemo_mm.models.family import family_of
 from nemo_mm.models.plain import module
+from nemo_mm.utils.console import counted
 from nemo_mm.utils.files import write_json
 
 log = logging.getLogger(__name__)
@@ -110,14 +111,14 @@ class PlainReader(Reader):
         ):
             if names:
                 raise WeightsError(
-                    f"{origin} {cause} {len(names)} weight(s) of its model, such as {min(names)}. "
-                    "Check that config.json belongs to these files."
+                    f"{origin} {cause} {counted(len(names), 'weight')} of its model, such as "
+                    f"{min(names)}. Check that config.json belongs to these files."
                 )
         if surplus := set(report["unexpected_keys"]) - {self._name("head.weight")}:
             log.warning(
-                "%s has %d weight(s) that transformers' model does not use, such as %s. An export "
+                "%s has %s that transformers' model does not use, such as %s. An export "
                 "will lack them.",
-                *(origin, len(surplus), min(surplus)),
+                *(origin, counted(len(surplus), "weight"), min(surplus)),
             )
 
     def _check_ties(self, ours: Any, tensors: dict[str, Tensor]) -> None:

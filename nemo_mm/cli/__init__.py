@@ -42,4 +42,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from nemo_mm.utils.files import using_caches
 
     with using_caches():
-        return reporting_mistakes(lambda: options.run(options, overrides))
+        return reporting_mistakes(lambda: options.run(options, overrides), exits=arguments is None)

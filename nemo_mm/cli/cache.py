@@ -8,6 +8,7 @@ from typing import Any
 
 from nemo_mm.cli.arguments import add_command
 from nemo_mm.errors import ConfigError, JobError, look_up, suggest
+from nemo_mm.utils.console import counted, show
 
 
 def add_commands(commands: Any) -> None:
@@ -67,7 +68,7 @@ def _show(folder: Path, as_json: bool) -> None:
     for row in rows:
         last_use = (row["last_use"] or "-")[:16].replace("T", " ")
         figures = f"{row['entries']:>10,}{decimal(row['bytes']):>12}"
-        print(f"{row['kind']:10}{figures}  {last_use:18}{KINDS[row['kind']].holds}")
+        show(f"{row['kind']:10}{figures}  {last_use:18}{KINDS[row['kind']].holds}")
 
 
 def _clear(folder: Path, named: list[str], is_quiet: bool) -> None:
@@ -94,7 +95,7 @@ def _clear(folder: Path, named: list[str], is_quiet: bool) -> None:
         except OSError as error:
             raise JobError(f"Cannot clear {folder}: {error}.") from error
     if not is_quiet and (lines or not needed):
-        print("\n".join(lines) or f"{folder} holds nothing to clear.")
+        show("\n".join(lines) or f"{folder} holds nothing to clear.")
     if needed:
         raise JobError(
             f"A running job uses {folder}, so these stay: {', '.join(needed)}. Clear them once it "
@@ -103,7 +104,7 @@ def _clear(folder: Path, named: list[str], is_quiet: bool) -> None:
 
 
 def _outcome(kind: str, entries: int, was_removed: bool, can_be_remade: bool) -> str:
-    count = f"{kind}: {entries:,} {'entry' if entries == 1 else 'entries'}"
+    count = f"{kind}: {counted(entries, 'entry', 'entries')}"
     if can_be_remade:
         return f"Removed {count}."
     warning = "They cannot be remade, and a run that was given them needs them"

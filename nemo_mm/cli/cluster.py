@@ -1,11 +1,14 @@
 """The commands `nemo-mm plan` and `nemo-mm doctor`."""
 
 import argparse
+import sys
+from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from nemo_mm.cli.arguments import add_command, positive
 from nemo_mm.errors import ConfigError
+from nemo_mm.utils.console import columns_of, counted, show, wrapped
 
 if TYPE_CHECKING:
     from nemo_mm.planning.search import Plan
@@ -59,37 +62,37 @@ def plan(options: argparse.Namespace, overrides: list[str]) -> int:
     spec = resolve_for_planning(config.model)
     sample = typical_sample(config, spec, options.sample_tokens)
     planner = Planner.without_data(config, spec, cluster, sample)
-    unit = "tile(s) of the tower's work" if spec.published else "image(s)"
-    print(
-        f"{cluster.gpus:,} GPU(s) of {cluster.memory_gib:g} GiB, of which {USABLE_SHARE:.0%} "
-        f"count. A step has {config.model.global_batch_size} samples, each taken to have "
-        f"{sample.tokens} tokens and {sample.frames} {unit}.\n"
+    media = counted(sample.frames, "image tile" if spec.published else "image")
+    show(
+        f"Planning for {counted(cluster.gpus, 'GPU')} of {cluster.memory_gib:g} GiB, filled to at "
+        f"most {USABLE_SHARE:.0%}. A step has {counted(config.model.global_batch_size, 'sample')}, "
+        f"and a sample is taken to have {counted(sample.tokens, 'token')} and {media}.\n"
     )
     try:
         configured = planner.as_configured()
         _print_stages("As configured", configured)
     except ConfigError as error:
         configured = None
-        print(f"As configured: {error}\n")
+        show(f"As configured: {error}\n")
     if not (plans := planner.fitting()):
-        print("No layout fits. Take more GPUs, use LoRA, or lower model.encoder_seq_length.")
+        show("No layout fits. Take more GPUs, use LoRA, or lower model.encoder_seq_length.")
         return 1
     if plans[0] != configured:
         _print_stages("Best", plans[0])
     print("Layouts that fit, the fastest first by estimate:")
     for candidate in plans[:_SHOWN]:
         slower = candidate.seconds / plans[0].seconds
-        print(f"  {candidate}: {candidate.peak_gib:.1f} GiB, {slower:.2f} x the time")
-        print(f"    {' '.join(candidate.overrides())}")
+        show(f"  {candidate}: {candidate.peak_gib:.1f} GiB, {slower:.2f} x the time")
+        print(wrapped(f"    {' '.join(candidate.overrides())}", sys.stdout, " \\"))
     if config.model.global_batch_size < cluster.gpus:
-        print(
+        show(
             "With fewer samples a step than GPUs, these mostly wait. Raise model.global_batch_size."
         )
     return 0
 
 
 def _print_stages(heading: str, plan: "Plan") -> None:
-    print(f"{heading}: {plan}. Per GPU, in GiB:")
+    show(f"{heading}: {plan}. Per GPU, in GiB:")
     titles = (
         "stage layers parameters work weights gradients optimizer activations total host-to-save"
     )
@@ -102,10 +105,15 @@ def _print_stages(heading: str, plan: "Plan") -> None:
         )
     runs = (list(run) for _, run in groupby(rows, lambda row: row[1:]))  # equal stages share a row
     rows = [[f"{run[0][0]}-{run[-1][0]}", *run[0][1:]] if len(run) > 1 else run[0] for run in runs]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("".join(cell.rjust(width + 2) for cell, width in zip(row, widths, strict=True)))
-    print()
+    lines = _aligned(rows)
+    if 0 < columns_of(sys.stdout) < len(lines[0]):  # a column for each stage is mostly narrower
+        lines = min(lines, _aligned(list(zip(*rows, strict=True))), key=lambda table: len(table[0]))
+    print(*lines, "", sep="\n")
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
+    return ["".join(map(str.rjust, row, widths)) for row in rows]
 
 
 def doctor(options: argparse.Namespace, overrides: list[str]) -> None:
@@ -117,4 +125,4 @@ def doctor(options: argparse.Namespace, overrides: list[str]) -> None:
     config = load_config(overrides)
     load_plugins(config.model.data.plugins)
     for name, text in diagnose(config):
-        print(f"{name:<20}{text}")
+        show(f"{name:<20}{text}")

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nemo_mm.cli.arguments import add_command, positive
+from nemo_mm.errors import ConfigError
+from nemo_mm.utils.console import counted
 
 if TYPE_CHECKING:
     from nemo_mm.config import Config
@@ -35,6 +37,7 @@ def add_commands(parent: Any) -> None:
         "--start", type=int, default=0, metavar="INDEX", help="the first record to show"
     )
     parser.add_argument("--split", choices=("train", "validation"), default="train")
+    parser.add_argument("--ids", action="store_true", help="add the token ids and the labels")
 
     add_command(commands, "prepare", prepare)
 
@@ -97,6 +100,8 @@ def show(options: argparse.Namespace, overrides: list[str]) -> None:
     from nemo_mm.data.read_stats import ReadStats
     from nemo_mm.data.verdict import log_notes
 
+    if options.ids and options.html:
+        raise ConfigError("A page shows no token ids. Leave out --html or --ids.")
     config, processor, takes_pairs = _load(overrides)
     stats = ReadStats()
     items = read_for_showing(
@@ -106,7 +111,7 @@ def show(options: argparse.Namespace, overrides: list[str]) -> None:
     if options.html:
         _write_page(_up_to(items, limit, Shown), options.html)
     else:
-        _print(_up_to(items, limit, Shown), options.json)
+        _print(_up_to(items, limit, Shown), options.json, options.ids)
     log_notes(stats.warnings, stats.unread)
 
 
@@ -129,7 +134,7 @@ def _write_page(items: Iterable[Any], path: Path) -> None:
         raise refusals[0]
 
 
-def _print(items: Iterable[Any], as_json: bool) -> None:
+def _print(items: Iterable[Any], as_json: bool, with_ids: bool) -> None:
     from nemo_mm.cli.data_display import print_sample
     from nemo_mm.data.inspection.show import Shown
 
@@ -137,17 +142,17 @@ def _print(items: Iterable[Any], as_json: bool) -> None:
         if not isinstance(item, Shown):
             log.warning("Passing over %s", item)
         elif as_json:
-            print(json.dumps(item.as_json()))
+            print(json.dumps(item.as_json(with_ids)))
         else:
-            print_sample(item)
+            print_sample(item, with_ids)
 
 
-def _up_to(items: Iterable[Any], limit: int | None, counted: type) -> Iterator[Any]:
-    """Yield items until `limit` of them were instances of `counted`."""
+def _up_to(items: Iterable[Any], limit: int | None, kind: type) -> Iterator[Any]:
+    """Yield items until `limit` of them were instances of `kind`."""
     seen = 0
     for item in items:
         yield item
-        seen += isinstance(item, counted)
+        seen += isinstance(item, kind)
         if seen == limit:
             return
 
@@ -175,10 +180,10 @@ def _index(config: "Config", processor: "Processor", takes_pairs: bool) -> str:
     if config.model.data.streaming:
         try:
             data, _ = open_streamed(config, processor, make_objective(config.model))
-            return f"the stream's first {len(data.corpus):,} samples"
+            return f"the stream's first {counted(len(data.corpus), 'sample')}"
         except CannotStreamError as cause:
             config = without_streaming(config, cause)
-    return f"{len(open_run_data(config.model, processor, takes_pairs).corpus):,} samples"
+    return counted(len(open_run_data(config.model, processor, takes_pairs).corpus), "sample")
 
 
 def pack(options: argparse.Namespace, overrides: list[str]) -> None:
@@ -194,9 +199,9 @@ def pack(options: argparse.Namespace, overrides: list[str]) -> None:
     )
     fill = packed.tokens / (packed.packs * config.model.encoder_seq_length)
     log.info(
-        "Wrote %s samples in %s packs, %.1f%% full.",
-        f"{packed.samples:,}",
-        f"{packed.packs:,}",
+        "Wrote %s in %s, %.1f%% full.",
+        counted(packed.samples, "sample"),
+        counted(packed.packs, "pack"),
         100 * fill,
     )
     log.info("Train with model.data.packed_sequence=true model.data.data_path=%s", packed.prefix)

@@ -1,14 +1,17 @@
 """Print data reports and samples on the console. Users' text is never read as markup."""
 
+import sys
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
+from nemo_mm.data.inspection.excerpts import describe_template, id_rows
 from nemo_mm.data.inspection.show import Shown
 from nemo_mm.data.records import Problem
-from nemo_mm.utils.console import printable
+from nemo_mm.utils.console import printable, show
 
 _COLOURS = {
     "plain": "",
@@ -20,19 +23,22 @@ _COLOURS = {
 _BAR_WIDTH = 40
 
 
-def print_sample(shown: Shown) -> None:
-    console, text = Console(soft_wrap=True), Text()
+def print_sample(shown: Shown, with_ids: bool = False) -> None:
+    console, text = Console(soft_wrap=not sys.stdout.isatty()), Text()
     for span in shown.spans():
         is_marked = span.style not in ("plain", "media") and (
             console.no_color or not console.color_system
         )
         text.append(printable(f"⟦{span.text}⟧" if is_marked else span.text), _COLOURS[span.style])
-    console.print(Text(printable(shown.title), "underline"), text, "", sep="\n")
+    console.print(Text(printable(shown.title), "underline"), text, sep="\n")
+    for name, ids in id_rows(shown.sample) if with_ids else ():
+        show(f"{name:<9}{ids}")
+    print()
 
 
 def print_report(report: dict[str, Any]) -> None:
     for problem in report["problems"]:
-        print(printable(str(Problem(**problem))))
+        show(str(Problem(**problem)))
     left_out = sum(problem["left_out"] for problem in report["problems"])
     bad = len(report["problems"]) - left_out
     unread = Counter[str]()
@@ -43,12 +49,13 @@ def print_report(report: dict[str, Any]) -> None:
             "Records",
             f"{report['total']:,}: {report['usable']:,} usable, {bad:,} bad, {left_out:,} left out",
         ),
-        *((name.title(), _counts(report[name])) for name in ("datasets", "formats", "repairs")),
+        ("Datasets", ", ".join(_datasets(report))),
+        *((name.title(), _counts(report[name])) for name in ("formats", "repairs")),
         ("Media", _counts({f"records with {k}": n for k, n in report["media"].items() if n})),
         ("Answers", ", ".join(f"{count:,} {kind}" for kind, count in report["answers"].items())),
         ("Unread", _counts(unread)),
         *(("Warning", text) for text in report["warnings"]),
-        ("Template", report["template"]),
+        ("Template", describe_template(report["template"])),
         *(_measurements(report) if report["usable"] else ()),
         (
             "Result",
@@ -59,7 +66,13 @@ def print_report(report: dict[str, Any]) -> None:
     ]
     if report["problems"]:
         print()
-    print(printable("\n".join(f"{name:<10}{text}" for name, text in rows)))
+    show("\n".join(f"{name:<10}{text}" for name, text in rows))
+
+
+def _datasets(report: dict[str, Any]) -> Iterator[str]:
+    for name, count in report["datasets"].items():
+        use = " to validate" if name in report["validation_datasets"] else ""
+        yield f"{name} ({count:,}{use})"
 
 
 def _counts(counts: dict[str, int]) -> str:

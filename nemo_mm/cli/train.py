@@ -19,7 +19,9 @@ def train(options: argparse.Namespace, overrides: list[str]) -> int:
     from nemo_mm.config import load_config
     from nemo_mm.training.launcher import launch, ranks_to_start
     from nemo_mm.training.status import RunStatus
+    from nemo_mm.utils.rank_errors import remove_spent_claims
 
+    remove_spent_claims()  # under srun, nothing of ours outlives the ranks to do it
     config = load_config(overrides)
     run = config.exp_manager.run_folder
     with RunStatus(run).recording_failure():

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from nemo_mm.config.typed import NonNegativeFloat, PositiveFloat, PositiveInt, Probability, Rule
 from nemo_mm.errors import ConfigError
+from nemo_mm.utils.console import counted
 
 Smoothing = Annotated[float, Rule("a number from 0 to below 0.5", lambda value: 0 <= value < 0.5)]
 LossType = Literal[
@@ -52,8 +53,9 @@ class DpoLossConfig:
             )
         if weights is not None and len(weights) != len(types):
             raise ConfigError(
-                f"model.dpo.loss_weights has {len(weights)} weight(s), and model.dpo.loss_type "
-                f"{len(types)} loss(es). Give each loss one weight."
+                f"model.dpo.loss_weights has {counted(len(weights), 'weight')}, and "
+                f"model.dpo.loss_type {counted(len(types), 'loss', 'losses')}. Give each loss one "
+                "weight."
             )
         conflicts = {
             "loss_type and loss_weights leave no loss to train with": not any(self.terms.values()),

@@ -29,6 +29,7 @@ from nemo_mm.data.sources.find import iter_shards
 from nemo_mm.errors import DataError
 from nemo_mm.utils import plugins
 from nemo_mm.utils.code_identity import code_identity
+from nemo_mm.utils.console import quoted, shorten
 from nemo_mm.utils.files import cache_folder, fingerprint
 
 _RATED_COLUMN = re.compile(r"path_[ab]|prompt|(mos_[ab]_)?(vq|mq|ta)|(fps|num_frames)_[ab]")
@@ -169,7 +170,9 @@ class RecordReader:
         message, left_out = str(error), isinstance(error, LeftOutError)
         if own.extra_fields and not left_out:
             names = ",".join(own.extra_fields)
-            message += f" (model.data.ignore_fields=[{names:.200}] reads it without those fields)"
+            message += (
+                f" (model.data.ignore_fields=[{shorten(names, 200)}] reads it without those fields)"
+            )
         kinds = (isinstance(error, kind) for kind in (UnwantedError, MissingEncoderError))
         return Problem(self.file.name, index, line, message, left_out, *kinds)
 
@@ -184,7 +187,7 @@ class RecordReader:
 
     def _convert(self, record: Any, stats: ReadStats) -> list[Usable]:
         if not isinstance(record, dict):
-            raise DataError(f"a record must be an object with named fields, not {record!r:.60}")
+            raise DataError(f"a record must be an object with named fields, not {quoted(record)}")
         if self.named_columns:
             stats.columns.update(self.named_columns.keys() & map(column_name, record))
         reading = Reading(record, self.dataset, stats)

@@ -9,6 +9,7 @@ from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.data.formats.unread import UnreadField
 from nemo_mm.data.records import Problem
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import counted
 
 log = logging.getLogger(__name__)
 _MOST_LISTED = 10
@@ -41,7 +42,9 @@ def enforce_limits(problems: list[Problem], usable: int, data: DataConfig) -> in
 
 def warn_of_problems(problems: list[Problem]) -> None:
     if problems:
-        log.warning("Passing over %d record(s):\n%s", len(problems), list_problems(problems))
+        log.warning(
+            "Passing over %s:\n%s", counted(len(problems), "record"), list_problems(problems)
+        )
 
 
 def count_skipped(
@@ -57,18 +60,21 @@ def count_skipped(
     if total.bad > data.skip_bad_records:
         if unreadable := [problem for problem in bad if problem.needs_encoder]:
             raise DataError(
-                f"{len(unreadable)} record(s) hold media that the model cannot take. "
-                f"The first is {unreadable[0]}."
+                f"{counted(len(unreadable), 'record holds', 'records hold')} media that the model "
+                f"cannot take. The first is {unreadable[0]}."
             )
+        them = "it" if total.bad == 1 else "them"
         raise DataError(
-            f"{total.bad} bad record(s):\n{list_problems(bad)}\nMend them, or pass over them with "
+            f"{counted(total.bad, 'bad record')}:\n{list_problems(bad)}\n"
+            f"Mend {them}, or pass over {them} with "
             f"model.data.skip_bad_records={total.bad}. `nemo-mm data check` lists them all."
         )
     share = total.left_out / max(total.records, 1)
     too_many = share > data.max_dropped_share
     if too_many and total.bad + total.left_out > data.skip_bad_records:
+        verb = "gives" if total.left_out == 1 else "give"
         raise DataError(
-            f"{total.left_out} record(s), or {share:.1%}, give no "
+            f"{counted(total.left_out, 'record')}, or {share:.1%}, {verb} no "
             f"sample:\n{list_problems(left_out)}\n"
             "Mend them, raise model.encoder_seq_length if they are too long, or allow more than "
             f"model.data.max_dropped_share={data.max_dropped_share}."
@@ -94,7 +100,8 @@ def check_unread(name: str, unread: Mapping[str, int]) -> None:
     if not stopping:
         return
     described = " ".join(
-        f"{field.name!r} ({count:,} record(s)) {field.cause}; to read it, use {field.setting}."
+        f"{field.name!r} ({counted(count, 'record')}) {field.cause}; to read it, use "
+        f"{field.setting}."
         for field, count in list(stopping.items())[:_MOST_LISTED]
     )
     names = ",".join(dict.fromkeys(field.name for field in stopping))
@@ -106,13 +113,14 @@ def check_unread(name: str, unread: Mapping[str, int]) -> None:
 
 def notes_on(warnings: Mapping[str, int], unread: Mapping[str, int]) -> list[str]:
     """Return a sentence for each warning, and for each unread field that may matter."""
-    notes = [f"{text} ({count:,} time(s))" for text, count in warnings.items()]
+    notes = [f"{text} ({counted(count, 'time')})" for text, count in warnings.items()]
     for field, count in unread_fields(unread).items():
         if field.level != "harmless":
             cause = f", though it {field.cause}" if field.cause else ""
             notes.append(
-                f"The field {field.name!r} of {count:,} record(s) is not read{cause}. To read it, "
-                f"use {field.setting}; to silence this, model.data.ignore_fields=[{field.name}]."
+                f"The field {field.name!r} of {counted(count, 'record')} is not read{cause}. To "
+                f"read it, use {field.setting}; to silence this, "
+                f"model.data.ignore_fields=[{field.name}]."
             )
     return notes
 

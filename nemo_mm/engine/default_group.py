@@ -8,6 +8,7 @@ from torch.distributed import distributed_c10d
 
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import ConfigError
+from nemo_mm.utils.console import counted
 from nemo_mm.utils.patching import Patches
 
 
@@ -38,7 +39,7 @@ def start_default_group(
 def _check_fits(backend: str, ranks: Ranks) -> None:
     if dist.get_world_size() != ranks.size or backend not in dist.get_backend_config():
         raise ConfigError(
-            f"This process has a process group of {dist.get_world_size()} rank(s) on "
+            f"This process has a process group of {counted(dist.get_world_size(), 'rank')} on "
             f"{dist.get_backend_config()}, but the run needs {ranks.size} on {backend}. Leave "
             "init_process_group to nemo_mm, or start it to match."
         )

@@ -14,6 +14,7 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.schema import TrainerConfig
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import ConfigError, first_line
+from nemo_mm.utils.console import counted
 from nemo_mm.utils.patching import hide_package
 
 log = logging.getLogger(__name__)
@@ -154,8 +155,9 @@ def _device(gpus: int, ranks: Ranks) -> torch.device:
 
 def too_few_gpus(ranks: Ranks, gpus: int) -> ConfigError:
     return ConfigError(
-        f"This node runs {ranks.local_size} processes but has {gpus} GPU(s). Start one process "
-        "per GPU, or rehearse the job with trainer.accelerator=cpu."
+        f"This node runs {counted(ranks.local_size, 'process', 'processes')} but has "
+        f"{counted(gpus, 'GPU')}. Start one process per GPU, or rehearse the job with "
+        "trainer.accelerator=cpu."
     )
 
 

@@ -8,6 +8,7 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import DecoderSpec
 from nemo_mm.config.schema import Config
 from nemo_mm.errors import ConfigError
+from nemo_mm.utils.console import counted
 
 _TP = "model.tensor_model_parallel_size"
 _CP = "model.context_parallel_size"
@@ -55,7 +56,7 @@ class ParallelDims:
         if dp * cp % ep:
             kinds = "data- and context-parallel" if cp > 1 else "data-parallel"
             raise ConfigError(
-                f"{_EP}={ep} must divide the job's {dp * cp} {kinds} rank(s). Start a "
+                f"{_EP}={ep} must divide the job's {counted(dp * cp, f'{kinds} rank')}. Start a "
                 f"multiple of {tp * pp * math.lcm(ep, cp)} processes."
             )
         return cls(
@@ -162,7 +163,7 @@ class ParallelDims:
                 raise ConfigError(f"{_TP}={self.tp} does not divide the {name}, {size}. Lower it.")
         if self.stages > decoder.num_layers:
             raise ConfigError(
-                f"{_PP}={self.pp} with {self.vpp} chunk(s) each needs at least "
+                f"{_PP}={self.pp} with {counted(self.vpp, 'chunk')} each needs at least "
                 f"{self.stages} layers, but the model has {decoder.num_layers}. Use fewer stages."
             )
         if layers and (len(layers) != self.stages or sum(layers) != decoder.num_layers):

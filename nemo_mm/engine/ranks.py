@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from nemo_mm.config.schema import TrainerConfig
 from nemo_mm.errors import ConfigError
+from nemo_mm.utils.console import counted
 from nemo_mm.utils.workers import usable_cpus
 
 
@@ -46,14 +47,15 @@ class Ranks:
 
     def check_counts(self, trainer: TrainerConfig) -> None:
         """Check the settings against what was launched. A mismatch would make the job hang."""
+        processes = counted(self.local_size, "process", "processes")
         wanted = (
-            ("trainer.devices", trainer.devices, self.local_size, "process(es) on this node"),
-            ("trainer.num_nodes", trainer.num_nodes, self.nodes, "node(s)"),
+            ("trainer.devices", trainer.devices, self.local_size, f"{processes} on this node"),
+            ("trainer.num_nodes", trainer.num_nodes, self.nodes, counted(self.nodes, "node")),
         )
         for key, value, count, what in wanted:
             if value not in (None, -1, "auto", count):
                 raise ConfigError(
-                    f"{key}={value}, but {self.launcher or 'no launcher'} started {count} {what}. "
+                    f"{key}={value}, but {self.launcher or 'no launcher'} started {what}. "
                     f"Start the job with torchrun or srun to match, or set {key}=null."
                 )
 

@@ -14,6 +14,7 @@ from nemo_mm.errors import ConfigError
 from nemo_mm.models.family import family_of, language_family_of
 from nemo_mm.models.weight_list import list_weights, split_axis
 from nemo_mm.models.weight_map import RowMapping
+from nemo_mm.utils.console import counted
 
 _KEY = "model.peft.lora_tuning"
 _ROLES = ("attention_qkv", "attention_dense", "mlp_fc1", "mlp_fc2")
@@ -109,7 +110,7 @@ def resolve_lora(settings: LoraConfig, spec: ModelSpec) -> LoraSpec:
     if not settings.target_modules or numbers[-1] > count:
         raise ConfigError(
             f"{_KEY} needs at least one of target_modules, and a layer_selection within the "
-            f"model's {count} layers."
+            f"model's {counted(count, 'layer')}."
         )
     selected = {number - 1 for number in numbers}
     layers = [

@@ -12,6 +12,7 @@ from nemo_mm.engine.rendezvous import Rendezvous
 from nemo_mm.errors import ConfigError
 from nemo_mm.planning.search import USABLE_SHARE, Cluster, Plan, Planner
 from nemo_mm.training.setup import TrainSetup, typical_sample
+from nemo_mm.utils.console import counted
 
 log = logging.getLogger(__name__)
 _WAYS_OUT = "Take more GPUs, use LoRA, or lower model.encoder_seq_length; see `nemo-mm plan`."
@@ -57,8 +58,8 @@ def _announce(plan: Plan, cluster: Cluster) -> None:
     resident = max(stage.total - stage.activations for stage in plan.memory) / 2**30
     if resident > cluster.memory_gib:
         raise ConfigError(
-            f"No layout fits {cluster.gpus} device(s) of {size}. The smallest, {plan}, needs "
-            f"{resident:.0f} GiB for weights, gradients and optimizer alone. {_WAYS_OUT}"
+            f"No layout fits {counted(cluster.gpus, 'device')} of {size}. The smallest, {plan}, "
+            f"needs {resident:.0f} GiB for weights, gradients and optimizer alone. {_WAYS_OUT}"
         )
     log.info(
         "Planner    chose %s, for an estimated %.1f of %s\n           %s",

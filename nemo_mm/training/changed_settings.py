@@ -11,6 +11,7 @@ from nemo_mm.config.model_schema import PlannedKey
 from nemo_mm.config.model_spec import DecoderSpec
 from nemo_mm.config.schema import CheckpointConfig, Config
 from nemo_mm.config.typed import all_keys, flatten
+from nemo_mm.utils.console import shorten
 from nemo_mm.utils.files import changed_fields
 
 _LONGEST_VALUE = 200
@@ -145,5 +146,4 @@ def _normal(key: str, value: Any) -> Any:
 
 
 def _short(value: Any) -> str:
-    text = str(value)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+    return shorten(str(value), _LONGEST_VALUE)

@@ -21,6 +21,7 @@ from nemo_mm.training.changed_settings import differences
 from nemo_mm.training.reward_model import open_reward_model
 from nemo_mm.training.rewards.names import find_rewards, reward_modules
 from nemo_mm.training.setup import TrainSetup
+from nemo_mm.utils.console import counted
 from nemo_mm.utils.files import checksum, fingerprint
 from nemo_mm.utils.plugins import import_plugin, script_registrations
 from nemo_mm.utils.source_code import statements
@@ -97,9 +98,9 @@ def template_changes(saved: Checkpoint, now: Template) -> Iterator[str]:
 def corrected_readings(corpus: Corpus) -> Iterator[str]:
     """Say what is read otherwise than by the versions that wrote formats 1 and 2."""
     for name, count in corpus.counts("extra_fields").items():
-        yield f"the data's field {name} is now read ({count:,} record(s))"
+        yield f"the data's field {name} is now read ({counted(count, 'record')})"
     for text, count in corpus.counts("corrections").items():
-        yield f"in the data, now {text} ({count:,} time(s))"
+        yield f"in the data, now {text} ({counted(count, 'time')})"
     for part, item in _some_media(corpus, _INSPECTED_SAMPLES):
         if part.library.colour_was_corrected(item):
             yield f"the colours of media in {part.name} now follow their profile or bit depth"

@@ -18,6 +18,7 @@ from nemo_mm.errors import JobError
 from nemo_mm.training.status import RunStatus
 from nemo_mm.utils.forking import end_with_parent
 from nemo_mm.utils.patching import Patches
+from nemo_mm.utils.rank_errors import remove_spent_claims
 
 _LAUNCHER = "NEMO_MM_LAUNCHER_PID"
 _FORWARDED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -85,6 +86,7 @@ def _run_ranks(command: Sequence[str], processes: int) -> int:
         for process in ranks:
             process.kill()
             process.wait()
+        remove_spent_claims()
 
 
 def end_with_launcher() -> None:

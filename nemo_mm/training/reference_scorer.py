@@ -29,6 +29,7 @@ from nemo_mm.training.reference import (
 from nemo_mm.training.reference_cache import ScoreCache
 from nemo_mm.training.reference_migration import adopt_format_2_scores
 from nemo_mm.training.setup import TrainSetup
+from nemo_mm.utils.console import counted
 from nemo_mm.utils.progress import counting
 
 log = logging.getLogger(__name__)
@@ -154,12 +155,8 @@ class ReferenceScorer:
         missing = loader.without_broken(items[np.isnan(self._scores[items, 0])])
         unit = self._setup.sample_unit
         cached = len(items) - len(missing)
-        log.info(
-            "Reference  %s %s are in the cache, %s to score",
-            f"{cached:,}",
-            unit,
-            f"{len(missing):,}",
-        )
+        found = counted(cached, f"{unit.removesuffix('s')} is", f"{unit} are")
+        log.info("Reference  %s in the cache, %s to score", found, f"{len(missing):,}")
         if not len(missing):
             return None
         reference, unwritten, written, reason = self._load(), list[int](), time.monotonic(), None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import threading
 import time
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 from nemo_mm.checkpoint.manifest import checkpoint_folders, step_of
 from nemo_mm.errors import ConfigError, JobError, UserError, first_line
 from nemo_mm.training.state import TrainState
+from nemo_mm.utils.console import shorten
 from nemo_mm.utils.files import locked, naming_full_disk, read_json, write_text
 
 STATUS = "status.json"
@@ -205,7 +207,10 @@ def _text(state: str, step: int, reason: str | None, job: str | None) -> str:
 def _shortened(reason: str) -> str:
     """Cut out the middle of a long message. Its end tells the way out."""
     half = _LONGEST_REASON // 2
-    return reason if len(reason) <= _LONGEST_REASON else f"{reason[:half]} ... {reason[-half:]}"
+    if len(reason) <= _LONGEST_REASON:
+        return reason
+    end = re.sub(r"^\S{0,30}\s", "", reason[-half:])  # without the rest of a word
+    return f"{shorten(reason, half)} {end}"
 
 
 def _cause(error: BaseException) -> str:

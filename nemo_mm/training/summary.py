@@ -1,39 +1,41 @@
 """Log a summary of the machine, the model and the data before step 1."""
 
 import logging
-import textwrap
+import os
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from nemo_mm.checkpoint.manifest import Checkpoint
 from nemo_mm.config.model_spec import PARTS
-from nemo_mm.data.inspection.excerpts import describe_sample
+from nemo_mm.data.inspection.excerpts import describe_sample, describe_template, id_rows
 from nemo_mm.data.streaming.order import StreamOrder
 from nemo_mm.engine.runtime import Runtime
 from nemo_mm.models.build import LocalModel
 from nemo_mm.models.family import family_of
 from nemo_mm.objectives.base import OBJECTIVES, Objective
 from nemo_mm.training.setup import TrainSetup
+from nemo_mm.utils.console import DEBUG, counted
 from nemo_mm.utils.files import changed_fields
 
 log = logging.getLogger(__name__)
-_EXAMPLE_WIDTH = 240
 
 
 def announce(
     setup: TrainSetup, runtime: Runtime, model: LocalModel, saved: Checkpoint | None
 ) -> None:
     """Log the run's summary on rank 0. All ranks call this."""
-    counts: Counter[tuple[str, bool]] = sum(runtime.gather(model.count_parameters()), Counter())
+    local_counts = runtime.gather(model.count_parameters())
+    counts: Counter[tuple[str, bool]] = sum(local_counts, Counter())
     if not runtime.is_rank_zero:
         return
     split = f", layers per stage {setup.layers}" if setup.dims.pp > 1 else ""
-    spec = setup.spec
+    spec, processes = setup.spec, len(local_counts)
     rows = [
         ("Machine", str(runtime.machine)),
-        ("Layout", f"{setup.dims}{split}"),
+        ("Layout", f"{setup.dims}, on {counted(processes, 'process', 'processes')}{split}"),
         *(("Route", text) for text in family_of(spec).notices(setup.config.model, spec)),
         *_parts(setup, counts),
         *_data(setup),
@@ -59,29 +61,41 @@ def _parts(setup: TrainSetup, counts: Counter[tuple[str, bool]]) -> Iterator[tup
         )
         for state, is_trained in (("trained", True), ("frozen", False)):
             if count := counts[part, is_trained]:
-                yield title, f"{count:,} {state} parameters, from {start}"
+                yield title, f"{counted(count, f'{state} parameter')}, from {start}"
         if part == "llm" and (bits := setup.spec.quantization_bit):
             kind = "NF4, in blocks of 64" if bits == 4 else "integers, with a scale for each row"
             yield "Quantised", f"the LLM's linear layers, to {bits} bits ({kind})"
 
 
-def _data(setup: TrainSetup) -> Iterator[tuple[str, str]]:
-    data, model, size = setup.data, setup.config.model, setup.order.epoch_size
-    unit = setup.sample_unit
-    steps = f"{setup.schedule.steps:,} of {model.global_batch_size} {unit}"
-    if size:
-        steps += f", or {setup.schedule.steps * model.global_batch_size / size:.3g} epoch(s)"
-    cut = f", {count:,} cut short" if (count := data.corpus.column("was_cut").sum()) else ""
-    amount = f"{size:,} {unit}" if size else unit.capitalize()
-    if isinstance(setup.order, StreamOrder):
+def _unit(setup: TrainSetup) -> str:
+    return setup.sample_unit.removesuffix("s")
+
+
+def _amounts(setup: TrainSetup) -> str:
+    data, size, unit = setup.data, setup.order.epoch_size, _unit(setup)
+    text = f"{counted(size, unit) if size else f'{unit.capitalize()}s'} to train"
+    if is_streamed := isinstance(setup.order, StreamOrder):
         shards = sum(len(stream.shards) for stream in setup.order.streams)
-        amount += f" streamed from {shards:,} shard(s), {model.data.streaming_window} at a time,"
-        cut = cut and f"{cut} so far"
-    yield (
-        "Data",
-        f"{amount} to train and {len(data.validation):,} to validate{cut}, template "
-        f"{setup.processor.template.name}",
-    )
+        window = min(setup.config.model.data.streaming_window, shards)
+        text += f" (streamed from {counted(shards, 'shard')}, shuffled {window} at a time)"
+    text += f" and {len(data.validation):,} to validate"
+    if cut := data.corpus.column("was_cut").sum():
+        text += f", {cut:,} of them cut short{' so far' if is_streamed else ''}"
+    return text
+
+
+def _steps(setup: TrainSetup) -> str:
+    steps, batch = setup.schedule.steps, setup.config.model.global_batch_size
+    text = f"{steps:,}, {'with' if steps == 1 else 'each with'} {counted(batch, _unit(setup))}"
+    if size := setup.order.epoch_size:
+        epochs = np.format_float_positional(steps * batch / size, 3, fractional=False, trim="-")
+        text += f" ({epochs} {'epoch' if epochs == '1' else 'epochs'} in all)"
+    return text
+
+
+def _data(setup: TrainSetup) -> Iterator[tuple[str, str]]:
+    data, model = setup.data, setup.config.model
+    yield "Data", f"{_amounts(setup)}, template {describe_template(setup.processor.template.name)}"
     if len(data.training) > 1 and (
         model.data.concat_sampling_probabilities or not model.data.streaming
     ):
@@ -95,10 +109,12 @@ def _data(setup: TrainSetup) -> Iterator[tuple[str, str]]:
         yield "Mix", ", ".join(shares)
     if repairs := data.corpus.counts("repairs"):
         yield "Repairs", ", ".join(f"{name} ({count:,})" for name, count in repairs.items())
-    yield "Steps", steps
+    yield "Steps", _steps(setup)
     part, item = data.corpus.locate(next((int(one[0]) for one in data.training if len(one)), 0))
-    for name, text in describe_sample(part.samples(item)[0], setup.processor.tokenizer):
-        yield name, textwrap.shorten(text, _EXAMPLE_WIDTH, placeholder=" ...")
+    sample = part.samples(item)[0]
+    yield from describe_sample(sample, setup.processor.tokenizer)
+    if DEBUG in os.environ:  # `data show --ids` cannot show stored packs
+        yield from id_rows(sample)
 
 
 def _other_objectives_keys(setup: TrainSetup) -> Iterator[str]:

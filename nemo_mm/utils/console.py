@@ -1,31 +1,28 @@
-"""Set up console logging: only rank 0 logs, and each error is printed once per node."""
+"""Write to the console: in whole words, on rank 0 only, and each error once per node."""
 
-import fcntl
-import hashlib
 import logging
 import os
 import re
 import sys
-import tempfile
+import textwrap
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from typing import TextIO
 
 from nemo_mm.errors import UserError
 from nemo_mm.utils.patching import Patches
+from nemo_mm.utils.rank_errors import is_first_to_say, own_rank, summary_follows, tell_torchrun
 
 DEBUG = "NEMO_MM_DEBUG"
 """Set this variable for tracebacks, libraries' warnings and the log of every rank."""
-# A process's start is known exactly only on this clock.
-_SINCE_BOOT = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 # They warn of missing extras and of their own future, on every rank.
 _TALKATIVE = ("megatron", "torch.utils.cpp_extension", "huggingface_hub", "datasets")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _ELLIPSIS = " ..."
 # A longer run of letters is no word, but a hash, base64, or a script that has no spaces.
 _LONGEST_WORD = 30
+_ROW_TITLE = re.compile(r".{0,18}? {2,}")
 
 
 class _Handler(logging.Handler):
@@ -34,9 +31,9 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
             _say_error(record.getMessage())
-        elif _rank() == 0 or DEBUG in os.environ or hasattr(record, "every_rank"):
+        elif own_rank() == 0 or DEBUG in os.environ or hasattr(record, "every_rank"):
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-            print(printable(prefix + record.getMessage()), file=sys.stderr, flush=True)
+            show(prefix + record.getMessage(), sys.stderr)
 
 
 def printable(text: str) -> str:
@@ -70,9 +67,46 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def _rank() -> int:
-    text = os.environ.get("RANK") or os.environ.get("SLURM_PROCID", "0")
-    return int(text) if text.isdigit() else 0
+def columns_of(stream: TextIO) -> int:
+    """Return the width of the terminal that `stream` writes to, or 0 if there is none."""
+    try:
+        return os.get_terminal_size(stream.fileno()).columns
+    except (AttributeError, OSError, ValueError):  # a file, a pipe, or a stand-in for one
+        return 0
+
+
+def wrapped(text: str, stream: TextIO, continuation: str = "") -> str:
+    """Break long lines between words if `stream` is a terminal, which would break inside them.
+
+    A row of a table goes on under its text, and a command in backticks stays on one line. Each
+    line that is broken off ends with `continuation`.
+    """
+    if (width := columns_of(stream) - len(continuation)) <= 0:
+        return text
+    return "\n".join(f"{continuation}\n".join(_broken(line, width)) for line in text.split("\n"))
+
+
+def _broken(line: str, width: int) -> list[str]:
+    if len(line) <= width:
+        return [line]
+    title = _ROW_TITLE.match(line)
+    # \0 is a space that holds, and \v a place to break after the escaped line ends of a quote.
+    marked = re.sub("`[^`]*`", lambda command: command[0].replace(" ", "\0"), line)
+    lines = textwrap.wrap(
+        marked.replace("\\n", "\\n\v"),
+        width,
+        subsequent_indent=" " * title.end() if title else "",
+        replace_whitespace=False,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return [line.replace("\0", " ").replace("\v", "") for line in lines]
+
+
+def show(text: str = "", stream: TextIO | None = None) -> None:
+    """Print text for a person to read, on stdout by default."""
+    stream = stream or sys.stdout
+    print(wrapped(printable(text), stream), file=stream, flush=True)
 
 
 def log_to_console(patches: Patches) -> None:
@@ -99,20 +133,23 @@ def set_up_logging() -> None:
         "HF_HUB_VERBOSITY": "error",
         "TORCH_CPP_LOG_LEVEL": "FATAL",
     }
-    if _rank() or not sys.stderr.isatty():
+    if own_rank() or not sys.stderr.isatty():
         quiet |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
     for name, value in quiet.items():
         os.environ.setdefault(name, value)
 
 
-def reporting_mistakes(command: Callable[[], int | None]) -> int:
-    """Run a command and return its exit status. A UserError is printed without a traceback."""
+def reporting_mistakes(command: Callable[[], int | None], exits: bool = False) -> int:
+    """Run a command and return its exit status. A UserError is printed without a traceback.
+
+    `exits` says that the process is going to exit with this status.
+    """
     try:
         return command() or 0
     except UserError as error:
         if DEBUG in os.environ:
             raise
-        _say_error(str(error))
+        _say_error(str(error), exits)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -121,44 +158,12 @@ def reporting_mistakes(command: Callable[[], int | None]) -> int:
         return 0
 
 
-def _say_error(message: str) -> None:
-    if _is_first_to_say(message):
-        print(printable(f"Error: {message}"), file=sys.stderr, flush=True)
-    else:
+def _say_error(message: str, exits: bool = False) -> None:
+    """Report an error once per node. If it can, it goes last, below torchrun's own traceback."""
+    if not is_first_to_say(message):
+        tell_torchrun("None. Another rank reports the same error.", is_cause=False)
         time.sleep(0.5)  # a launcher ends the other ranks as soon as one exits
-
-
-def _is_first_to_say(message: str) -> bool:
-    """Return whether this rank is the first of its job on this node to report `message`.
-
-    Most mistakes show before the rendezvous, so the ranks of a node agree through a file.
-    """
-    if "RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
-        return True
-    job = [os.getppid(), *map(os.environ.get, ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"))]
-    name = hashlib.sha256(f"{job}{message}".encode(errors="replace")).hexdigest()[:16]
-    claim = Path(tempfile.gettempdir()) / f"nemo_mm_said_{name}"
-    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-    with suppress(OSError), os.fdopen(os.open(claim, flags, 0o600), "r+") as file:
-        fcntl.lockf(file, fcntl.LOCK_EX)
-        if _is_of_this_job(file.read()):
-            return False
-        file.seek(0)
-        file.truncate()
-        file.write(f"{_rank()} {os.getpid()} {time.clock_gettime(_SINCE_BOOT)}")
-    return True
-
-
-def _is_of_this_job(claim: str) -> bool:
-    """Return whether another rank wrote this claim, and has lived beside this process.
-
-    A shell gives the same parent and port to one job after another.
-    """
-    import psutil
-
-    try:
-        rank, pid, moment = map(float, claim.split())
-    except ValueError:  # the file is new
-        return False
-    began = psutil.Process().create_time() - psutil.boot_time()
-    return rank != _rank() and (moment > began or psutil.pid_exists(int(pid)))
+        return
+    text = wrapped(printable(f"Error: {message}"), sys.stderr)
+    if not (tell_torchrun(f"None.\n\n{text}\n", is_cause=True) and exits and summary_follows()):
+        print(text, file=sys.stderr, flush=True)

@@ -9,29 +9,38 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from nemo_mm.utils.console import counted, shorten
+
 log = logging.getLogger(__name__)
 _LOG_SECONDS = 10.0
+_BESIDE_TEXT = 14  # the columns that the time and the shortest bar need
 
 
 @contextmanager
 def counting(
     title: str, unit: str, done: int = 0, is_shown: bool = True
 ) -> Iterator[Callable[[int], None]]:
-    """Show a running count during the block, and yield a function that adds to it."""
+    """Show a running count during the block, and yield a function that adds to it.
+
+    `unit` is a plural that ends in "s", such as "records".
+    """
     live = is_shown and sys.stderr.isatty()
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     began = logged = time.monotonic()
-    first = done
+    first, console = done, Console(stderr=True)
+    room = console.width - _BESIDE_TEXT
 
     def advance(count: int) -> None:
         nonlocal done, logged
         done, now = done + count, time.monotonic()
-        text = f"{title}: {done:,} {unit}, {(done - first) / max(now - began, 1e-3):,.0f}/s"
-        bar.update(task, description=text)
+        rate = (done - first) / max(now - began, 1e-3)
+        figures = f": {counted(done, unit.removesuffix('s'))}, {rate:,.{0 if rate >= 10 else 1}f}/s"
+        if live:
+            bar.update(task, description=shorten(title, room - len(figures)) + figures)
         if is_shown and not live and now - logged > _LOG_SECONDS:
-            log.info("%s", text, extra={"every_rank": True})
+            log.info("%s%s", title, figures, extra={"every_rank": True})
             logged = now
 
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not live) as bar:
-        task = bar.add_task(title, total=None)
+    with Progress(*columns, console=console, transient=True, disable=not live) as bar:
+        task = bar.add_task(shorten(title, room), total=None)
         yield advance

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from nemo_mm.errors import ConfigError, suggest
 from nemo_mm.utils import plugins
+from nemo_mm.utils.console import quoted
 
 T = TypeVar("T")
 
@@ -74,6 +75,6 @@ def subclasses_in(package: str, base: type[T]) -> Iterator[type[T]]:
 def check_subclass(value: object, base: type, function: str) -> None:
     if not (isinstance(value, type) and issubclass(value, base)):
         raise ConfigError(
-            f"{function} takes a subclass of nemo_mm.{base.__name__}, not {value!r:.80}. Pass the "
-            "class itself, without calling it."
+            f"{function} takes a subclass of nemo_mm.{base.__name__}, not {quoted(value)}. Pass "
+            "the class itself, without calling it."
         )

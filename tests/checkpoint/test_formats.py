@@ -54,7 +54,7 @@ def test_a_run_goes_on_without_the_fields_that_would_stop_a_new_one():
     refused = nemo_mm("train", "+conf=fields.yaml", "exp_manager.explicit_log_dir=new", status=1)
     assert "gone.png" in refused.err
     said = " ".join(nemo_mm("train", "+conf=fields.yaml").err.split())
-    assert "a new one would stop here" in said and "'scan' of 1 record(s) is not read" in said
+    assert "a new one would stop here" in said and "'scan' of 1 record is not read" in said
     assert "without the fields image_path, messages.weight." in said
     expected = curve(read_metrics(Path("fields/unbroken.jsonl"))[2:])
     assert curve(read_metrics(Path("fields/metrics.jsonl"))) == pytest.approx(expected, rel=1e-4)
@@ -66,7 +66,7 @@ def test_a_resumed_run_says_which_fields_are_now_read():
     shutil.copy("0.png", "gone.png")
     said = " ".join(nemo_mm("train", "+conf=fields.yaml").err.split())
     for name in ("messages.weight", "image_path"):
-        assert f"the data's field {name} is now read (1 record(s))" in said
+        assert f"the data's field {name} is now read (1 record)" in said
 
 
 def test_a_checkpoint_of_format_2_resumes():

@@ -55,6 +55,14 @@ def test_show_marks_what_is_trained_and_keeps_text_as_text(data):
     ]
 
 
+def test_show_gives_ids_and_labels_only_if_asked(data):
+    show = ("data", "show", *data, "--limit=1")
+    assert " labels" not in nemo_mm(*show).out and "\n labels  -100*" in nemo_mm(*show, "--ids").out
+    line = json.loads(nemo_mm(*show, "--ids", "--json").out)
+    pairs = list(zip(line["input_ids"], line["labels"], strict=True))
+    assert len(pairs) == line["tokens"] and {label == id for id, label in pairs} == {True, False}
+
+
 def test_show_says_why_it_has_nothing_to_show(data):
     output = nemo_mm("data", "show", *data, "--start=5", status=1)
     assert "no records in data.jsonl from index 5 on" in output.err

@@ -48,13 +48,14 @@ def test_its_output_is_short_and_plain(demo):
         "Data",
         "Steps",
         "Example",
-        " ",
+        " trained",
         "Run",
         "step ",
         "Finished",
     )
     assert [line for line in lines if not line.startswith(own)] == []
     assert "\x1b" not in demo[1].err and "tokens/s" in demo[1].err
+    assert "Steps      400, each with 16 samples (1.6 epochs in all)" in lines
 
 
 @pytest.mark.slow
@@ -109,7 +110,7 @@ def test_a_file_of_prompts_is_answered_in_batches(demo):
     [
         (["--image=nowhere.png", "--prompt=Why?"], "nowhere.png is not found"),
         (["--image=page.png", "--prompt=Why?"], "page.png is not an image"),
-        (["--prompt=<image> Why?"], "1 <image> placeholder(s), but the record has 0"),
+        (["--prompt=<image> Why?"], "1 <image> placeholder, but the record has 0 images"),
         (["--prompt=Why?", "--top-p=2"], "top_p must lie"),
     ],
 )

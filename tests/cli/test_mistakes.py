@@ -45,6 +45,8 @@ def test_one_message_under_torchrun(one_broken):
     assert output.status != 0
     assert output.err.count("does not divide the model's 4 attention heads") == 1
     assert "nemo_mm/" not in output.err  # torchrun prints a traceback of its own
+    assert "Error: model.tensor_model_parallel_size" in output.err.partition("Root Cause")[2]
+    assert "To enable traceback" not in output.err.partition("Root Cause")[2]
 
 
 @pytest.mark.parametrize("layout", [(), (PP2,), (TP2,)], ids=["dp2", "pp2", "tp2"])

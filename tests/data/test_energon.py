@@ -79,10 +79,10 @@ def test_the_older_files():
     (meta / "dataset.yaml").write_text(yaml.safe_dump(described | {"field_map": CAPTIONS}))
     assert numbers("set") == list(range(6))
     write_shard("set/train-1.tar", [caption_sample(0)])
-    with pytest.raises(DataError, match=r"train-1.tar holds 1 samples, but had 3"):
+    with pytest.raises(DataError, match=r"train-1.tar holds 1 sample, but had 3"):
         values("set")
     Path("set/train-1.tar").unlink()
-    with pytest.raises(DataError, match=r"1 shard.* do not exist: set/train-1.tar"):
+    with pytest.raises(DataError, match=r"1 shard that does not exist: set/train-1.tar"):
         values("set")
 
 
@@ -162,7 +162,7 @@ def test_a_sample_that_does_not_fit_its_map_is_a_bad_record():
     write_energon("set", "MultiChoiceVQASample", fields, {"train": [samples]})
     missing, beyond = (raw.error for raw in raw_records("set"))
     assert "sample 000000000, the `field_map` expects 'correct_choice_idx' at 'json[i]'" in missing
-    assert "none of 1 options" in beyond
+    assert "none of 1 option," in beyond
 
 
 def test_code_is_named_but_never_run(caplog):

@@ -217,7 +217,7 @@ def test_a_shard_that_changes_is_named_during_the_run_and_at_a_resume(caplog):
     store_lists(stored, job.config.model.data, job.order.shards.training_files())
     write_records("a/00009.jsonl", [record("New?", "Yes.")])
     assert len(Job("a", stored_list=stored).order.streams[0].shards) == 6
-    assert "without 1 file(s)" in caplog.text
+    assert "without 1 file that" in caplog.text
     write_records("a/00004.jsonl", [record("Other?", "Yes.")])
     with pytest.raises(JobError, match=r"00004\.jsonl has changed"):
         job.steps(8)

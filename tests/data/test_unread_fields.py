@@ -94,7 +94,7 @@ def test_a_field_that_would_change_the_training_stops_it_until_mapped_or_ignored
     item, name, setting = STOPPING[case]
     path = write_records("data.jsonl", [item, item, QA])
     reason = check(path, HERE)["would_stop"]
-    assert f"'{name}' (2 record(s))" in reason and f"ignore_fields=[{name}]" in reason
+    assert f"'{name}' (2 records)" in reason and f"ignore_fields=[{name}]" in reason
     ignoring = check(path, HERE, f"model.data.ignore_fields=[{name}]")
     assert (ignoring["would_stop"], ignoring["warnings"], ignoring["usable"]) == (None, [], 3)
     if setting:

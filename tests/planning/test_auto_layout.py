@@ -114,4 +114,4 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_built(mixed_data):
     for outcome in Group(
         2, _train_on_devices_of, [1, 1], settings("run", mixed_data, AUTO)
     ).outcomes():
-        assert isinstance(outcome, ConfigError) and "No layout fits 2 device(s)" in str(outcome)
+        assert isinstance(outcome, ConfigError) and "No layout fits 2 devices" in str(outcome)

@@ -236,7 +236,7 @@ FAULTS = {
     "raises": (lambda: 1 / 0, r"raised ZeroDivisionError.*line \d+ of .*test_reward_functions.py"),
     "exits": (sys.exit, "raised SystemExit"),
     "raises later": (_failing, "raised KeyError"),
-    "too few": (lambda: [1], r"1 value\(s\) for 2 completions"),
+    "too few": (lambda: [1], r"1 value for 2 completions"),
     "no list": (lambda: 1.0, "returned 1.0. It must return a list"),
     "nothing": (lambda: None, "returned None"),
     "text": (lambda: [0, "1"], "returned '1' for the completion 'b'"),

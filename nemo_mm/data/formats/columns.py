@@ -7,6 +7,7 @@ from typing import Any
 
 from nemo_mm.data.formats.fields import Reading, column_name, is_empty
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import quoted
 
 # A column's role -> the names that it usually has, the preferred one first.
 USUAL_NAMES: dict[str, tuple[str, ...]] = {
@@ -110,8 +111,8 @@ class RecordColumns:
             self._fall_back("response")
         if not any(role in self for role in _ASKING):
             raise DataError(
-                f"no known format has the fields {self._record.names()!r:.200}; name the columns "
-                "in model.data.messages, or in model.data.prompt and model.data.response"
+                f"no known format has the fields {quoted(self._record.names(), 200)}; name the "
+                "columns in model.data.messages, or in model.data.prompt and model.data.response"
             )
 
     def _pick_rare_prompt(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from nemo_mm.config.data_schema import Columns
 from nemo_mm.data.conversation import ANSWERING_ROLES, ASKING_ROLES, Conversation, Message
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import quoted
 from nemo_mm.utils.registry import Registry
 
 Record = dict[str, Any]
@@ -67,7 +68,7 @@ def fold_tools(messages: list[Any], columns: Columns) -> list[Any]:
     folded: list[Any] = []
     for message in messages:
         if not isinstance(message, dict):
-            raise DataError(f"a message must be an object, not {message!r:.60}")
+            raise DataError(f"a message must be an object, not {quoted(message)}")
         if calls := message.get("tool_calls"):
             function = columns.function_tag or "function_call"
             folded.append({role: function, content: _calls_as_json(calls)})
@@ -109,7 +110,7 @@ def _text(value: object, what: str) -> str:
     if value is None:
         raise DataError(f"{what} is missing or null")
     if not isinstance(value, str):
-        raise DataError(f"{what} must be text, not {value!r:.60}")
+        raise DataError(f"{what} must be text, not {quoted(value)}")
     return value
 
 
@@ -128,7 +129,7 @@ def _message_list(record: Record, columns: Columns) -> list[Any]:
 
 def _message(item: object, columns: Columns) -> Message:
     if not isinstance(item, dict):
-        raise DataError(f"a message must be an object, not {item!r:.60}")
+        raise DataError(f"a message must be an object, not {quoted(item)}")
     roles = {
         columns.user_tag or "human": "user",
         columns.assistant_tag or "gpt": "assistant",

@@ -11,6 +11,7 @@ from nemo_mm.data.formats.fields import Reading
 from nemo_mm.data.formats.messages import edit_text
 from nemo_mm.data.media.processor import VisibleRegion
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import quoted
 
 _NAME, _BOX = "<ref-object>", "<bbox>"
 _TAG = re.compile(f"{_NAME}|{_BOX}")
@@ -75,7 +76,7 @@ def _read_objects(
         raise DataError("'objects.ref' and 'objects.bbox' must be lists")
     if str(box_type) not in _FULL_SIZES:
         raise DataError(
-            f"'objects.bbox_type' must be real, norm1 or norm1000, not {box_type!r:.40}"
+            f"'objects.bbox_type' must be real, norm1 or norm1000, not {quoted(box_type)}"
         )
     owners = owners or [0] * len(boxes)
     is_valid = isinstance(owners, list) and len(owners) == len(boxes)
@@ -93,7 +94,7 @@ def _place(box: Any, full_size: int | None, region: VisibleRegion, norm: str) ->
     """Write a box or a point as it lies in the tower's input, after resizing, padding or a crop."""
     is_numbers = isinstance(box, list) and all(type(value) in (int, float) for value in box)
     if not is_numbers or len(box) not in (2, 4) or not all(map(math.isfinite, box)):
-        raise DataError(f"a box must be [x1, y1, x2, y2], and a point [x, y], not {box!r:.60}")
+        raise DataError(f"a box must be [x1, y1, x2, y2], and a point [x, y], not {quoted(box)}")
     if len(box) == 4 and (box[2] < box[0] or box[3] < box[1]):
         raise DataError(f"the box {box} ends before it starts; it must be [x1, y1, x2, y2]")
     shares = []

@@ -9,6 +9,7 @@ from nemo_mm.data.conversation import PLACEHOLDERS, Excerpt
 from nemo_mm.data.formats.columns import RecordColumns, parse_cell
 from nemo_mm.data.formats.fields import Fields, Reading, is_empty
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import quoted
 
 _SUFFIXES = {
     "image": "jpg jpeg png webp gif bmp tif tiff heic heif avif jfif ppm pgm",
@@ -193,5 +194,5 @@ def _seconds(time: Any) -> float:
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds < math.inf:
-        raise DataError(f"a start or an end must be seconds or MM:SS, not {time!r:.40}")
+        raise DataError(f"a start or an end must be seconds or MM:SS, not {quoted(time)}")
     return seconds

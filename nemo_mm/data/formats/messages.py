@@ -12,6 +12,7 @@ from nemo_mm.data.formats.fields import Fields, Reading, column_name
 from nemo_mm.data.formats.media_fields import Slot, media_list
 from nemo_mm.data.formats.parts import Content, is_part, join_parts, read_parts, read_result
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import quoted
 
 _SPELLINGS = {
     "user": "user human question prompter customer",
@@ -58,13 +59,13 @@ def observation(results: tuple[ToolResult, ...]) -> Message:
 
 def read_messages(messages: Any, path: str, reading: Reading) -> list[Said]:
     if not isinstance(messages, list):
-        raise DataError(f"expected a list of messages, not {messages!r:.60}")
+        raise DataError(f"expected a list of messages, not {quoted(messages)}")
     return [said for message in messages for said in _read_item(message, path, reading)]
 
 
 def _read_item(item: Any, path: str, reading: Reading) -> list[Said]:
     if not isinstance(item, dict):
-        raise DataError(f"a message must be an object, not {item!r:.60}")
+        raise DataError(f"a message must be an object, not {quoted(item)}")
     fields, dataset = reading.open(item, path), reading.dataset
     speaker = fields.take(*_keys(dataset.role_tag, _ROLE_KEYS))
     if speaker is not None:
@@ -128,7 +129,7 @@ def _read_content(value: Any, path: str, reading: Reading) -> Content:
     if isinstance(value, dict):
         reading.stats.repairs["wrote an object as JSON"] += 1
         return Content([as_json(value, "a message's content")])
-    raise DataError(f"the text of a message is missing, or is not text: {value!r:.60}")
+    raise DataError(f"the text of a message is missing, or is not text: {quoted(value)}")
 
 
 def _add_own_media(fields: Fields, content: Content, reading: Reading) -> None:

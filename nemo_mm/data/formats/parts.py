@@ -12,6 +12,7 @@ from nemo_mm.data.formats.columns import as_json, as_text
 from nemo_mm.data.formats.fields import Fields, Reading
 from nemo_mm.data.formats.media_fields import Slot, take_time_range
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import quoted
 
 _THOUGHTS = ("thinking", "reasoning", "think")
 _CALLS = ("tool_use", "tool_call", "function_call")
@@ -142,7 +143,7 @@ def _add_gemini_media(fields: Fields, name: str, reading: Reading, content: Cont
     inner = reading.open(fields.take(name), f"{fields.path}.{name}")
     mime_type = str(inner.take("mime_type", "mimetype"))
     if (kind := mime_type.partition("/")[0]) not in PLACEHOLDERS:
-        raise DataError(f"a content part holds {mime_type!r:.60}, not an image, a video or audio")
+        raise DataError(f"a content part holds {quoted(mime_type)}, not an image, a video or audio")
     reference = _decode(inner.take("data")) or inner.take("file_uri", "fileuri")
     _add_media(kind, reference, fields, reading, content)
 

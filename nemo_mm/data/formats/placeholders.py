@@ -10,6 +10,7 @@ from nemo_mm.data.formats.fields import Reading
 from nemo_mm.data.formats.media_fields import NUMBERED_IMAGE, kind_of, media_list
 from nemo_mm.data.formats.messages import edit_text
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import counted
 
 _IMAGE, _VIDEO = PLACEHOLDERS["image"], PLACEHOLDERS["video"]
 _HTML_TAG = re.compile(
@@ -103,8 +104,8 @@ def match_placeholders(conversation: Conversation, repairs: Counter[str]) -> Non
             repairs[f"added a missing {placeholder}"] += given
         elif num_placeholders != given:
             raise DataError(
-                f"the questions hold {num_placeholders} {placeholder} placeholder(s), but the "
-                f"record has {given} {kind}(s)"
+                f"the questions hold {counted(num_placeholders, f'{placeholder} placeholder')}, "
+                f"but the record has {counted(given, kind)}"
             )
 
 

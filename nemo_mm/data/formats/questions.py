@@ -10,6 +10,7 @@ from nemo_mm.data.formats import converters
 from nemo_mm.data.formats.columns import RecordColumns, as_json, as_text, parse_cell
 from nemo_mm.data.formats.fields import Reading
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import counted, shorten
 
 S = TypeVar("S", bound=Sequence[Any])
 
@@ -127,6 +128,7 @@ def _numbered(answer: str, options: dict[str, str]) -> str:
         return answer
     if len(answer) > 4 or int(answer) >= len(options):
         raise DataError(
-            f"the answer {answer:.20} is none of {len(options)} options, counted from 0"
+            f"the answer {shorten(answer, 20)} is none of {counted(len(options), 'option')}, "
+            "counted from 0"
         )
     return list(options)[int(answer)]

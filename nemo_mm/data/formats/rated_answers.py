@@ -11,6 +11,7 @@ from nemo_mm.data.formats.converters import CONVERTERS
 from nemo_mm.data.formats.fields import Reading, column_name
 from nemo_mm.data.formats.recognise import to_conversation
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import counted, quoted
 
 RATINGS = ("desirable", "undesirable")
 _NAMES = ("kto_tag", "label")
@@ -53,7 +54,7 @@ def _as_verdict(name: str, value: object, expected: str) -> bool:
             "desirable; add one that is true or false, or name the column in model.data.kto_tag"
         )
     if (is_desirable := as_flag(value)) is None:
-        raise DataError(f"{name!r} must be true or false, not {value!r:.40}")
+        raise DataError(f"{name!r} must be true or false, not {quoted(value)}")
     return is_desirable
 
 
@@ -91,8 +92,9 @@ def balance_notes(counts: Mapping[str, int], options: KtoLossConfig) -> list[str
     ):  # as rounded
         return []
     return [
-        f"There are {good:,} desirable and {bad:,} undesirable answers. To balance them, set "
-        f"model.kto.desirable_weight to between {even:.3g} and {_MOST_IMBALANCE * even:.3g}."
+        f"The data has {good:,} desirable and {counted(bad, 'undesirable answer')}. To balance "
+        f"them, set model.kto.desirable_weight to between {even:.3g} and "
+        f"{_MOST_IMBALANCE * even:.3g}."
     ]
 
 

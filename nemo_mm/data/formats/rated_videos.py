@@ -8,6 +8,7 @@ from nemo_mm.config.preference_schema import RewardConfig
 from nemo_mm.data.conversation import PLACEHOLDERS, Conversation, Message
 from nemo_mm.data.pairs import REWARD_TOKENS
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import quoted
 
 COLUMNS = ("path_a", "path_b")
 TIE, INVALID = 0, 22
@@ -78,5 +79,5 @@ def _score(row: Mapping[str, Any], column: str) -> float:
     if math.isnan(score):
         return 0.0
     if score and not 1 <= score <= 5:
-        raise DataError(f"{column!r} must be a score from 1 to 5, not {row[column]!r:.40}")
+        raise DataError(f"{column!r} must be a score from 1 to 5, not {quoted(row[column])}")
     return score

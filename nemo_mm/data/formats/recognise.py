@@ -18,6 +18,7 @@ from nemo_mm.data.formats.media_fields import Slot
 from nemo_mm.data.formats.parts import join_parts, read_parts
 from nemo_mm.data.formats.questions import read_question
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import quoted
 
 _DOCUMENT = Columns(prompt="text")
 
@@ -137,7 +138,7 @@ def _leave_out_unwanted(
     if name is None or record.peek(name) in (None, ""):
         return
     if (is_wanted := as_flag(record.peek(name))) is None:
-        raise DataError(f"{name!r} must be true or false, not {record.peek(name)!r:.40}")
+        raise DataError(f"{name!r} must be true or false, not {quoted(record.peek(name))}")
     if not is_wanted:
         reading.take_extra(record, name)
         raise UnwantedError(
@@ -179,7 +180,7 @@ def _system_text(columns: RecordColumns, reading: Reading) -> str:
     if isinstance(system, list):  # Anthropic's form
         system = join_parts(read_parts(system, path, reading).parts)
     if system and not isinstance(system, str):
-        raise DataError(f"the system text must be text, not {system!r:.60}")
+        raise DataError(f"the system text must be text, not {quoted(system)}")
     return system or ""
 
 

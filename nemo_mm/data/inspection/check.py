@@ -11,7 +11,7 @@ from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
 from nemo_mm.data.batches.plan import BatchLimits, plan_step
 from nemo_mm.data.conversation import PLACEHOLDERS
-from nemo_mm.data.dataset import Corpus, judge, notes_on_balance, open_corpus
+from nemo_mm.data.dataset import Corpus, judge, named_datasets, notes_on_balance, open_corpus
 from nemo_mm.data.formats.rated_answers import RATINGS
 from nemo_mm.data.media.store import label
 from nemo_mm.data.order import SampleOrder
@@ -52,6 +52,9 @@ def check_data(
         "would_stop": _verdict(corpus, problems, model, takes_pairs)
         or (None if len(usable) else "No record is usable."),
         "datasets": dict(zip(corpus.names, per_dataset.tolist(), strict=True)),
+        "validation_datasets": [
+            name for name, (_, split) in named_datasets(model.data).items() if split != "train"
+        ],
         "formats": dict(corpus.counts("formats")),
         "repairs": dict(corpus.counts("repairs")),
         "media": {kind: contents[kind] for kind in PLACEHOLDERS},

@@ -9,6 +9,9 @@ import numpy as np
 
 from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, Sample
 from nemo_mm.data.text.tokenizer import Tokenizer
+from nemo_mm.utils.console import quoted, shorten
+
+_WIDTH = 240
 
 
 class Span(NamedTuple):
@@ -32,9 +35,8 @@ def spans(sample: Sample, tokenizer: Tokenizer) -> list[Span]:
     for style, run in groupby(styles):
         stop = start + len(list(run))
         if isinstance(style, int):
-            styled_spans.append(
-                Span(f"[{_named(sample.media[style])}: {stop - start} tokens]", "media")
-            )
+            tokens = "1 token" if stop - start == 1 else f"{stop - start} tokens"
+            styled_spans.append(Span(f"[{_named(sample.media[style])}: {tokens}]", "media"))
         else:
             styled_spans.append(Span(_continuation(sample.tokens, start, stop, tokenizer), style))
         start = stop
@@ -50,17 +52,25 @@ def _continuation(tokens: Ids, start: int, stop: int, tokenizer: Tokenizer) -> s
 
 
 def describe_sample(sample: Sample, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
+    """Yield short rows that show a sample's text, and which of it is trained."""
     parts = spans(sample, tokenizer)
-    yield "Example", repr("".join(span.text for span in parts))
-    yield " ids", _compact(sample.tokens)
+    yield "Example", quoted("".join(span.text for span in parts), _WIDTH)
     for style in ("trained", "chosen", "rejected"):
         if texts := [span.text for span in parts if span.style == style]:
-            yield f" {style}", ", ".join(map(repr, texts))
+            yield f" {style}", shorten(", ".join(map(repr, texts)), _WIDTH)
     if sample.ratings:
-        yield " ratings", str(sample.ratings)
+        yield " ratings", quoted(sample.ratings, _WIDTH)
     if sample.record:
-        yield " columns", str(shown_columns(sample))
-    yield " labels", _compact(sample.labels)
+        yield " columns", quoted(shown_columns(sample), _WIDTH)
+
+
+def describe_template(name: str) -> str:
+    return "auto (the tokenizer's own)" if name == "auto" else name
+
+
+def id_rows(sample: Sample) -> list[tuple[str, str]]:
+    """Return a row of token ids and one of labels. `7*3` stands for 7 7 7."""
+    return [(" ids", _compact(sample.tokens)), (" labels", _compact(sample.labels))]
 
 
 def shown_columns(sample: Sample) -> Any:

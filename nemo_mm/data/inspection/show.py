@@ -20,6 +20,7 @@ from nemo_mm.data.sample import Sample
 from nemo_mm.data.streaming.survey import readers_in_turn
 from nemo_mm.data.text.render import Turn, text_of
 from nemo_mm.errors import ConfigError, DataError
+from nemo_mm.utils.console import counted
 
 
 class NothingUsableError(DataError):
@@ -39,14 +40,15 @@ class Shown:
     @property
     def title(self) -> str:
         cut = ", cut short" if self.sample.was_cut else ""
-        sizes = f"{len(self.sample.tokens)} tokens, {self.sample.target_count} trained{cut}"
+        tokens = counted(len(self.sample.tokens), "token")
+        sizes = f"{tokens}, {self.sample.target_count:,} trained{cut}"
         rating = {True: ", desirable", False: ", undesirable", None: ""}
         return f"{self.file}, record {self.index}: {sizes}{rating[self.conversation.is_desirable]}"
 
     def spans(self) -> list[Span]:
         return spans(self.sample, self.processor.tokenizer)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, with_ids: bool = False) -> dict[str, Any]:
         turns = self.processor.render(self.conversation, self.sample.media)
         names: dict[str, list[Any]] = {"image": [], "video": [], "audio": []}
         for kind, source, *_ in self.sample.media:
@@ -59,6 +61,7 @@ class Shown:
         ]
         answers = [answer.content for answer in self.conversation.response]
         is_desirable = self.conversation.is_desirable
+        ids = {"input_ids": self.sample.tokens.tolist(), "labels": self.sample.labels.tolist()}
         return {
             "index": self.index,
             "file": self.file,
@@ -71,6 +74,7 @@ class Shown:
             **({} if is_desirable is None else {"label": is_desirable}),
             **({"ratings": self.sample.ratings} if self.sample.ratings else {}),
             **({"columns": shown_columns(self.sample)} if self.sample.record else {}),
+            **(ids if with_ids else {}),
         }
 
     def _trained_text(self, turns: list[Turn]) -> list[str]:

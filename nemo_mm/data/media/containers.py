@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from nemo_mm.errors import DataError, first_line
+from nemo_mm.utils.console import shorten
 from nemo_mm.utils.workers import reading
 
 TIME_LIMIT_SECONDS = 300.0
@@ -51,7 +52,7 @@ def opened(file: BinaryIO, name: str) -> Iterator[Any]:
     except DataError:
         raise
     except Exception as error:  # on damaged files, PyAV also fails in its own code
-        raise DataError(f"{name} is damaged ({first_line(error):.200})") from error
+        raise DataError(f"{name} is damaged ({shorten(first_line(error), 200)})") from error
 
 
 def check_whole(file: BinaryIO, name: str) -> None:

@@ -11,6 +11,7 @@ from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
 from nemo_mm.data.media import bad_metadata
 from nemo_mm.errors import DataError, first_line
+from nemo_mm.utils.console import shorten
 from nemo_mm.utils.patching import Patches
 
 MAX_PIXELS = 250_000_000  # above the 200-megapixel phones
@@ -41,7 +42,9 @@ def opened(file: BinaryIO, name: str) -> Iterator[Image.Image]:
     except UnidentifiedImageError as error:
         raise DataError(f"{name} {_what_it_is(head)}") from error
     except Exception as error:  # Pillow's readers raise nearly every kind on damaged files
-        raise DataError(f"{name} is truncated or damaged ({first_line(error):.200})") from error
+        raise DataError(
+            f"{name} is truncated or damaged ({shorten(first_line(error), 200)})"
+        ) from error
 
 
 def has_format(file: BinaryIO, formats: Sequence[str] = _FORMATS) -> bool:

@@ -13,6 +13,7 @@ from nemo_mm.data.media.embedded import Embedded
 from nemo_mm.data.media.store import MediaStore
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.errors import DataError, without_secrets
+from nemo_mm.utils.console import quoted, shorten
 
 _LONGEST_NAME = 4096
 # A shorter text may as well be the name of a missing file, such as a hash without a suffix.
@@ -50,7 +51,9 @@ def locate(
         _note_outside(kind, store, stats)
         return outside
     if len(name) > _LONGEST_QUOTE and _BASE64.fullmatch(name):
-        raise DataError(f"{name:.60}... is not found in {store}, nor is it {kind} data in base64")
+        raise DataError(
+            f"{shorten(name, 60)} is not found in {store}, nor is it {kind} data in base64"
+        )
     raise store.missing(name)
 
 
@@ -70,16 +73,17 @@ def _name_or_bytes(reference: Any, kind: str) -> str | bytes:
     if isinstance(reference, bytes | Embedded):
         return bytes(reference)
     if not isinstance(reference, str):
-        raise DataError(f"each {kind} must be a file name or bytes, not {reference!r:.60}")
+        raise DataError(f"each {kind} must be a file name or bytes, not {quoted(reference)}")
     if reference.startswith("data:"):
         return _decode_base64(reference.partition(",")[2], kind)
     if reference.startswith(("http://", "https://")):
         raise DataError(
-            f"{without_secrets(reference):.200} is an address; download it, and name the file"
+            f"{shorten(without_secrets(reference), 200)} is an address; download it, and name the "
+            "file"
         )
     name = unquote(reference[7:]) if reference.startswith("file://") else reference
     if not name.strip() or "\0" in name:
-        raise DataError(f"{name!r:.60} cannot be the name of any {kind}")
+        raise DataError(f"{quoted(name)} cannot be the name of any {kind}")
     return name
 
 

@@ -18,6 +18,7 @@ from nemo_mm.data.media.frame_folders import frames_among
 from nemo_mm.data.media.tar_index import index_archives, names_in_folder
 from nemo_mm.data.remote.paths import AnyPath
 from nemo_mm.errors import DataError, without_secrets
+from nemo_mm.utils.console import counted, shorten
 from nemo_mm.utils.entries import content_checksum, remembered
 from nemo_mm.utils.files import cache_folder, check_stamp, checksum, file_stamp, fingerprint
 
@@ -86,7 +87,7 @@ class MediaStore(ABC):
 
     def missing(self, name: str) -> DataError:
         """Return the error for a name under which there is no file."""
-        shown = name if len(name) <= _LONGEST_QUOTE else f"{without_secrets(name):.60}..."
+        shown = name if len(name) <= _LONGEST_QUOTE else shorten(without_secrets(name), 60)
         return DataError(f"{shown} is not found in {self}")
 
     def image(self, name: str | bytes) -> Image.Image:
@@ -227,7 +228,7 @@ class TarStore(_DiskStore):
 
     def __str__(self) -> str:
         more = len(self._index.archives) - 1
-        return self._name + (f" and {more} more shard(s)" if more else "")
+        return self._name + (f" and {counted(more, 'more shard')}" if more else "")
 
     def find(self, name: str) -> str | None:
         return name if self._index.find(name) is not None else None

@@ -17,6 +17,7 @@ from nemo_mm.data.processor import Processor
 from nemo_mm.data.records import Problem
 from nemo_mm.data.sample import IGNORE_INDEX, Ids, MediaItem, PlaceholderSpan, Sample
 from nemo_mm.errors import ConfigError, DataError
+from nemo_mm.utils.console import counted
 from nemo_mm.utils.files import (
     atomic_path,
     cache_folder,
@@ -78,7 +79,9 @@ class StoredPacks:
             samples = [self._sample(tokens[a:b], labels[a:b]) for a, b in spans]
             # A sample without an image still uses up one stored image, of zeros.
             if (needed := sum(max(len(s.placeholders), 1) for s in samples)) != len(images):
-                raise DataError(f"its samples need {needed} images, but it holds {len(images)}")
+                raise DataError(
+                    f"its samples need {counted(needed, 'image')}, but it holds {len(images)}"
+                )
         except DataError as error:
             raise DataError(f"{self.name}, pack {item}: {error}. {_SAME_SETTINGS}") from error
         for sample in samples:

@@ -24,6 +24,7 @@ from nemo_mm.errors import (
     without_secrets,
 )
 from nemo_mm.utils.addresses import address_problem, protocol_of
+from nemo_mm.utils.console import counted
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -140,8 +141,9 @@ def retrying(
             raise NetworkError(f"Cannot read {address}: {cause.rstrip('.')}. {_way_in(address)}")
         if attempts > 1 and time.monotonic() >= deadline:
             raise NetworkError(
-                f"Cannot read {address}, after {attempts} attempts: {cause.rstrip('.')}. Start "
-                f"again once the store answers. {RETRY_VARIABLE} sets how long to keep trying."
+                f"Cannot read {address}, after {counted(attempts, 'attempt')}: "
+                f"{cause.rstrip('.')}. Start again once the store answers. {RETRY_VARIABLE} sets "
+                "how long to keep trying."
             )
         if attempts == 3:
             log.warning("Reading %s failed (%s). Trying again.", address, cause)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from nemo_mm.data.sources.base import RawRecord
+from nemo_mm.utils.console import counted, quoted
 
 # A decoder takes a value that is not null, and adds the corrections that it makes to the set.
 Decoder = Callable[[Any, set[str]], Any]
@@ -154,7 +155,7 @@ def _decode_json(text: str, corrections: set[str]) -> Any:
     try:
         return json.loads(text, strict=False)
     except json.JSONDecodeError as error:
-        raise ValueError(f"its type is JSON, but {text!r:.60} is not ({error.msg})") from error
+        raise ValueError(f"its type is JSON, but {quoted(text)} is not ({error.msg})") from error
 
 
 def _label_decoder(names: list[str]) -> Decoder | None:
@@ -169,5 +170,7 @@ def _label_decoder(names: list[str]) -> Decoder | None:
 def _decode_label(names: list[Any], number: int, corrections: set[str]) -> Any:
     corrections.add(LABELS_NAMED)
     if number >= len(names):
-        raise ValueError(f"it holds the label {number}, but names only {len(names)} classes")
+        raise ValueError(
+            f"it holds the label {number}, but names only {counted(len(names), 'class', 'classes')}"
+        )
     return names[number] if number >= 0 else None  # `datasets` marks a missing label with -1.

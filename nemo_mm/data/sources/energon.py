@@ -18,6 +18,7 @@ from nemo_mm.data.sources.listing import ListedFile, listed
 from nemo_mm.data.sources.tar_records import raw_records
 from nemo_mm.data.sources.tar_samples import TarContainer, TarSample, container_of, samples_in
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import counted
 
 
 class EnergonSource(DataSource):
@@ -39,7 +40,7 @@ class EnergonSource(DataSource):
             if dataset.subset not in map(str, range(len(members))):
                 raise DataError(
                     f"{path} has no subset {dataset.subset!r}. Leave `subset` out, or give the "
-                    f"number of one of its {len(members)} dataset(s), from 0."
+                    f"number of one of its datasets, from 0. It has {len(members)}."
                 )
             members = [members[int(dataset.subset)]]
         return [file for member in members for file in files_of(member, dataset)]
@@ -98,6 +99,6 @@ def _chosen_samples(path: Path, notes: dict[str, Any]) -> Iterator[TarSample]:
             yield sample
     if notes["count"] not in (None, count):
         raise DataError(
-            f"The shard {path} holds {count:,} samples, but had {notes['count']:,} when the "
-            "dataset was prepared. Fetch it again, or run `energon prepare` again."
+            f"The shard {path} holds {counted(count, 'sample')}, but had {notes['count']:,} when "
+            "the dataset was prepared. Fetch it again, or run `energon prepare` again."
         )

@@ -9,6 +9,7 @@ from nemo_mm.data.remote.paths import AnyPath, as_path
 from nemo_mm.data.sources.energon_meta import expect, named_split, read_mapping
 from nemo_mm.errors import DataError
 from nemo_mm.utils.addresses import address_problem, protocol_of
+from nemo_mm.utils.console import quoted
 
 _DEEPEST = 32
 _PERCENTAGE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
@@ -139,7 +140,7 @@ def _number(node: dict[str, Any], key: str, misplaced: str, file: AnyPath) -> fl
     except (TypeError, ValueError):
         number = math.nan
     if not 0 <= number < math.inf:
-        raise DataError(f"{file}: `{key}` must be a number from 0 up, not {node[key]!r:.40}.")
+        raise DataError(f"{file}: `{key}` must be a number from 0 up, not {quoted(node[key])}.")
     return number
 
 
@@ -157,5 +158,5 @@ def _cut(member: Member, subset: Any, file: AnyPath) -> Member:
             return replace(member, shares=(low + start * (high - low), low + end * (high - low)))
     raise DataError(
         f"{file}: a subset's `range` must be like [0%, 80%], or on a dataset itself like "
-        f"[100, 200] or [100, end], not {edges!r:.60}."
+        f"[100, 200] or [100, end], not {quoted(edges)}."
     )

@@ -17,6 +17,7 @@ from nemo_mm.data.formats.parts import join_parts
 from nemo_mm.data.sources.tar_records import MediaParts, PartsToRecord, decode_part
 from nemo_mm.data.sources.tar_samples import TarSample
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import counted, quoted, shorten
 
 _OUR_NAMES = {"imgs": "images", "label_name": "caption"}
 _OPTIONAL = ("imgs", "images", "videos", "audios", "answer_weights")
@@ -79,13 +80,13 @@ def _read_sequence(record: dict[str, Any], media: MediaParts) -> None:
     texts, items = [], {kind: list[bytes]() for kind in PLACEHOLDERS}
     for item in sequence if isinstance(sequence, list) else [sequence]:
         if not isinstance(item, str | bytes):
-            raise DataError(f"'sequence' must hold texts and media, not {item!r:.60}")
+            raise DataError(f"'sequence' must hold texts and media, not {quoted(item)}")
         kind = kind_of(item)
         if kind and isinstance(content := media.fill_in(item, is_reference=True), bytes):
             items[kind].append(content)
             texts.append(PLACEHOLDERS[kind])
         elif kind and isinstance(item, str) and not re.search(r"\s|://", item):
-            raise DataError(f"'sequence' names {item!r:.60}, which is none of its parts")
+            raise DataError(f"'sequence' names {quoted(item)}, which is none of its parts")
         elif isinstance(item, str):
             texts.append(item)
     for kind, listed in items.items():
@@ -99,14 +100,14 @@ def _read_choices(record: dict[str, Any]) -> None:
     """List the options under the question, and answer with the right one's letter."""
     choices, index = record.pop("choices", None), str(record.pop("correct_choice_idx"))
     if not isinstance(choices, list) or len(choices) > len(ascii_uppercase):
-        raise DataError(f"'choices' must be a list of up to 26 options, not {choices!r:.60}")
+        raise DataError(f"'choices' must be a list of up to 26 options, not {quoted(choices)}")
     if index not in map(str, range(len(choices))):
         raise DataError(
-            f"'correct_choice_idx' is {index:.20}, which is none of {len(choices)} options, "
-            "counted from 0"
+            f"'correct_choice_idx' is {shorten(index, 20)}, which is none of "
+            f"{counted(len(choices), 'option')}, counted from 0"
         )
     if not isinstance(question := record.get("question"), str):
-        raise DataError(f"'context' must be the question's text, not {question!r:.60}")
+        raise DataError(f"'context' must be the question's text, not {quoted(question)}")
     lines = [f"{letter}. {text}" for letter, text in zip(ascii_uppercase, choices, strict=False)]
     if not all(line in question for line in lines):
         record["question"] = "\n".join([question, *lines])
@@ -118,11 +119,11 @@ def _best_answer(answers: Any, weights: Any) -> Any:
     if not isinstance(answers, list):
         return answers
     if not answers or not all(isinstance(answer, str | int | float) for answer in answers):
-        raise DataError(f"'answers' must list one or more texts, not {answers!r:.60}")
+        raise DataError(f"'answers' must list one or more texts, not {quoted(answers)}")
     weights = [1] * len(answers) if weights is None else weights
     are_numbers = isinstance(weights, list) and all(isinstance(w, int | float) for w in weights)
     if not are_numbers or len(weights) != len(answers):
-        raise DataError(f"'answer_weights' must be a number for each answer, not {weights!r:.60}")
+        raise DataError(f"'answer_weights' must be a number for each answer, not {quoted(weights)}")
     totals = Counter[Any]()
     for answer, weight in zip(answers, weights, strict=True):
         totals[answer] += weight

@@ -12,6 +12,7 @@ from nemo_mm.data.remote.paths import AnyPath, RemotePath
 from nemo_mm.data.remote.patterns import expand_braces
 from nemo_mm.data.sources.splits import names_in, some_of, split_of
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import counted, quoted, shorten
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +41,15 @@ def read_mapping(file: AnyPath) -> dict[str, Any]:
     except OSError as error:
         raise DataError(f"Cannot read {file}: {error.strerror}.") from error
     except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise DataError(f"{file} is not valid: {' '.join(str(error).split()):.300}") from error
+        raise DataError(
+            f"{file} is not valid: {shorten(' '.join(str(error).split()), 300)}"
+        ) from error
     return expect(value, dict, file, "its content")
 
 
 def expect(value: Any, kind: type, file: object, what: str) -> Any:
     if not isinstance(value, kind):
-        raise DataError(f"{file}: {what} must be {_TYPE_NAMES[kind]}, not {value!r:.60}.")
+        raise DataError(f"{file}: {what} must be {_TYPE_NAMES[kind]}, not {quoted(value)}.")
     return value
 
 
@@ -86,8 +89,8 @@ def shards_of_split(folder: AnyPath, split: str, config: str | None) -> list[Pre
     shards = [PreparedShard(folder / name, counts.get(name), keys[name]) for name in names]
     if missing := [shard.path for shard in shards if not shard.path.is_file()]:
         raise DataError(
-            f"{file} lists {len(missing):,} shard(s) that do not exist: {some_of(missing, 3)}. "
-            "Fetch them, or add them to its `exclude`."
+            f"{file} lists {counted(len(missing), 'shard that does', 'shards that do')} not exist: "
+            f"{some_of(missing, 3)}. Fetch what is missing, or add it to its `exclude`."
         )
     return shards
 

@@ -105,9 +105,10 @@ def _named_files(path: AnyPath, split: str) -> list[ListedFile]:
                 f"The dataset {path} does not exist. Check model.data.data_path and val_dataset; "
                 "a dataset on the hub is named hf://OWNER/NAME."
             )
+        verb = "is" if len(missing) == 1 else "are"
         raise DataError(
             f"{missing[0]} does not exist ({len(missing):,} of the {len(files):,} files of {path} "
-            "are missing). Correct the braces, or take the files that there are with `*`."
+            f"{verb} missing). Correct the braces, or take the files that there are with `*`."
         )
     if "*" in str(path):
         kept = set(without_side_files(list(map(str, files))))

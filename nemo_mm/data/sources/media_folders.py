@@ -21,6 +21,7 @@ from nemo_mm.data.sources.splits import choose_split, is_only_a_split, some_of
 from nemo_mm.data.sources.text_files import encoding_problem, read_text
 from nemo_mm.data.sources.walking import walk
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import counted
 from nemo_mm.utils.files import check_stamp, file_stamp, fingerprint
 
 _CLASS_COLUMN = "label"
@@ -170,7 +171,7 @@ def _why_no_records(folder: AnyPath, media: list[str], names: list[str]) -> str:
         f"model.data.prompt={_CLASS_COLUMN}."
     )
     return (
-        f"holds {len(media):,} media file(s), but no records or captions. Name the file of records "
-        "in model.data.data_path, and this folder in model.data.image_folder; or add a "
+        f"holds {counted(len(media), 'media file')}, but no records or captions. Name the file of "
+        "records in model.data.data_path, and this folder in model.data.image_folder; or add a "
         f"metadata.jsonl, or a .txt beside each file.{hint if len(classes) > 1 else ''}"
     )

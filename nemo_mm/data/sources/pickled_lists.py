@@ -5,6 +5,7 @@ import pickle
 from typing import Any, NoReturn
 
 from nemo_mm.errors import DataError, first_line
+from nemo_mm.utils.console import shorten
 
 COLUMN_OF_PICKLED = {
     "jpgs": "images",
@@ -33,7 +34,7 @@ def read_pickled_list(part: str, content: bytes) -> list[Any]:
         if isinstance(items, list) and all(map(_is_media, items)):
             return items
         cause = "it holds something else"
-    raise DataError(f"the part {part!r} is no pickled list of files' bytes ({cause:.200})")
+    raise DataError(f"the part {part!r} is no pickled list of files' bytes ({shorten(cause, 200)})")
 
 
 def _is_media(item: Any) -> bool:

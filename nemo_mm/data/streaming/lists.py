@@ -10,6 +10,7 @@ from nemo_mm.data.sources.find import list_dataset
 from nemo_mm.data.sources.listing import ListedFile, check_listed, open_listed
 from nemo_mm.data.sources.side_files import downloaded_count
 from nemo_mm.errors import DataError, JobError, NetworkError, first_line
+from nemo_mm.utils.console import counted
 from nemo_mm.utils.files import read_json, write_json
 
 log = logging.getLogger(__name__)
@@ -109,7 +110,7 @@ def _as_stored(stored: list[ListedFile], now: list[ListedFile], path: Path) -> l
     except JobError as error:
         raise DataError(f"{error} {_way_on(path)}") from error
     if added := [address for address in digests if address not in addresses]:
-        said = f"{len(added):,} file(s) that came after its start, such as {added[0]}"
+        said = f"{counted(len(added), 'file')} that came after its start, such as {added[0]}"
         log.warning("This run goes on without %s. %s", said, _way_on(path))
     return stored
 

@@ -33,6 +33,7 @@ from nemo_mm.data.streaming.shards import Shards
 from nemo_mm.data.streaming.windows import Place, Stream
 from nemo_mm.data.verdict import Tally
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import counted
 
 log = logging.getLogger(__name__)
 
@@ -131,8 +132,8 @@ def _hold_out(model: ModelConfig, order: StreamOrder) -> Ids:
     items = order.shards.items(first)
     if not model.data.val_rate and len(items) <= (model.data.valid_size or 0):
         raise CannotStreamError(
-            f"model.data.valid_size is more than the first window's {len(items):,} samples can "
-            "spare. To stream, name a model.data.val_dataset"
+            "model.data.valid_size is more than the first window's "
+            f"{counted(len(items), 'sample')} can spare. To stream, name a model.data.val_dataset"
         )
     parts = [part for shard in first for part in order.shards.open(shard).parts]
     records = Corpus({"": parts}).records() if model.rates_answers else None

@@ -8,6 +8,7 @@ from typing import Any
 
 from nemo_mm.data.order import permutation
 from nemo_mm.errors import ConfigError
+from nemo_mm.utils.console import counted
 
 
 class EndlessLoader:
@@ -41,7 +42,7 @@ class EndlessLoader:
         if not (0 <= rank < world_size and 0 < batch_size * world_size <= self._rows):
             raise ConfigError(
                 f"Rank {rank} of {world_size} cannot take batches of {batch_size} from "
-                f"{self._rows} rows."
+                f"{counted(self._rows, 'row')}."
             )
         self._batch_size, self._record_type, self._device = batch_size, record_type, device
         self._infinite, self._prefetch, self._seed = infinite, prefetch, seed

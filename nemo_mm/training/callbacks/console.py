@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from nemo_mm.training.callback import Callback, TrainerContext
+from nemo_mm.utils.console import shorten
 
 log = logging.getLogger(__name__)
 _LINE_SECONDS = 5.0
@@ -37,7 +38,9 @@ class ConsoleDisplay(Callback):
             f"step {step}/{self._steps}  loss {metrics['loss']:.4f}  {reward}"
             f"{metrics['tokens_per_second']:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
         )
-        self._bar.update(self._task, completed=step, description=text)
+        # The bar gives way to the text, and rich would cut the text inside a word.
+        shown = shorten(text, self._bar.console.width - 2)
+        self._bar.update(self._task, completed=step, description=shown)
         if self._bar.disable and (
             step == self._steps or time.monotonic() - self._printed >= _LINE_SECONDS
         ):

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from nemo_mm.errors import DataError
+from nemo_mm.utils.console import quoted
 
 Boxes = NDArray[np.float64]
 """The corners x1, y1, x2, y2 of each box [N, 4]."""
@@ -27,7 +28,7 @@ def read_boxes(solution: Any) -> Boxes:
     boxes = find_boxes(str(solution))
     is_missing = not len(boxes) and str(solution).strip() != "[]"
     if is_missing or (boxes[:, 2:] <= boxes[:, :2]).any():
-        raise DataError(f"a box must be [x1, y1, x2, y2] with an area, not {solution!r:.80}")
+        raise DataError(f"a box must be [x1, y1, x2, y2] with an area, not {quoted(solution)}")
     return boxes
 
 

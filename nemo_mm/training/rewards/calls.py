@@ -24,6 +24,7 @@ from nemo_mm.errors import JobError, UserError
 from nemo_mm.training.rewards.arguments import TrainerState, accepted, group_keywords
 from nemo_mm.training.rewards.names import Reward
 from nemo_mm.training.rewards.time_limit import OutOfTime, TimedRunner
+from nemo_mm.utils.console import counted, quoted, shorten
 
 _CONTRACT = "It must return a list with a finite number or None for each completion."
 
@@ -76,14 +77,15 @@ def checked_values(result: Any, group: Group) -> NDArray[np.float64]:
     result = result.tolist() if hasattr(result, "tolist") else result
     count = len(group.completions)
     if isinstance(result, str | bytes | Mapping) or not isinstance(result, Sequence | Iterator):
-        raise JobError(f"it returned {result!r:.80}. {_CONTRACT}")
+        raise JobError(f"it returned {quoted(result)}. {_CONTRACT}")
     values = list(result)
     if len(values) != count:
-        raise JobError(f"it returned {len(values)} value(s) for {count} completions. {_CONTRACT}")
+        found, wanted = counted(len(values), "value"), counted(count, "completion")
+        raise JobError(f"it returned {found} for {wanted}. {_CONTRACT}")
     for value, text in zip(values, group.completions, strict=True):
         if value is not None and not _is_finite_number(value):
             raise JobError(
-                f"it returned {value!r:.80} for the completion {text!r:.200}. {_CONTRACT}"
+                f"it returned {quoted(value)} for the completion {quoted(text, 200)}. {_CONTRACT}"
             )
     return np.array([math.nan if value is None else float(value) for value in values])
 
@@ -110,8 +112,9 @@ def _blaming(name: str, group: Group, seconds: float) -> Iterator[None]:
         raise JobError(f"{opening} {str(error).removesuffix('.')}.") from error
     except (Exception, SystemExit) as error:
         raise JobError(
-            f"{opening} it raised {type(error).__name__}: {error!s:.300}{_line_of(error)}. Mend "
-            "it, or let it return None for a completion that it cannot judge."
+            f"{opening} it raised {type(error).__name__}: "
+            f"{shorten(str(error), 300)}{_line_of(error)}. Mend it, or let it return None for a "
+            "completion that it cannot judge."
         ) from error
 
 

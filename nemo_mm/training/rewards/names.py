@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nemo_mm.config.rollout_schema import RewardFunctionsConfig
 from nemo_mm.errors import ConfigError, suggest
 from nemo_mm.training.rewards.built_in import RewardFunction, built_in_functions, check_installed
+from nemo_mm.utils.console import quoted
 from nemo_mm.utils.plugins import find_function, script_registrations
 from nemo_mm.utils.registry import Registry
 
@@ -29,7 +30,7 @@ def register_reward(name: str, function: RewardFunction) -> None:
     """Let `model.grpo.reward_funcs` name a function that has TRL's signature."""
     if not callable(function):
         raise ConfigError(
-            f"A reward must be a function with TRL's signature, not {function!r:.80}."
+            f"A reward must be a function with TRL's signature, not {quoted(function)}."
         )
     REWARDS.register(name, function)
 

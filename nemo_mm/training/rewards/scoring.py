@@ -16,6 +16,7 @@ from nemo_mm.training.rewards.arguments import TrainerState
 from nemo_mm.training.rewards.calls import GroupScores, call_functions
 from nemo_mm.training.rewards.names import KEY, find_rewards
 from nemo_mm.training.rewards.time_limit import TimedRunner
+from nemo_mm.utils.console import counted
 
 if TYPE_CHECKING:
     from nemo_mm.engine.runtime import Runtime
@@ -35,8 +36,8 @@ def check_rewards(settings: RewardFunctionsConfig) -> None:
     count, weights = len(find_rewards(settings)), settings.reward_weights
     if weights is not None and len(weights) != count:
         raise ConfigError(
-            f"model.grpo.reward_weights has {len(weights)} weight(s), but {KEY} has {count} "
-            "reward(s). Give one weight for each."
+            f"model.grpo.reward_weights has {counted(len(weights), 'weight')}, but {KEY} has "
+            f"{counted(count, 'reward')}. Give one weight for each."
         )
     if weights and not any(weights):
         raise ConfigError("model.grpo.reward_weights are all 0, so nothing would be learnt.")

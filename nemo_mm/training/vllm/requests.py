@@ -18,6 +18,7 @@ from nemo_mm.errors import DataError, JobError
 from nemo_mm.inference.generation import Sampling
 from nemo_mm.inference.rollout import Completion, Prompt
 from nemo_mm.training.rewards.arguments import chat_messages
+from nemo_mm.utils.console import counted
 
 _SHOWN_TOKENS = 8
 
@@ -91,7 +92,7 @@ def check_prompt(prompt: Prompt, answer: Any, tokenizer: Tokenizer) -> None:
 def read_completions(prompt: Prompt, answer: Any, stop_ids: Collection[int]) -> list[Completion]:
     choices = sorted(answer["choices"], key=lambda choice: choice["index"])
     if len(choices) != prompt.count:
-        raise ValueError(f"{len(choices)} completions came, and not {prompt.count}")
+        raise ValueError(f"{counted(len(choices), 'completion')} came, and not {prompt.count}")
     return [_completion(choice, stop_ids) for choice in choices]
 
 

@@ -10,6 +10,7 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from nemo_mm.errors import JobError
+from nemo_mm.utils.console import quoted
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class VllmServer:
 
     def unreadable(self, error: Exception) -> JobError:
         return JobError(
-            f"The server at {self.url} does not answer as vLLM does ({error!r:.200}). Check "
+            f"The server at {self.url} does not answer as vLLM does ({quoted(error, 200)}). Check "
             "model.grpo.vllm_server_base_url, and that it is vLLM 0.23 or later."
         )
 

@@ -15,6 +15,7 @@ from nemo_mm.data.text.jinja.engine import Engine, TemplateError
 from nemo_mm.data.text.jinja.messages import Chat, Field, MessageWriter, Style
 from nemo_mm.data.text.render import PLACEHOLDER
 from nemo_mm.data.text.templates import EOS
+from nemo_mm.utils.console import counted
 
 _ESSENTIAL = ("question", "result", "call", "answer")
 _QUOTED = ("result", "call")  # templates may write these as JSON, with escapes
@@ -63,7 +64,8 @@ class Dialect:
         stretches = PLACEHOLDER.split(text.replace(sentinels.MEDIA, PLACEHOLDERS["image"]))
         if (count := len(stretches) // 2) != len(writer.placeholders):
             raise TemplateError(
-                f"the chat template writes {count} of {len(writer.placeholders)} media items"
+                f"the chat template writes {count} of "
+                f"{counted(len(writer.placeholders), 'media item')}"
             )
         if not content.own or sorted(stretches[1::2]) != sorted(writer.placeholders):
             stretches[1::2] = writer.placeholders  # else it may have put images before videos
