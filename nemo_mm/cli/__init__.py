@@ -32,12 +32,23 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _advice_on(option: str, options: argparse.Namespace) -> str:
+    """Return a sentence that names our option or setting for another tool's option, or ""."""
+    from nemo_mm.config.foreign_keys import setting_for_option
+
+    name = option.lstrip("-").partition("=")[0].replace("-", "_")
+    if "_" in option and name in options:
+        return f". Did you mean --{name.replace('_', '-')}?"
+    ours = setting_for_option(name)
+    return f". Here it is {ours}. Settings look like key=value." if ours else ""
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     parser = build_parser()
     options, overrides = parser.parse_known_args(sys.argv[1:] if arguments is None else arguments)
     if unknown := [word for word in overrides if word.startswith("-")]:
-        parser.error(f"unknown option {unknown[0]}")
+        parser.error(f"unknown option {unknown[0]}{_advice_on(unknown[0], options)}")
     set_up_logging()
     from nemo_mm.utils.files import using_caches
 

@@ -80,7 +80,7 @@ class DpoLossConfig:
 @dataclass(kw_only=True)
 class PairLimits:
     shared_prompts: bool = True
-    """Compute a pair's prompt once. It changes only speed."""
+    """Compute a pair's prompt once for both answers. This changes only the speed."""
     max_prompt_length: PositiveInt | None = None
     """Keep only this many tokens from the end of a longer prompt."""
     max_completion_length: PositiveInt | None = None
@@ -88,7 +88,7 @@ class PairLimits:
     max_length: PositiveInt | None = None
     """The maximum number of tokens in a prompt and one answer."""
     truncation_mode: Literal["keep_end", "keep_start"] = "keep_end"
-    """Which end of a sequence `max_length` keeps."""
+    """Which end of a sequence is kept when `max_length` cuts it."""
 
 
 @dataclass(kw_only=True)
@@ -103,16 +103,18 @@ class PreferenceConfig(PairLimits):
 @dataclass(kw_only=True)
 class ReferenceConfig(PreferenceConfig):
     ref_model: str | None = None
-    """Another model as the reference, named as in `restore_from_path`. Null is the initial
-    policy."""
+    """Another model to use as the reference, named as in `model.restore_from_path`. Null is the
+    model as the run began."""
     force_use_ref_model: bool = False
     """Allow `ref_model` with LoRA."""
     ref_adapter_name: str | None = None
-    """The reference's adapter: `default` for the initial one, or a path. Null switches LoRA off."""
+    """With LoRA, the adapter that the reference has: `default` for the one that the run starts
+    with, or a path. Null is the model without adapters."""
     precompute_ref_log_probs: bool | None = None
-    """Score the reference once, into a cache. Null does so unless LoRA or syncing is on."""
+    """Compute the reference's log-probabilities before step 1 and cache them, so that no second
+    model stays in memory. Null does so unless LoRA or `sync_ref_model` is on."""
     sync_ref_model: bool = False
-    """Move the reference towards the policy now and then (TR-DPO)."""
+    """Move the reference model towards the policy every `ref_model_sync_steps` steps (TR-DPO)."""
     ref_model_mixup_alpha: Probability = 0.6
     """With `sync_ref_model`, the policy's share in each update of the reference."""
     ref_model_sync_steps: PositiveInt = 512
@@ -133,9 +135,11 @@ class ReferenceConfig(PreferenceConfig):
 @dataclass(kw_only=True)
 class DpoConfig(ReferenceConfig, DpoLossConfig):
     rpo_alpha: NonNegativeFloat | None = None
-    """The weight of the chosen answers' mean negative log-probability per token."""
+    """The weight of an added fine-tuning loss on the chosen answers: their mean negative
+    log-probability per token (RPO)."""
     ld_alpha: NonNegativeFloat | None = None
-    """The weight of the tokens by which one answer is longer than the other."""
+    """The weight of the tokens by which one answer is longer than the other. Below 1, length
+    matters less (LD-DPO)."""
     use_weighting: bool = False
     """Weight pairs by how likely the policy is to write them (WPO)."""
 
@@ -160,7 +164,8 @@ class DpoConfig(ReferenceConfig, DpoLossConfig):
 @dataclass(kw_only=True)
 class OrpoLossConfig:
     beta: PositiveFloat = 0.1
-    """The weight of the odds ratio's loss beside the chosen answers' NLL: the paper's lambda."""
+    """The weight of the odds-ratio loss, which is added to the fine-tuning loss on the chosen
+    answers. The paper calls it lambda."""
 
 
 @dataclass(kw_only=True)
@@ -243,9 +248,11 @@ class RewardConfig:
     loss_type: Literal["btt", "bt", "margin", "constant_margin", "scaled", "reg"] = "btt"
     """The loss of a pair. `btt` is Bradley-Terry with ties."""
     reward_token: Literal["last", "mean", "special"] = "last"
-    """The tokens at which the reward head is read."""
+    """Where the reward head is read: at the last token, as the mean over all tokens, or at special
+    tokens."""
     use_special_tokens: bool = False
-    """Add a token per dimension, and read the head there. It implies `reward_token=special`."""
+    """Add a special token for each dimension in `eval_dim`, and read the reward head there. It
+    implies `reward_token=special`."""
     output_dim: PositiveInt = 1
     """The number of outputs of the reward head."""
     eval_dim: list[Literal["VQ", "MQ", "TA"]] = field(default_factory=lambda: ["VQ"])
@@ -257,7 +264,8 @@ class RewardConfig:
     ] = "none"
     """The question that goes with each video."""
     sample_type: Literal["uniform", "multi_pts"] = "uniform"
-    """How frames are sampled: an even number over the whole clip, or four runs of six."""
+    """How a video's frames are sampled: `uniform` spreads an even number of them over the clip, and
+    `multi_pts` takes four runs of six."""
 
     def __post_init__(self) -> None:
         if self.use_special_tokens:
