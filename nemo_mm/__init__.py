@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "api": ("train", "load", "Run", "Model"),
     "training.callback": ("Callback", "register_callback"),
-    "training.rewards.names": ("register_reward",),
+    "rewards.names": ("register_reward",),
     "objectives.base": ("Objective", "ReferenceOptions", "register_objective"),
     "models.family": ("ModelFamily", "register_family"),
     "models.families.llava": ("LlavaFamily",),
@@ -42,8 +42,8 @@ if TYPE_CHECKING:
     from nemo_mm.models.families.llava import LlavaFamily
     from nemo_mm.models.family import ModelFamily, register_family
     from nemo_mm.objectives.base import Objective, ReferenceOptions, register_objective
+    from nemo_mm.rewards.names import register_reward
     from nemo_mm.training.callback import Callback, register_callback
-    from nemo_mm.training.rewards.names import register_reward
 
 
 def __getattr__(name: str) -> Any:

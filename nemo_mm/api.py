@@ -19,10 +19,10 @@ from nemo_mm.inference.answering import Answerer
 from nemo_mm.inference.generation import Sampling
 from nemo_mm.inference.prompts import Question
 from nemo_mm.inference.trained_model import TrainedModel
+from nemo_mm.rewards.names import handed_over
 from nemo_mm.training.callback import Callback
 from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.launcher import ranks_to_start
-from nemo_mm.training.rewards.names import handed_over
 from nemo_mm.training.run import train_rank
 from nemo_mm.training.spawn import train_in_new_ranks
 from nemo_mm.training.status import RunStatus

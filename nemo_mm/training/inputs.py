@@ -17,9 +17,9 @@ from nemo_mm.data.dataset import Corpus, Part
 from nemo_mm.data.sample import MediaItem
 from nemo_mm.data.text.templates import Template
 from nemo_mm.errors import DataError, NetworkError
+from nemo_mm.rewards.names import find_rewards, reward_modules
 from nemo_mm.training.changed_settings import differences
 from nemo_mm.training.reward_model import open_reward_model
-from nemo_mm.training.rewards.names import find_rewards, reward_modules
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.utils.console import counted
 from nemo_mm.utils.files import checksum, fingerprint

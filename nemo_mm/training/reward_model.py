@@ -27,7 +27,7 @@ from nemo_mm.errors import ConfigError, DataError, WeightsError
 from nemo_mm.models.family import PLAIN
 from nemo_mm.models.flops import batch_limits
 from nemo_mm.objectives.base import make_objective
-from nemo_mm.training.rewards.names import KEY
+from nemo_mm.rewards.names import KEY
 from nemo_mm.training.second_model import SecondModel, SecondModelSource
 from nemo_mm.training.setup import TrainSetup
 

@@ -3,7 +3,7 @@
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.errors import ConfigError
 from nemo_mm.objectives.base import RolloutOptions
-from nemo_mm.training.rewards.scoring import check_rewards
+from nemo_mm.training.reward_scoring import check_rewards
 
 
 def check_rollouts(model: ModelConfig, options: RolloutOptions, key: str) -> None:

@@ -18,10 +18,10 @@ from nemo_mm.inference.generation import Sampling
 from nemo_mm.inference.local_rollout import LocalRollout
 from nemo_mm.inference.rollout import Completion, Prompt, Rollout
 from nemo_mm.models.build import LocalModel
+from nemo_mm.training.completions_page import CompletionsPage
 from nemo_mm.training.dataloader import StepLoader
 from nemo_mm.training.reward_model import RewardModel
-from nemo_mm.training.rewards.completions_page import CompletionsPage
-from nemo_mm.training.rewards.scoring import Rewards
+from nemo_mm.training.reward_scoring import Rewards
 from nemo_mm.training.rollout_stats import RolloutStats
 from nemo_mm.training.sampled_step import Sampled, SampledStep, StepPacker
 from nemo_mm.training.setup import TrainSetup

@@ -30,12 +30,12 @@ from nemo_mm.data.conversation import Conversation, Message
 from nemo_mm.data.groups import Group
 from nemo_mm.errors import ConfigError, JobError
 from nemo_mm.models.processing import build_processor
-from nemo_mm.training.rewards.arguments import TrainerState
-from nemo_mm.training.rewards.calls import call_functions
-from nemo_mm.training.rewards.completions_page import CompletionsPage
-from nemo_mm.training.rewards.names import REWARDS, Reward, find_rewards, handed_over
-from nemo_mm.training.rewards.scoring import check_rewards
-from nemo_mm.training.rewards.time_limit import TimedRunner
+from nemo_mm.rewards.arguments import TrainerState
+from nemo_mm.rewards.calls import call_functions
+from nemo_mm.rewards.names import REWARDS, Reward, find_rewards, handed_over
+from nemo_mm.rewards.time_limit import TimedRunner
+from nemo_mm.training.completions_page import CompletionsPage
+from nemo_mm.training.reward_scoring import check_rewards
 from tests.support.samples import noise_image
 
 STATE = TrainerState(global_step=3, max_steps=9, epoch=0.5, is_world_process_zero=True)

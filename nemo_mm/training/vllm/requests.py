@@ -17,7 +17,7 @@ from nemo_mm.data.text.tools import read_schemas, wrapped
 from nemo_mm.errors import DataError, JobError
 from nemo_mm.inference.generation import Sampling
 from nemo_mm.inference.rollout import Completion, Prompt
-from nemo_mm.training.rewards.arguments import chat_messages
+from nemo_mm.rewards.arguments import chat_messages
 from nemo_mm.utils.console import counted
 
 _SHOWN_TOKENS = 8

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nemo_mm.config.rollout_schema import RewardFunctionsConfig
 from nemo_mm.errors import ConfigError, suggest
-from nemo_mm.training.rewards.built_in import RewardFunction, built_in_functions, check_installed
+from nemo_mm.rewards.built_in import RewardFunction, built_in_functions, check_installed
 from nemo_mm.utils.console import quoted
 from nemo_mm.utils.plugins import find_function, script_registrations
 from nemo_mm.utils.registry import Registry

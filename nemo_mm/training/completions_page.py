@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from nemo_mm.data.groups import Group
 from nemo_mm.data.inspection.page import PAGE_START, figure
 from nemo_mm.errors import DataError
-from nemo_mm.training.rewards.arguments import prompt_text
+from nemo_mm.rewards.arguments import prompt_text
 from nemo_mm.utils.files import write_text
 
 _MOST_PROMPTS = 48

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from nemo_mm.config.rollout_schema import RewardFunctionsConfig
 from nemo_mm.data.groups import Group
 from nemo_mm.errors import ConfigError, JobError
-from nemo_mm.training.rewards.arguments import TrainerState
-from nemo_mm.training.rewards.calls import GroupScores, call_functions
-from nemo_mm.training.rewards.names import KEY, find_rewards
-from nemo_mm.training.rewards.time_limit import TimedRunner
+from nemo_mm.rewards.arguments import TrainerState
+from nemo_mm.rewards.calls import GroupScores, call_functions
+from nemo_mm.rewards.names import KEY, find_rewards
+from nemo_mm.rewards.time_limit import TimedRunner
 from nemo_mm.utils.console import counted
 
 if TYPE_CHECKING:

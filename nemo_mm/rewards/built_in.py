@@ -10,7 +10,7 @@ from typing import Any
 
 from nemo_mm.config.rollout_schema import RewardFunctionsConfig, SamplingConfig
 from nemo_mm.errors import ConfigError, DataError
-from nemo_mm.training.rewards.boxes import find_boxes, overlap, read_boxes
+from nemo_mm.rewards.boxes import find_boxes, overlap, read_boxes
 
 RewardFunction = Callable[..., Any]
 Completions = Sequence[str | list[dict[str, Any]]]

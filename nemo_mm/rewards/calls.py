@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 
 from nemo_mm.data.groups import Group
 from nemo_mm.errors import JobError, UserError
-from nemo_mm.training.rewards.arguments import TrainerState, accepted, group_keywords
-from nemo_mm.training.rewards.names import Reward
-from nemo_mm.training.rewards.time_limit import OutOfTime, TimedRunner
+from nemo_mm.rewards.arguments import TrainerState, accepted, group_keywords
+from nemo_mm.rewards.names import Reward
+from nemo_mm.rewards.time_limit import OutOfTime, TimedRunner
 from nemo_mm.utils.console import counted, quoted, shorten
 
 _CONTRACT = "It must return a list with a finite number or None for each completion."

@@ -1,1 +1,0 @@
-"""Reward functions and reward models, which score the completions that a run samples."""
