@@ -44,7 +44,7 @@ class Run:
     """The lines of `metrics.jsonl`, those from before a resume too."""
     step: int
     stop_reason: str | None
-    """Why it stopped before its last step, such as a signal or a time limit; else None."""
+    """Why it stopped before its last step, such as a signal or `early stopping`; else None."""
 
 
 def train(
@@ -89,22 +89,27 @@ def train(
     return Run(folder, read_metrics(folder / "metrics.jsonl"), *ending)
 
 
-def load(run: str | Path, overrides: Sequence[str] = ()) -> "Model":
+def load(
+    run: str | Path, overrides: Sequence[str] = (), *, checkpoint: str | int = "last"
+) -> "Model":
     """Load a run, a checkpoint, an export, or any model that a run can start from.
 
     Args:
         run: Its folder, or its name on the hub.
         overrides: Settings such as `["trainer.accelerator=cpu"]`.
+        checkpoint: Which of a run's checkpoints: `"best"`, `"last"` or a step.
     """
-    return Model(run, overrides)
+    return Model(run, overrides, checkpoint=checkpoint)
 
 
 class Model:
     """A whole model in this process. Its memory is freed when nothing refers to it any more."""
 
-    def __init__(self, run: str | Path, overrides: Sequence[str] = ()) -> None:
+    def __init__(
+        self, run: str | Path, overrides: Sequence[str] = (), *, checkpoint: str | int = "last"
+    ) -> None:
         with _borrowed_process():
-            self._model = TrainedModel(run, _words(overrides))
+            self._model = TrainedModel(run, _words(overrides), checkpoint)
 
     def generate(
         self,

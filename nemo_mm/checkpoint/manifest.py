@@ -172,14 +172,21 @@ def newest_checkpoint(run: Path) -> Checkpoint | None:
     return Checkpoint.open(folders[0])
 
 
+def run_of(saved: Checkpoint) -> Path | None:
+    """Return the run's folder, unless the checkpoint has been taken out of it."""
+    folder = saved.folder.absolute()
+    is_in_place = folder.parent.name == "checkpoints" and _FOLDER.fullmatch(folder.name)
+    return folder.parent.parent if is_in_place else None
+
+
 def is_run(location: str | Path) -> bool:
     path = Path(location).expanduser()
-    return _is_checkpoint(path) or any(
+    return is_checkpoint(path) or any(
         (path / name).exists() for name in ("checkpoints", "metrics.jsonl")
     )
 
 
-def _is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: Path) -> bool:
     """Return whether this is a checkpoint's folder, even one that has lost its manifest."""
     return (path / MANIFEST).exists() or (
         (path / ".metadata").exists() and (path / "tokenizer").exists()
@@ -189,7 +196,7 @@ def _is_checkpoint(path: Path) -> bool:
 def find_checkpoint(location: str | Path) -> Checkpoint:
     """Open the checkpoint in this folder, or the newest one if it is a run's folder."""
     path = Path(location).expanduser()
-    if _is_checkpoint(path) or _FOLDER.fullmatch(path.name):
+    if is_checkpoint(path) or _FOLDER.fullmatch(path.name):
         return Checkpoint.open(path)
     if (newest := newest_checkpoint(path)) is None:
         cause = "holds no checkpoint" if path.exists() else "does not exist"

@@ -2,14 +2,26 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nemo_mm import __version__
 from nemo_mm.checkpoint import nemo
-from nemo_mm.checkpoint.manifest import FORMAT, Checkpoint, export_manifest, find_checkpoint, is_run
+from nemo_mm.checkpoint.base_weights import BaseWeights
+from nemo_mm.checkpoint.manifest import (
+    FORMAT,
+    Checkpoint,
+    checkpoint_folders,
+    export_manifest,
+    find_checkpoint,
+    is_checkpoint,
+    is_run,
+    run_of,
+)
 from nemo_mm.checkpoint.peft import base_model_of
+from nemo_mm.checkpoint.ranking import Ranking, announce, choose_checkpoint
 from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.checkpoint.weights import WeightLoader
 from nemo_mm.config import Config, load_config
@@ -19,7 +31,7 @@ from nemo_mm.config.typed import build
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.text.templates import Template
 from nemo_mm.data.text.tokenizer_files import from_folder
-from nemo_mm.errors import ConfigError, WeightsError
+from nemo_mm.errors import ConfigError, DamagedError, WeightsError
 from nemo_mm.models.family import family_of
 from nemo_mm.models.processing import build_processor
 from nemo_mm.utils.files import cache_folder
@@ -38,8 +50,14 @@ class SavedModel:
     checkpoint: Checkpoint | None
 
     @classmethod
-    def open(cls, location: str | Path, overrides: Sequence[str] = ()) -> "SavedModel":
-        saved = find_checkpoint(location) if is_run(location) else None
+    def open(
+        cls, location: str | Path, overrides: Sequence[str] = (), choice: str | int | None = None
+    ) -> "SavedModel":
+        """`choice` is `best`, `last` or a step. If it is given, the log tells what was chosen."""
+        if choice is None:
+            saved = find_checkpoint(location) if is_run(location) else None
+        else:
+            saved = _chosen_checkpoint(location, overrides, choice)
         base = _for_one_process(saved.config) if saved else _starting_from(str(location))
         config = load_config(overrides, base=base)
         if saved and config.model.peft.quantization_bit != base.model.peft.quantization_bit:
@@ -69,6 +87,45 @@ class SavedModel:
             WeightLoader(processor.spec, config.model, cache, saved),
             saved,
         )
+
+    def before_training(self) -> "SavedModel":
+        """Return the model that the run started from, with the run's processor."""
+        if not self.checkpoint:
+            raise ConfigError(
+                "Only a run or a checkpoint knows the model that it started from. Give a run's "
+                "folder, or evaluate the two models one after the other."
+            )
+        spec, cache = self.processor.spec, cache_folder(self.config.model.data.cache_dir)
+        BaseWeights(spec, cache).checked_against(self.checkpoint, "Or leave out --base.")
+        return replace(self, weights=WeightLoader(spec, self.config.model, cache), checkpoint=None)
+
+
+def _chosen_checkpoint(
+    location: str | Path, overrides: Sequence[str], choice: str | int
+) -> Checkpoint | None:
+    path = Path(location).expanduser()
+    if choice != "last" and (not is_run(path) or is_checkpoint(path)):
+        raise ConfigError(
+            f"{location} is no run's folder, so it has no checkpoint {choice} to choose. Give the "
+            "folder that holds `checkpoints`, or leave out --checkpoint."
+        )
+    if not is_run(path):
+        return None
+    # A damaged last checkpoint must not stand in the way of an earlier one.
+    saved = find_checkpoint(path) if choice == "last" else _newest_whole(path)
+    ranking = None
+    if run := run_of(saved):
+        ranking = Ranking(run, load_config(overrides, base=saved.config).exp_manager)
+        saved = saved if choice == "last" else choose_checkpoint(path, choice, ranking)
+    announce(saved, ranking)
+    return saved
+
+
+def _newest_whole(run: Path) -> Checkpoint:
+    for folder in checkpoint_folders(run):
+        with suppress(DamagedError):
+            return Checkpoint.listed(folder)
+    return find_checkpoint(run)  # it says what is wrong
 
 
 def processor_of(saved: Checkpoint, config: Config) -> Processor:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from nemo_mm import __version__
-from nemo_mm.cli import cache, cluster, data, train, use
+from nemo_mm.cli import cache, cluster, data, evaluate, train, use
 from nemo_mm.utils.console import reporting_mistakes, set_up_logging
 
 __all__ = ["main"]
@@ -27,7 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"nemo_mm {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (train, data, use, cluster, cache):
+    for module in (train, data, evaluate, use, cluster, cache):
         module.add_commands(commands)
     return parser
 

@@ -1,22 +1,25 @@
-"""The commands that use a trained model: `generate`, `evaluate`, `score`, `export` and `verify`."""
+"""The commands that use a trained model: `generate`, `score`, `export` and `verify`."""
 
 import argparse
-import json
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nemo_mm.cli.arguments import add_command, positive
+from nemo_mm.cli import model_options
+from nemo_mm.cli.arguments import add_command
+from nemo_mm.errors import DataError
+from nemo_mm.utils.console import counted
 
 if TYPE_CHECKING:
     from nemo_mm.inference.answering import Answerer
-    from nemo_mm.inference.generation import Sampling
     from nemo_mm.inference.prompts import Question
+    from nemo_mm.inference.trained_model import TrainedModel
 
-_MODELS = "a run's folder, a checkpoint, an export, or any model that a run can start from"
+log = logging.getLogger(__name__)
 _FIELDS = ("prompt", "image", "video", "audio", "system", "duration", "response")
+_MOST_WARNINGS = 20
 
 
 def add_commands(commands: Any) -> None:
@@ -25,16 +28,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--duration", type=float, metavar="SECONDS", help="for LITA; default: the clip's"
     )
-    _add_sampling(parser)
-
-    parser = add_command(commands, "evaluate", evaluate, "RUN [--data FILE] [options]")
-    _add_model(parser)
-    parser.add_argument("--data", metavar="FILE", help="default: the run's validation data")
-    parser.add_argument(
-        "--shuffle-media", action="store_true", help="give each record another's images"
-    )
-    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
-    _add_sampling(parser)
+    model_options.add_sampling(parser)
 
     parser = add_command(
         commands, "score", score, "RUN --prompt TEXT (--response TEXT | --video FILE) [options]"
@@ -43,7 +37,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--response", help="the answer to score")
 
     parser = add_command(commands, "export", export, "RUN FOLDER [options]")
-    parser.add_argument("model", metavar="RUN", help=_MODELS)
+    model_options.add_model(parser)
     parser.add_argument("folder", metavar="FOLDER", type=Path, help="a new or empty folder")
     parser.add_argument(
         "--adapter", action="store_true", help="write LoRA in PEFT's format, not merged"
@@ -61,20 +55,13 @@ def add_commands(commands: Any) -> None:
     )
 
 
-def _add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="RUN", help=_MODELS)
-    parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="write each result here, as JSON Lines"
-    )
-    parser.add_argument("--batch-size", type=positive, default=16, metavar="N")
-
-
 def _add_questions(parser: argparse.ArgumentParser) -> None:
-    _add_model(parser)
+    model_options.add_model(parser)
+    model_options.add_batches(parser)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", help="the question; media go first unless it has placeholders")
     source.add_argument(
-        "--prompts", type=Path, metavar="FILE", help="records with these options as their fields"
+        "--prompts", metavar="FILE", help="records with these options as fields, or as in training"
     )
     for kind in ("image", "video", "audio"):
         parser.add_argument(f"--{kind}", action="append", metavar="FILE", help="may be repeated")
@@ -87,74 +74,87 @@ def _add_questions(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_sampling(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("sampling")
-    group.add_argument(
-        "--max-new-tokens",
-        type=positive,
-        metavar="N",
-        help="default: 256, or the limit in a GRPO run",
-    )
-    group.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
-    group.add_argument("--top-k", type=int, default=0, metavar="K")
-    group.add_argument("--top-p", type=float, default=1.0, metavar="P")
-    group.add_argument("--repetition-penalty", type=float, default=1.0, metavar="FACTOR")
-    group.add_argument(
-        "--stop", action="append", default=[], metavar="TEXT", help="may be repeated"
-    )
-    group.add_argument("--seed", type=int, default=0)
-
-
-def _sampling(options: argparse.Namespace, learnt_limit: int = 0) -> "Sampling":
-    """A model that has trained on its own completions knows nothing beyond their limit."""
-    from nemo_mm.inference.generation import Sampling
-
-    given = {field.name: getattr(options, field.name) for field in fields(Sampling)}
-    given["max_new_tokens"] = options.max_new_tokens or learnt_limit or Sampling.max_new_tokens
-    return Sampling(**given)
-
-
 @contextmanager
 def _asking(
     options: argparse.Namespace, overrides: list[str], scores: bool
-) -> Iterator[tuple["Answerer", list["Question"], bool]]:
-    """Yield an `Answerer`, the questions, and whether this rank is the one that reports."""
+) -> Iterator[tuple["TrainedModel", "Answerer", Iterable["Question"]]]:
+    from nemo_mm.config import load_config
     from nemo_mm.inference.answering import Answerer
-    from nemo_mm.inference.prompts import Question, read_questions
+    from nemo_mm.inference.prompts import Question
+    from nemo_mm.inference.question_files import open_questions, read_questions
     from nemo_mm.inference.trained_model import on_all_ranks
 
+    model_options.check_writable(options.output)
     given = {name: value for name in _FIELDS if (value := getattr(options, name, None)) is not None}
-    questions = (
-        list(read_questions(options.prompts)) if options.prompts else [Question("--prompt", given)]
-    )
-    media_folder = options.media_folder or (options.prompts.parent if options.prompts else ".")
-    with on_all_ranks(options.model, overrides) as model:
+    folder, side = options.media_folder, options.insert_media_token
+    with on_all_ranks(options.model, overrides, options.checkpoint) as model:
         model.require(scores)
-        answerer = Answerer(model, media_folder, options.batch_size, options.insert_media_token)
-        yield answerer, questions, model.replicas.is_rank_zero
+        questions: Iterable[Question] = [Question("--prompt", given)]
+        if options.prompts:
+            with model.replicas.failing_together():
+                data = load_config(overrides).model.data
+                readers = open_questions(options.prompts, model.processor, data, folder)
+            questions = read_questions(readers, side, as_given=scores)
+        yield model, Answerer(model, folder or ".", options.batch_size, side), questions
 
 
 def generate(options: argparse.Namespace, overrides: list[str]) -> None:
-    """Answer a question, or a file of questions, with a trained model."""
-    _sampling(options)  # a mistake shows before the model loads
-    with _asking(options, overrides, scores=False) as (answerer, questions, reports):
-        sampling = _sampling(options, answerer.settings.completion_room)
-        if not reports:
-            list(answerer.answer(questions, sampling))
-        elif options.prompts or options.output:
-            _write_lines(answerer.answer(questions, sampling), options.output)
+    """Answer a question, or a file of questions, with a trained model.
+
+    A bad record of a file gets an `error` in the place of an answer, and the exit status is 1.
+    """
+    model_options.sampling_of(options)
+    faults: list[str] = []
+
+    def note(fault: str) -> None:
+        faults.append(fault)
+        if len(faults) <= _MOST_WARNINGS:
+            log.warning("%s", fault)
+
+    with _asking(options, overrides, scores=False) as (model, answerer, questions):
+        sampling = model_options.sampling_of(options, model.config.model)
+        if options.prompts or options.output or not model.replicas.is_rank_zero:
+            on_fault = note if options.prompts else None
+            count = _report(answerer.answer(questions, sampling, on_fault=on_fault), model, options)
         else:
             list(answerer.answer(questions, sampling, lambda text: print(text, end="", flush=True)))
             print()
+    if faults:
+        raise DataError(
+            f"{len(faults):,} of {counted(count, 'record')} could not be answered. The output "
+            "gives each one's `error`, and the answers to all the others."
+        )
 
 
 def score(options: argparse.Namespace, overrides: list[str]) -> None:
     """Score an answer or a video, or a file of them, with a reward model."""
-    with _asking(options, overrides, scores=True) as (answerer, questions, reports):
-        if reports:
-            _write_lines(answerer.score(questions), options.output)
-        else:
-            list(answerer.score(questions))
+    with _asking(options, overrides, scores=True) as (model, answerer, questions):
+        _report(answerer.score(list(questions)), model, options)
+
+
+def _report(
+    records: Iterator[dict[str, Any]], model: "TrainedModel", options: argparse.Namespace
+) -> int:
+    """Let rank 0 write the records as they come, and return their number."""
+    from nemo_mm.utils.files import write_output
+    from nemo_mm.utils.progress import counting
+
+    if not model.replicas.is_rank_zero:
+        return sum(1 for _ in records)
+    output, source, count = options.output, Path(options.prompts or ""), 0
+    if output and output.exists() and source.is_file() and output.samefile(source):
+        lines = list(map(model_options.as_line, records))  # the questions must outlast a failure
+        write_output(output, "".join(lines))
+        return len(lines)
+    with (
+        model_options.writing_lines(output) as write,
+        counting("Answering", "records", is_shown=bool(output)) as advance,
+    ):
+        for record in records:
+            write(record)
+            advance(1)
+            count += 1
+    return count
 
 
 def export(options: argparse.Namespace, overrides: list[str]) -> None:
@@ -164,7 +164,7 @@ def export(options: argparse.Namespace, overrides: list[str]) -> None:
 
     print(
         export_model(
-            SavedModel.open(options.model, overrides),
+            SavedModel.open(options.model, overrides, options.checkpoint),
             options.folder,
             options.adapter,
             options.dtype,
@@ -189,47 +189,3 @@ def verify(options: argparse.Namespace, overrides: list[str]) -> int:
         "transformers'. Remove any setting that changes them, or try model.route=transformers."
     )
     return 1
-
-
-def evaluate(options: argparse.Namespace, overrides: list[str]) -> None:
-    """Measure a trained model's loss and exact match on a dataset."""
-    from nemo_mm.inference import evaluation
-    from nemo_mm.inference.trained_model import on_all_ranks
-
-    _sampling(options)  # a mistake shows before the model loads
-    with on_all_ranks(options.model, overrides) as model:
-        model.require(scores=False)
-        sampling = _sampling(options, model.config.model.completion_room)
-        results = evaluation.evaluate(
-            model, options.data, sampling, options.batch_size, options.shuffle_media
-        )
-    if not model.replicas.is_rank_zero:
-        return
-    if options.output:
-        _write_lines(map(asdict, results), options.output)
-    summary = evaluation.summarise(results)
-    if options.json:
-        print(json.dumps(summary))
-        return
-    for result in results[:3]:
-        question = " ".join(result.question.split())
-        print(f"{question!r:.70} -> {result.answer!r:.70} (expected {result.expected!r:.70})")
-    shuffled = " with shuffled media" if options.shuffle_media else ""
-    print(
-        f"{summary['records']} records{shuffled}: exact match {summary['exact_match']:.1%}, loss "
-        f"{summary['loss']:.4f}"
-    )
-
-
-def _write_lines(records: Iterable[dict[str, Any]], path: Path | None) -> None:
-    from nemo_mm.utils.files import write_output
-
-    lines = (
-        json.dumps(record, ensure_ascii=False, default=lambda value: "(embedded)") + "\n"
-        for record in records
-    )
-    if path:
-        write_output(path, "".join(lines))
-        return
-    for line in lines:
-        print(line, end="", flush=True)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.config.distill_schema import DistillConfig
+from nemo_mm.config.evaluation_schema import EvaluationConfig
 from nemo_mm.config.grpo_schema import GrpoConfig
 from nemo_mm.config.preference_schema import (
     DpoConfig,
@@ -392,6 +393,7 @@ class ModelConfig:
     data: DataConfig = field(default_factory=DataConfig)
     optim: OptimizerConfig = field(default_factory=OptimizerConfig)
     peft: PeftConfig = field(default_factory=PeftConfig)
+    evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
     dpo: DpoConfig = field(default_factory=DpoConfig)
     kto: KtoConfig = field(default_factory=KtoConfig)
     orpo: OrpoConfig = field(default_factory=OrpoConfig)

@@ -19,6 +19,7 @@ _CLOCK = re.compile(r"\d+(:\d+){2,3}|\d+(\.\d+)?")
 Duration = Annotated[
     str, Rule("seconds or [DD:]HH:MM:SS", lambda text: _CLOCK.fullmatch(text) is not None)
 ]
+Mode = Literal["auto", "min", "max"]
 
 
 def seconds(duration: str) -> float:
@@ -65,10 +66,12 @@ class TrainerConfig:
 
 @dataclass(kw_only=True, slots=True)
 class CheckpointConfig:
-    monitor: Literal["val_loss", "loss", "step"] = "val_loss"
-    """The metric that ranks the checkpoints. Those without it rank last, the newer first."""
-    mode: Literal["min", "max"] = "min"
-    """Whether a low or a high value of `monitor` is better."""
+    monitor: str = "auto"
+    """The metric of `metrics.jsonl` that says which checkpoint is best. `auto` is early stopping's
+    if that names one, else `eval_reward` under GRPO, and else `val_loss`."""
+    mode: Mode = "auto"
+    """Whether a low or a high value of `monitor` is better. `auto` is `min` for `step` and for a
+    name with `loss` in it, and else `max`."""
     save_top_k: NonNegativeInt | Literal[-1] = 10
     """How many of the best checkpoints to keep beside the latest; -1 keeps all."""
     every_n_train_steps: NonNegativeInt | None = None
@@ -78,6 +81,19 @@ class CheckpointConfig:
     async_save: bool = True
     """Write checkpoints while training goes on, from a copy of each rank's shards in host
     memory."""
+
+
+@dataclass(kw_only=True, slots=True)
+class EarlyStoppingConfig:
+    patience: PositiveInt | None = None
+    """End the run after this many validations in a row without improvement. Setting it turns
+    early stopping on. Null is 10."""
+    monitor: str = "auto"
+    """The metric of `metrics.jsonl` that must improve. `auto` is the checkpoints' `monitor`."""
+    mode: Mode = "auto"
+    """Whether a low or a high value of `monitor` is better, as for the checkpoints."""
+    min_delta: NonNegativeFloat = 0.001
+    """A gain counts as an improvement only if it is larger than this."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -105,6 +121,9 @@ class ExpManagerConfig:
     create_checkpoint_callback: bool = True
     """Whether to save checkpoints at all."""
     checkpoint_callback_params: CheckpointConfig = field(default_factory=CheckpointConfig)
+    create_early_stopping_callback: bool | None = None
+    """End the run when a metric has stopped improving. Null: only if `patience` is set."""
+    early_stopping_callback_params: EarlyStoppingConfig = field(default_factory=EarlyStoppingConfig)
     create_tensorboard_logger: bool = True
     """Write TensorBoard events to `RUN/tensorboard`."""
     create_wandb_logger: bool = False

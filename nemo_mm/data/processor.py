@@ -210,8 +210,8 @@ class Processor:
         return self._raw if conversation.raw else self.renderer
 
     def _render_prompt(self, conversation: Conversation) -> list[Turn]:
-        renderer = self._raw if self.template.layout == "document" else self.renderer
-        return renderer.render_prompt(conversation)
+        is_raw = conversation.raw or self.template.layout == "document"
+        return (self._raw if is_raw else self.renderer).render_prompt(conversation)
 
     def sample(self, conversation: Conversation, media: list[MediaItem]) -> Sample:
         if conversation.for_rewards:

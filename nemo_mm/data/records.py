@@ -60,6 +60,7 @@ class Problem(NamedTuple):
 class Usable(NamedTuple):
     conversation: Conversation
     sample: Sample
+    record: dict[Any, Any]
 
 
 class Readers:
@@ -145,8 +146,13 @@ class RecordReader:
     def records(self) -> Iterator[tuple[int, RawRecord]]:
         return enumerate(islice(self.file.records(), self.dataset.max_samples))
 
-    def read(self, index: int, raw_record: RawRecord, stats: ReadStats) -> list[Usable | Problem]:
-        """Return a record's outcomes: one, unless the hook makes several records of it, or none."""
+    def read(
+        self, index: int, raw_record: RawRecord, stats: ReadStats, as_prompt: bool = False
+    ) -> list[Usable | Problem]:
+        """Return a record's outcomes: one, unless the hook makes several records of it, or none.
+
+        With `as_prompt` the record needs no answer, whatever the objective.
+        """
         try:
             if raw_record.error:
                 raise DataError(raw_record.error)
@@ -158,7 +164,7 @@ class RecordReader:
         for record in records:
             own = ReadStats(watched=stats.watched)
             try:
-                outcomes += self._convert(record, own)
+                outcomes += self._convert(record, own, as_prompt)
             except DataError as error:
                 outcomes.append(self._problem(error, index, raw_record.line, own))
                 # What was repaired in a record that gives no sample is of no interest.
@@ -185,7 +191,7 @@ class RecordReader:
             raise DataError(f"the hook raised {error!r}") from error
         return [] if result is None else result if isinstance(result, list) else [result]
 
-    def _convert(self, record: Any, stats: ReadStats) -> list[Usable]:
+    def _convert(self, record: Any, stats: ReadStats, as_prompt: bool) -> list[Usable]:
         if not isinstance(record, dict):
             raise DataError(f"a record must be an object with named fields, not {quoted(record)}")
         if self.named_columns:
@@ -197,7 +203,7 @@ class RecordReader:
         ):
             conversation, format_name = self._rated_videos(reading), "rated videos"
         else:
-            if self.processor.settings.reads_prompts:
+            if as_prompt or self.processor.settings.reads_prompts:
                 conversation, format_name, reading = to_prompt(record, reading)
             elif self._shared.rates_answers:
                 conversation, format_name = to_rated(record, reading, self._shared.needs_labels)
@@ -218,7 +224,8 @@ class RecordReader:
         if "dropped a tie" in stats.repairs:
             return []
         stats.unread.update(field.key for field in unread)
-        sides = rated_sides(conversation) if self._shared.rates_answers else [conversation]
+        is_rated = self._shared.rates_answers and not as_prompt
+        sides = rated_sides(conversation) if is_rated else [conversation]
         self._count_contents(conversation, stats)
         stats.contents.update(
             RATINGS[not s.is_desirable] for s in sides if s.is_desirable is not None
@@ -226,7 +233,7 @@ class RecordReader:
         usable = []
         for piece in (piece for side in sides for piece in self.processor.adapt(side, stats)):
             media = self.library.describe_all(piece.media(), stats)
-            usable.append(Usable(piece, self.processor.sample(piece, media)))
+            usable.append(Usable(piece, self.processor.sample(piece, media), record))
         return usable
 
     def _count_contents(self, conversation: Conversation, stats: ReadStats) -> None:

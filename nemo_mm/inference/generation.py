@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.data.processor import Processor
 from nemo_mm.errors import ConfigError
 
@@ -29,6 +30,12 @@ class Sampling:
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise ConfigError(f"For generation, {broken[0]}.")
+
+    @classmethod
+    def greedy_for(cls, model: ModelConfig) -> "Sampling":
+        """A model that has trained on its own completions knows nothing beyond their limit."""
+        limit = model.evaluation.max_new_tokens or model.completion_room
+        return cls(max_new_tokens=limit or cls.max_new_tokens)
 
 
 class Endings:

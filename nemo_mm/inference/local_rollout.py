@@ -84,7 +84,11 @@ class LocalRollout:
         if (encoder := self._first.media) is None or encoder.vision is None:
             return
         self._chunks[0].eval()
-        for run in in_runs([one for one in groups if one.prompt.sample.media], self._fits_one_pass):
+        for group in groups:
+            known = group.prompt.tower_output or {}
+            group.tower_output = {at: output.to(self._device) for at, output in known.items()}
+        fresh = [one for one in groups if one.prompt.sample.media and not one.tower_output]
+        for run in in_runs(fresh, self._fits_one_pass):
             host, places = pack(run)
             encoded = encoder.tower_output(DeviceBatch(host, self._device))
             for group, own in zip(run, places, strict=True):

@@ -1,38 +1,41 @@
-"""Questions for a trained model: one from the command line, or NeVA's JSON Lines prompt files."""
+"""A question for a trained model, and the sample that generation continues."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nemo_mm.config.data_schema import DatasetConfig
 from nemo_mm.data.conversation import PLACEHOLDERS, Conversation, Message
 from nemo_mm.data.formats.fields import column_name
 from nemo_mm.data.formats.placeholders import match_placeholders
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.processor import Processor
 from nemo_mm.data.sample import MediaItem, Sample
-from nemo_mm.data.sources.find import open_shards
 from nemo_mm.errors import DataError
-from nemo_mm.utils.files import cache_folder
 
-_TEXT_KEYS = ("prompt", "text", "question")
+TEXT_KEYS = ("prompt", "text", "question")
+OPENING_PLACEHOLDERS = re.compile(rf"(?:(?:{'|'.join(PLACEHOLDERS.values())})\n)+")
 
 
 class Question(NamedTuple):
     place: str
     """Where the question came from, for error messages."""
     record: dict[str, Any]
+    asked: Conversation | None = None
+    """The record as training reads it. Without it, the record has the fields of `--prompt`."""
+    library: MediaLibrary | None = None
+    fault: str = ""
+    """Why the record cannot be read, if it cannot."""
 
     def get(self, name: str) -> Any:
         return next((value for key, value in self.record.items() if column_name(key) == name), None)
 
     @property
     def text(self) -> str:
-        for text in map(self.get, _TEXT_KEYS):
+        for text in map(self.get, TEXT_KEYS):
             if isinstance(text, str):
                 return text
-        raise DataError(f"the record has no text under {' or '.join(_TEXT_KEYS)}")
+        raise DataError(f"the record has no text under {' or '.join(TEXT_KEYS)}")
 
     def conversation(self, text: str, media_side: str = "left") -> Conversation:
         """Build a conversation of one user turn from `text` and the record's media.
@@ -71,13 +74,13 @@ def prompt_sample(
     return sample
 
 
-def read_questions(path: Path) -> Iterator[Question]:
-    """Yield the questions in a data file of any supported kind."""
-    if not path.exists():
-        raise DataError(f"{path} does not exist.")
-    for file in open_shards(DatasetConfig(path=str(path)), "validation", cache_folder()):
-        for index, record in enumerate(file.records()):
-            place = f"{file.name}, " + (f"line {record.line}" if record.line else f"record {index}")
-            if record.error or not isinstance(record.value, dict):
-                raise DataError(f"{place}: {record.error or 'a record must be an object'}")
-            yield Question(place, record.value)
+def as_question(conversation: Conversation) -> Conversation:
+    """Make a caption's media its prompt. Any other conversation stays as it is."""
+    if conversation.prompt or not conversation.media():
+        return conversation
+    text = conversation.response[0].content
+    opening = OPENING_PLACEHOLDERS.match(text)
+    if not opening or opening[0].count("\n") != len(conversation.media()):
+        return conversation  # its media stand within the text
+    caption = Message("assistant", text[opening.end() :])
+    return replace(conversation, prompt=[Message("user", opening[0])], response=[caption])

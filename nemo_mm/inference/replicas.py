@@ -31,6 +31,14 @@ class Replicas:
         total = sum(map(len, shares.values()))
         return [shares[at % self.count][at // self.count] for at in range(total)]
 
+    def union(self, found: dict[int, T]) -> dict[int, T]:
+        """Return what any rank has found."""
+        of_ranks = self._runtime.gather(found) if self._runtime else [found]
+        return {key: value for own in of_ranks for key, value in own.items()}
+
+    def of_rank_zero(self, value: T) -> T:
+        return self._runtime.broadcast(value, source=0) if self._runtime else value
+
     def failing_together(self) -> AbstractContextManager[None]:
         """Raise on all ranks a `UserError` that any meets in the block."""
         return self._runtime.raise_on_all_ranks() if self._runtime else nullcontext()

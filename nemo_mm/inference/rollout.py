@@ -25,7 +25,7 @@ class Prompt:
     count: int = 1
     """How many completions to sample."""
     tower_output: dict[int, Tensor] | None = None
-    """If given, a frozen tower's output for each media item is kept here, for a later pass."""
+    """If given, a frozen tower's output for each media item is kept here, and used from here."""
 
 
 class Completion(NamedTuple):

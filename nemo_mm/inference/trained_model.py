@@ -1,5 +1,6 @@
 """A model, loaded whole into this process or spread over the ranks of a job."""
 
+import gc
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -25,9 +26,8 @@ from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.engine.rendezvous import Rendezvous
 from nemo_mm.errors import ConfigError
-from nemo_mm.inference.generation import Sampling
 from nemo_mm.inference.replicas import Replicas
-from nemo_mm.inference.texts import answer_in_words, load_prompts
+from nemo_mm.inference.rollout import Prompt
 from nemo_mm.models.family import family_of
 from nemo_mm.objectives.base import make_objective
 from nemo_mm.utils.patching import Patches
@@ -40,8 +40,11 @@ Result = TypeVar("Result")
 class TrainedModel:
     """It computes only inside `with model:`. In between, it holds its weights and nothing else."""
 
-    def __init__(self, location: str | Path, overrides: Sequence[str] = ()) -> None:
-        saved = SavedModel.open(location, overrides)
+    def __init__(
+        self, location: str | Path, overrides: Sequence[str] = (), choice: str | int | None = None
+    ) -> None:
+        """`choice` names one of a run's checkpoints, as in `SavedModel.open`."""
+        saved = SavedModel.open(location, overrides, choice)
         self._location, self.config, self.processor = location, saved.config, saved.processor
         spec, settings = saved.processor.spec, saved.config.model
         # It is made now, while the run's plugins are in force.
@@ -51,7 +54,7 @@ class TrainedModel:
         self._position = self._find_position()
         self.device, self.dtype = self._position.machine.device, self._position.machine.dtype
         with self:
-            self._load(saved)
+            self.load(saved)
 
     def _find_position(self) -> MeshPosition:
         config, width = self.config, self.processor.spec.decoder.kv_channels
@@ -59,11 +62,16 @@ class TrainedModel:
             log.warning("%s is ignored, as the model is loaded into one process.", keys[0])
         return MeshPosition(inspect_machine(config.trainer, config.model, _alone(), width))
 
-    def _load(self, saved: SavedModel) -> None:
+    def load(self, saved: SavedModel) -> None:
+        """Build the model with these weights, in the place of any that it has."""
         # Megatron loads only now, since the machine decides what it may import.
         from nemo_mm.inference.local_rollout import LocalRollout
         from nemo_mm.models.build import build_model
 
+        if hasattr(self, "rollout"):  # the two models need not fit at once
+            del self.rollout, self._chunks
+            gc.collect()
+        self.saved = saved
         processor, settings, position = self.processor, self.config.model, self._position
         decoder = processor.spec.decoder
         given = settings.pipeline_layers if position.dims.pp > 1 else None
@@ -100,31 +108,36 @@ class TrainedModel:
             )
         return self
 
-    def generate(
-        self,
-        library: MediaLibrary,
-        prompts: Sequence[Sample],
-        sampling: Sampling,
-        on_text: Callable[[str], None] | None = None,
-    ) -> list[str]:
-        """Generate an answer to each prompt. A single answer goes to `on_text` as it comes."""
-        with self.replicas.failing_together():
-            loaded = load_prompts(library, self.replicas.share(prompts))
-        own = answer_in_words(self.rollout, self.processor, loaded, sampling, on_text)
-        return self.replicas.join(own)
-
     def pack(self, library: MediaLibrary, samples: Sequence[Sample]) -> MicroBatch:
         """Return one micro-batch of the samples, with their pixels."""
         batch = collate(list(enumerate(samples)), self._alignment)
         return replace(batch, pixels=list(map(library.load, batch.media)))
 
     def losses(
-        self, items: Sequence[Item], pack: Callable[[Item], MicroBatch]
+        self, prompts: Sequence[Prompt], samples: Sequence[Sample | None]
     ) -> list[tuple[float, int]]:
-        """Return the mean loss of each item's micro-batch, and the number of its targets."""
-        return self._forward(
-            items, pack, lambda output, _: (-output.log_probs.mean().item(), len(output.log_probs))
+        """Return each sample's mean loss and its number of targets, or zeros for no sample.
+
+        Each sample's prompt has just been answered, and lends it pixels and the tower's output.
+        """
+
+        def on_device(pair: tuple[Prompt, Sample | None]) -> DeviceBatch | None:
+            prompt, sample = pair
+            if sample is None:
+                return None
+            host = collate([(0, sample)], self._alignment)
+            places = list(map(prompt.sample.media.index, host.media))
+            known = prompt.tower_output or {}
+            encoded = {at: known[to].to(self.device) for at, to in enumerate(places) if to in known}
+            host = replace(host, pixels=[prompt.pixels[to] for to in places])
+            return DeviceBatch(host, self.device, tower_output=encoded or None)
+
+        measured = self._forward(
+            list(zip(prompts, samples, strict=True)),
+            on_device,
+            lambda output, _: (-output.log_probs.mean().item(), len(output.log_probs)),
         )
+        return [one or (0.0, 0) for one in measured]
 
     def scores(
         self, items: Sequence[Item], pack: Callable[[Item], MicroBatch]
@@ -136,7 +149,7 @@ class TrainedModel:
             scores = self._objective.named_scores(output, batch)
             return {name: values.tolist() for name, values in scores.items()}
 
-        return self._forward(items, pack, read)
+        return self._forward(items, lambda item: DeviceBatch(pack(item), self.device), read)
 
     @torch.no_grad()
     def logits(self, batch: MicroBatch) -> Tensor:
@@ -151,20 +164,23 @@ class TrainedModel:
     def _forward(
         self,
         items: Sequence[Item],
-        pack: Callable[[Item], MicroBatch],
+        on_device: Callable[[Item], DeviceBatch | None],
         read: Callable[[HeadOutput, DeviceBatch], Result],
     ) -> list[Result]:
+        """Run each item's micro-batch. An item without one gets None."""
         from nemo_mm.engine.pipeline import run_forward
 
         with self.replicas.failing_together():
-            own = [DeviceBatch(pack(item), self.device) for item in self.replicas.share(items)]
+            own = list(map(on_device, self.replicas.share(items)))
         # Experts need equally many passes of all replicas, and virtual stages a multiple of these.
         stages = self._position.dims.pp
         count = stages * -(-len(items) // (stages * self.replicas.count))
         padding = collate([], self._alignment)
-        idle = [DeviceBatch(padding, self.device) for _ in range(count - len(own))]
+        padded = [*own, *[None] * (count - len(own))]
         results: list[Any] = run_forward(
-            self._chunks, own + idle, lambda out, batch: None if batch in idle else read(out, batch)
+            self._chunks,
+            [batch or DeviceBatch(padding, self.device) for batch in padded],
+            lambda output, batch: read(output, batch) if batch in own else None,
         )
         return self.replicas.join(results[: len(own)])
 
@@ -173,10 +189,15 @@ class _SpreadModel(TrainedModel):
     """This is one rank's share of the model. It computes until `job` is closed."""
 
     def __init__(
-        self, location: str | Path, overrides: Sequence[str], ranks: Ranks, job: Patches
+        self,
+        location: str | Path,
+        overrides: Sequence[str],
+        choice: str,
+        ranks: Ranks,
+        job: Patches,
     ) -> None:
         self._ranks, self._job = ranks, job
-        super().__init__(location, overrides)
+        super().__init__(location, overrides, choice)
 
     def _find_position(self) -> MeshPosition:
         trainer, spec = self.config.trainer, self.processor.spec
@@ -202,13 +223,15 @@ class _SpreadModel(TrainedModel):
 
 
 @contextmanager
-def on_all_ranks(location: str | Path, overrides: Sequence[str]) -> Iterator[TrainedModel]:
+def on_all_ranks(
+    location: str | Path, overrides: Sequence[str], choice: str
+) -> Iterator[TrainedModel]:
     """Load a model over all the ranks that a launcher has started, or else into this process."""
     with Patches() as job:
         if (ranks := Ranks.from_environment()).size > 1:
-            yield _SpreadModel(location, overrides, ranks, job)
+            yield _SpreadModel(location, overrides, choice, ranks, job)
         else:
-            yield job.enter_context(TrainedModel(location, overrides))
+            yield job.enter_context(TrainedModel(location, overrides, choice))
 
 
 def _splitting_keys(settings: ModelConfig) -> list[str]:

@@ -50,7 +50,7 @@ def exact_match(completions: Completions, **columns: Any) -> list[float | None]:
 
     def matches(text: str, solution: Any) -> float:
         accepted = solution if isinstance(solution, list) else [solution]
-        return float(_normal(text) in map(_normal, accepted))
+        return float(normal_form(text) in map(normal_form, accepted))
 
     return _against(_SOLUTION_COLUMNS, matches, completions, columns)
 
@@ -81,7 +81,7 @@ def box_iou(completions: Completions, **columns: Any) -> list[float | None]:
     """Give the intersection over union of the answer's boxes and the record's."""
 
     def score(text: str, solution: Any) -> float:
-        return overlap(find_boxes(_final_answer(text)), read_boxes(solution))
+        return overlap(find_boxes(final_answer(text)), read_boxes(solution))
 
     return _against(_BOX_COLUMNS, score, completions, columns)
 
@@ -134,15 +134,16 @@ def _against(
     return scores
 
 
-def _final_answer(text: str) -> str:
+def final_answer(text: str) -> str:
     """Return what follows the reasoning, or only the part of it in the last `<answer>` block."""
     return text.rpartition("</think>")[2].rpartition("<answer>")[2].partition("</answer>")[0]
 
 
-def _normal(answer: Any) -> str:
+def normal_form(answer: Any) -> str:
+    """Return the final or the boxed answer, without its case, spacing and last full stop."""
     if isinstance(answer, float) and answer.is_integer():  # as a column of mixed numbers holds 3
         answer = int(answer)
-    text = _final_answer(str(answer))
+    text = final_answer(str(answer))
     text = [text, *_BOXED.findall(text)][-1]
     return " ".join(text.split()).removesuffix(".").casefold()
 

@@ -26,6 +26,7 @@ from nemo_mm.rewards.names import Reward
 from nemo_mm.rewards.time_limit import OutOfTime, TimedRunner
 from nemo_mm.utils.console import counted, quoted, shorten
 
+_TIME_KEY = "model.grpo.reward_timeout_seconds"
 _CONTRACT = "It must return a list with a finite number or None for each completion."
 
 
@@ -61,14 +62,14 @@ def call_functions(
         for name, _, function in rewards:
             if function is None:
                 continue
-            with _blaming(name, group, runner.seconds):
+            with blaming(f"The reward function {name}", group, runner.seconds, _TIME_KEY):
                 result = runner.call(partial(function, **accepted(function, keywords)))
                 if inspect.isawaitable(result):
                     running.append((name, group, own, runner.start(result)))
                 else:
                     own.values[name] = checked_values(result, group)
     for name, group, own, future in running:
-        with _blaming(name, group, runner.seconds):
+        with blaming(f"The reward function {name}", group, runner.seconds, _TIME_KEY):
             own.values[name] = checked_values(runner.result(future), group)
     return scores
 
@@ -83,14 +84,14 @@ def checked_values(result: Any, group: Group) -> NDArray[np.float64]:
         found, wanted = counted(len(values), "value"), counted(count, "completion")
         raise JobError(f"it returned {found} for {wanted}. {_CONTRACT}")
     for value, text in zip(values, group.completions, strict=True):
-        if value is not None and not _is_finite_number(value):
+        if value is not None and not is_finite_number(value):
             raise JobError(
                 f"it returned {quoted(value)} for the completion {quoted(text, 200)}. {_CONTRACT}"
             )
     return np.array([math.nan if value is None else float(value) for value in values])
 
 
-def _is_finite_number(value: Any) -> bool:
+def is_finite_number(value: Any) -> bool:
     try:
         # The losses take rewards in float32.
         return math.fabs(value) <= float(np.finfo(np.float32).max)
@@ -99,14 +100,15 @@ def _is_finite_number(value: Any) -> bool:
 
 
 @contextmanager
-def _blaming(name: str, group: Group, seconds: float) -> Iterator[None]:
-    opening = f"The reward function {name} failed on {group.place}:"
+def blaming(culprit: str, group: Group, seconds: float, time_key: str) -> Iterator[None]:
+    """Turn a failure of a user's function into an error that names it and the record."""
+    opening = f"{culprit} failed on {group.place}:"
     try:
         yield
     except OutOfTime as error:
         raise JobError(
             f"{opening} it did not return within {seconds:g} s{_line_of(error)}. If it needs "
-            "longer, raise model.grpo.reward_timeout_seconds."
+            f"longer, raise {time_key}."
         ) from None
     except UserError as error:
         raise JobError(f"{opening} {str(error).removesuffix('.')}.") from error
@@ -121,7 +123,7 @@ def _blaming(name: str, group: Group, seconds: float) -> Iterator[None]:
 def _line_of(error: BaseException) -> str:
     """Name the last line that ran in the function's own file, since no traceback is shown."""
     frames = traceback.extract_tb(error.__traceback__)
-    ours, python = str(Path(__file__).parent), str(Path(inspect.__file__).parent)
+    ours, python = str(Path(__file__).parents[1]), str(Path(inspect.__file__).parent)
     outer = [
         frame
         for frame in frames

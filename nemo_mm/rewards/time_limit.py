@@ -1,6 +1,7 @@
 """Run users' functions and coroutines, and give up on one that takes too long."""
 
 import asyncio
+import inspect
 import signal
 import threading
 import time
@@ -35,6 +36,11 @@ class TimedRunner:
             return function()
 
         return self.result(self.start(in_loop()))
+
+    def finish(self, function: Callable[[], Any]) -> Any:
+        """Call it, and wait for its result if it is a coroutine."""
+        result = self.call(function)
+        return self.result(self.start(result)) if inspect.isawaitable(result) else result
 
     def start(self, awaitable: Awaitable[Any]) -> Future[Any]:
         async def awaited() -> Any:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from nemo_mm.config.data_schema import DataConfig
+from nemo_mm.config.evaluation_schema import EvaluationConfig
 from nemo_mm.config.model_schema import PlannedKey
 from nemo_mm.config.model_spec import DecoderSpec
-from nemo_mm.config.schema import CheckpointConfig, Config
+from nemo_mm.config.schema import CheckpointConfig, Config, EarlyStoppingConfig
 from nemo_mm.config.typed import all_keys, flatten
 from nemo_mm.utils.console import shorten
 from nemo_mm.utils.files import changed_fields
@@ -30,6 +31,9 @@ WITHOUT_EFFECT = {
     *_keys("exp_manager", "create_tensorboard_logger create_wandb_logger"),
     *_keys("exp_manager.wandb_logger_kwargs", "project name"),
     *all_keys(CheckpointConfig, "exp_manager.checkpoint_callback_params"),
+    "exp_manager.create_early_stopping_callback",
+    *all_keys(EarlyStoppingConfig, "exp_manager.early_stopping_callback_params"),
+    *all_keys(EvaluationConfig, "model.evaluation"),
     *_keys("model", "parallel_layout transformer_engine use_flash_attention compile_kernels"),
     *_keys("model", "gradient_accumulation_fusion moe_grouped_gemm make_vocab_size_divisible_by"),
     *_keys("model", "activations_checkpoint_granularity activations_checkpoint_method"),

@@ -14,15 +14,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nemo_mm.data.groups import Group
-from nemo_mm.data.inspection.page import PAGE_START, figure
-from nemo_mm.errors import DataError
+from nemo_mm.data.inspection.page import PAGE_START, figures, shortened_text
 from nemo_mm.rewards.arguments import prompt_text
 from nemo_mm.utils.files import write_text
 
 _MOST_PROMPTS = 48
 _MOST_BYTES = 4 << 20
-_MOST_MEDIA = 4
-_LONGEST_TEXT = 4000
 _ARTICLE = re.compile(r'^<article data-step="(\d+)">.*</article>$', re.MULTILINE)
 _STEP = re.compile(rb'\{"step": (\d+), .*\}\n')
 _HEAD = f"""{PAGE_START}<title>Completions</title>
@@ -93,12 +90,12 @@ def _is_before(step: int, line: bytes) -> bool:
 
 def _article(step: int, group: Group, completions: list[dict[str, Any]]) -> str:
     """Write a prompt and its completions on one line, by which a resume finds them again."""
-    columns = _labelled(group.columns)
+    columns, media = _labelled(group.columns), figures(group.library, group.conversation.media())
     titles = ["completion", *completions[0]["rewards"], "advantage"]
     header = "".join(f"<th>{escape(title)}</th>" for title in titles)
     return (
         f'<article data-step="{step}"><h2>Step {step}: {escape(group.place)}</h2>'
-        f"{''.join(_figures(group))}<pre>{_text(prompt_text(group))}</pre>{columns}"
+        f"{media}<pre>{shortened_text(prompt_text(group))}</pre>{columns}"
         f"<table><tr>{header}</tr>{''.join(map(_row, completions))}</table></article>"
     ).translate({ord("\n"): "&#10;", ord("\r"): "&#13;"})
 
@@ -108,25 +105,12 @@ def _row(completion: dict[str, Any]) -> str:
     style = "chosen" if advantage > 0 else "rejected" if advantage < 0 else ""
     values = ("" if value is None else f"{value:.3g}" for value in completion["rewards"].values())
     cells = "".join(f"<td>{value}</td>" for value in values)
-    text = f"<pre>{_text(completion['completion'])}</pre>{_labelled(completion['notes'])}"
+    text = f"<pre>{shortened_text(completion['completion'])}</pre>{_labelled(completion['notes'])}"
     return f'<tr><td>{text}</td>{cells}<td class="{style}">{advantage:+.2f}</td></tr>'
 
 
-def _figures(group: Group) -> Iterator[str]:
-    for kind, source in group.conversation.media()[:_MOST_MEDIA]:
-        try:
-            item = group.library.describe(kind, source)
-            yield figure(item, group.library.frames(item))
-        except DataError as error:
-            yield f'<span class="problem">{escape(str(error))}</span>'
-
-
 def _labelled(values: dict[str, Any]) -> str:
-    lines = (f"<b>{escape(name)}</b>: {_text(str(value))}" for name, value in values.items())
+    lines = (
+        f"<b>{escape(name)}</b>: {shortened_text(str(value))}" for name, value in values.items()
+    )
     return "".join(f"<pre>{line}</pre>" for line in lines)
-
-
-def _text(text: str) -> str:
-    """Escape a text. A long one loses its middle, since an answer stands at the end."""
-    half = _LONGEST_TEXT // 2
-    return escape(text if len(text) <= _LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}")

@@ -86,12 +86,13 @@ class DivergenceGuard:
         if state.skipped_in_a_row >= self._setup.config.trainer.max_skipped_steps:
             self._fail(self._skips(), self._growth() > _DIVERGED_WEIGHTS or self._has_broken())
 
-    def check(self, validation: Mapping[str, float]) -> None:
+    def check(self, validation: Mapping[str, float], is_last: bool = False) -> None:
         """Raise if the present weights must not be saved. This waits for the device."""
         state = self._state
         if self._checked_step == state.step:
             return
-        self._checked_step, is_last = state.step, state.step == self._setup.schedule.steps
+        self._checked_step = state.step
+        is_last |= state.step == self._setup.schedule.steps
         growth = self._growth()
         if growth == math.inf:
             self._fail("The weights or the optimizer's state are no longer finite.")

@@ -15,6 +15,7 @@ from nemo_mm.checkpoint.manifest import Checkpoint, find_checkpoint
 from nemo_mm.config.schema import Config
 from nemo_mm.config.typed import build
 from nemo_mm.errors import ConfigError
+from nemo_mm.training import early_stopping
 from nemo_mm.training.callbacks.jsonl import MetricsFile, read_metrics
 from nemo_mm.training.callbacks.plot import LossPlot
 from nemo_mm.training.callbacks.settings_record import CONFIG, write_settings
@@ -27,6 +28,7 @@ from nemo_mm.training.changes import (
 )
 from nemo_mm.training.inputs import describe_inputs
 from nemo_mm.training.setup import TrainSetup
+from nemo_mm.training.state import TrainState
 from nemo_mm.training.status import read_status, writing_to
 from nemo_mm.training.streaming import keep_shard_list
 
@@ -78,12 +80,16 @@ def _provenance(setup: TrainSetup, saved: Checkpoint | None, dtype: torch.dtype)
     identities = weights.checked_against(saved, FRESH_START)
     check_same_reference(saved, setup)
     changes, history = changes_since(saved, setup, inputs, dtype), _history(saved)
-    if saved.step >= setup.schedule.steps:
+    if setup.has_finished(TrainState(**saved.manifest["progress"])):
         if changes.of_the_task:
+            limit = "trainer.max_steps or max_epochs"
+            limit = (
+                limit if saved.step >= setup.schedule.steps else f"{early_stopping.KEY}.patience"
+            )
             raise ConfigError(
                 f"{saved.folder} has reached step {saved.step} already, and was trained otherwise: "
                 f"{'; '.join(changes.of_the_task)}. {FRESH_START} To train on with these changes, "
-                "raise trainer.max_steps or max_epochs."
+                f"raise {limit}."
             )
     elif named := [*changes.of_the_task, *changes.of_the_means]:
         log.warning("Changed since step %d: %s.", saved.step, "; ".join(named))

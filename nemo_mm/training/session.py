@@ -12,13 +12,16 @@ import torch
 
 from nemo_mm.checkpoint.load import OmittedWeights, load_weights
 from nemo_mm.checkpoint.manifest import Checkpoint
+from nemo_mm.checkpoint.ranking import Ranking
 from nemo_mm.checkpoint.weights import WeightLoader
+from nemo_mm.config.schema import ExpManagerConfig
 from nemo_mm.engine.machine import Machine
 from nemo_mm.engine.rendezvous import Rendezvous
 from nemo_mm.engine.runtime import Runtime
+from nemo_mm.evaluation.scoring import find_metrics
 from nemo_mm.models.build import LocalModel, build_model
 from nemo_mm.models.self_check import check_kernels
-from nemo_mm.training import resume
+from nemo_mm.training import early_stopping, resume
 from nemo_mm.training.agreement import check_ranks_agree
 from nemo_mm.training.callback import CALLBACKS, Callback
 from nemo_mm.training.callbacks.checkpointer import CheckpointManager
@@ -31,6 +34,7 @@ from nemo_mm.training.callbacks.settings_record import SettingsRecord
 from nemo_mm.training.callbacks.tensorboard import TensorBoard
 from nemo_mm.training.callbacks.wandb import Wandb
 from nemo_mm.training.dataloader import StepLoader
+from nemo_mm.training.early_stopping import EARLY_STOPPING
 from nemo_mm.training.feature_keys import feature_key, tower_identity
 from nemo_mm.training.reference_scorer import ReferenceScorer
 from nemo_mm.training.setup import TrainSetup
@@ -42,6 +46,7 @@ from nemo_mm.training.summary import announce
 from nemo_mm.training.teacher import Teacher, admit_teacher
 from nemo_mm.training.trainer import Trainer
 from nemo_mm.training.watchdog import Watchdog
+from nemo_mm.utils.console import counted
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +82,8 @@ def run_session(
             facts = resume.admit(setup, saved, machine.dtype) if runtime.is_rank_zero else {}
             facts |= admit_teacher(setup, saved) if runtime.is_rank_zero else {}
         state = TrainState(**saved.manifest["progress"]) if saved else TrainState()
-        is_done, reason = state.step >= setup.schedule.steps, None
+        is_done = setup.has_finished(state)
+        reason = EARLY_STOPPING if is_done and state.step < setup.schedule.steps else None
         if not is_done:
             stops = outer.enter_context(StopRequests(config.trainer, run, runtime.is_rank_zero))
             _take_over_status(status, runtime, state, stack)
@@ -87,7 +93,9 @@ def run_session(
                 if saved and is_done:
                     resume.mend_finished_record(run, saved)
                 status.end(state.step, reason)
-    _log_ending(run, state.step, reason, saved if is_done else None)
+    if setup.ranks.rank == 0:
+        _log_ending(run, state, reason, saved if is_done else None)
+        _log_best(config.exp_manager, state.step)
     return Ending(state.step, reason)
 
 
@@ -101,14 +109,33 @@ def _take_over_status(
     status.join(job, state)
 
 
-def _log_ending(run: Path, step: int, reason: str | None, done_already: Checkpoint | None) -> None:
-    if done_already:
+def _log_ending(
+    run: Path, state: TrainState, reason: str | None, done_already: Checkpoint | None
+) -> None:
+    step = state.step
+    if reason == EARLY_STOPPING and state.plateau:
+        name, count = state.plateau["monitor"][0], state.plateau["validations_since"]
+        cause = f"{name} has not improved in {counted(count, 'validation')}"
+        way_on = f"Raise {early_stopping.KEY}.patience to go on."
+        ending = way_on if done_already else f"The run is in {run}"
+        log.info("Finished early after step %d, as %s. %s", step, cause, ending)
+    elif done_already:
         way_on = "Raise trainer.max_steps to go on."
         log.info("%s has reached step %d already. %s", done_already.folder, step, way_on)
     elif reason:
         log.info("Stopped after step %d for %s. The same command goes on from there.", step, reason)
     else:
-        log.info("Finished %d %s. The run is in %s", step, "step" if step == 1 else "steps", run)
+        log.info("Finished %s. The run is in %s", counted(step, "step"), run)
+
+
+def _log_best(manager: ExpManagerConfig, last: int) -> None:
+    ranking = Ranking(manager.run_folder, manager)
+    if ranking.best() is not None:
+        verdict, is_beaten = ranking.verdict_on(last)
+        if is_beaten:
+            log.info("The last checkpoint is %s. %s", ranking.describe(last), verdict)
+        else:
+            log.info("The best checkpoint is the last, %s.", ranking.describe(last))
 
 
 def _train(
@@ -181,7 +208,13 @@ def _built_in(
             yield Wandb(setup.config)
         if manager.create_tensorboard_logger:
             yield TensorBoard(manager.run_folder, step)
-        yield ConsoleDisplay(step, setup.schedule.steps, setup.objective.is_headline)
+        model = setup.config.model
+        asked = [metric.name for metric in find_metrics(model.evaluation.metrics, model)]
+        yield ConsoleDisplay(
+            step,
+            setup.schedule.steps,
+            lambda name: name in asked or setup.objective.is_headline(name),
+        )
     if setup.objective.logs_generations:
         yield SampleGenerations(trainer)
     if manager.create_checkpoint_callback:

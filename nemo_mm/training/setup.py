@@ -25,13 +25,18 @@ from nemo_mm.data.streaming.lists import CannotStreamError
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import ConfigError, DataError, WeightsError
+from nemo_mm.evaluation.cases import has_records
+from nemo_mm.evaluation.metrics import BUILT_IN
+from nemo_mm.evaluation.scoring import find_metrics
 from nemo_mm.models.family import family_of
 from nemo_mm.models.flops import FlopsModel
 from nemo_mm.models.processing import build_processor
 from nemo_mm.objectives.base import Objective, make_objective
 from nemo_mm.planning.spread_tower import with_spread_tower
+from nemo_mm.training import early_stopping
 from nemo_mm.training.lr_scheduler import Schedule
 from nemo_mm.training.rollout_checks import check_rollouts
+from nemo_mm.training.state import TrainState
 from nemo_mm.training.streaming import open_streamed, with_stored_window, without_streaming
 from nemo_mm.utils.files import cache_folder
 
@@ -81,6 +86,10 @@ class TrainSetup:
         if isinstance(limit, float):
             return items[: math.ceil(limit * len(items))]
         return items[: None if limit is None else limit * self.config.model.global_batch_size]
+
+    def has_finished(self, state: TrainState) -> bool:
+        is_stalled = early_stopping.has_stalled(self.config.exp_manager, state)
+        return is_stalled or state.step >= self.schedule.steps
 
 
 def check_layout(config: Config, ranks: Ranks) -> tuple[ParallelDims, ModelSpec]:
@@ -138,7 +147,7 @@ def _prepare(
         order = SampleOrder(data.training, weights, model.seed, shuffles)
     flops, typical = FlopsModel.of(spec, model, vocabulary.size), typical_sample(data.corpus)
     dims = with_spread_tower(dims, model, spec, flops, typical)
-    return TrainSetup(
+    setup = TrainSetup(
         config=config,
         ranks=ranks,
         dims=dims,
@@ -151,6 +160,23 @@ def _prepare(
         schedule=Schedule.of(config, order.epoch_size),
         flops=flops,
     )
+    _check_metrics(setup)
+    return setup
+
+
+def _check_metrics(setup: TrainSetup) -> None:
+    model, validates = setup.config.model, bool(len(setup.validation_items()))
+    names = [metric.name for metric in find_metrics(model.evaluation.metrics, model)]
+    obstacles = {
+        "validation data. Set model.data.val_dataset or model.data.val_rate": not validates,
+        "a model that answers, which a reward model does not. Remove the key": setup.spec.scores,
+        "records, which stored packs do not hold. Give a file in model.data.val_dataset": (
+            names and not has_records(setup.data.corpus, setup.validation_items())
+        ),
+    }
+    if names and (needs := [need for need, is_missing in obstacles.items() if is_missing]):
+        raise ConfigError(f"model.evaluation.metrics needs {needs[0]}.")
+    early_stopping.check_at_start(setup.config.exp_manager, validates, BUILT_IN.keys() - names)
 
 
 def _open_data(config: Config, processor: Processor, takes_pairs: bool) -> RunData:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from nemo_mm.checkpoint.manifest import checkpoint_folders, step_of
 from nemo_mm.errors import ConfigError, JobError, UserError, first_line
+from nemo_mm.training.early_stopping import EARLY_STOPPING
 from nemo_mm.training.state import TrainState
 from nemo_mm.utils.console import shorten
 from nemo_mm.utils.files import locked, naming_full_disk, read_json, write_text
@@ -104,7 +105,8 @@ class RunStatus:
 
     def end(self, step: int, stop_reason: str | None) -> None:
         """Record that the run has finished or stopped, unless the record says so already."""
-        state, before = "stopped" if stop_reason else "finished", read_status(self._run)
+        state = "finished" if stop_reason in (None, EARLY_STOPPING) else "stopped"
+        before = read_status(self._run)
         has_failed = self._job and before.get("state") == "failed"  # on another rank
         if not has_failed and (before.get("state"), before.get("step")) != (state, step):
             with writing_to(self._shown), self._exclusive():

@@ -1,6 +1,7 @@
 """The training loop and its step. Losses are the objective's, and side jobs the callbacks'."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -21,6 +22,7 @@ from nemo_mm.engine.shards import Shard
 from nemo_mm.engine.tensor_files import StoredTensors
 from nemo_mm.errors import UserError
 from nemo_mm.models.build import LocalModel
+from nemo_mm.training import early_stopping
 from nemo_mm.training.callback import Callback, TrainerContext
 from nemo_mm.training.context import ObjectiveContext
 from nemo_mm.training.dataloader import BatchSignals, StepLoader
@@ -33,6 +35,7 @@ from nemo_mm.training.setup import TrainSetup, relative_rate
 from nemo_mm.training.speed import peak_memory
 from nemo_mm.training.step_meter import StepMeter
 from nemo_mm.training.stopping import STOP_REASONS, StopRequests
+from nemo_mm.training.task_metrics import TaskMetrics
 from nemo_mm.training.teacher import Teacher
 from nemo_mm.training.totals import SQUARED_GRAD_NORM, LossReport, StepTotals
 from nemo_mm.training.watchdog import Watchdog
@@ -79,6 +82,11 @@ class Trainer:
         self.objective.setup(ObjectiveContext(setup, runtime, self.chunks))
         self.rollouts = (
             Rollouts(setup, runtime, model, self.chunks, loader) if self.objective.rollout else None
+        )
+        self._task_metrics = (
+            TaskMetrics(setup, runtime, self.chunks)
+            if setup.config.model.evaluation.metrics
+            else None
         )
         self.totals = StepTotals(setup, runtime)
         self.guard = DivergenceGuard(setup, runtime, self.state, self.optimizer, self._loss_of)
@@ -177,6 +185,8 @@ class Trainer:
 
     def validate(self) -> dict[str, float]:
         metrics = self._evaluate(self.loader.validation())
+        if self._task_metrics and math.isfinite(metrics["loss"]):  # else nothing can be sampled
+            metrics |= self._task_metrics.measure(taken=metrics)
         return {
             ("val_" if name.startswith("loss") else "eval_") + name: value
             for name, value in metrics.items()
@@ -262,18 +272,36 @@ class Trainer:
         if logs:
             metrics |= self.reference.take_metrics() if self.reference else {}
             self._notify("on_log", metrics)
-        if validates and len(self.setup.validation_items()):
-            self._watchdog.now(f"validating step {step}")
-            metrics = metrics | (scores := self.validate())
-            self.guard.check(scores)  # a callback could not sample from diverged weights
-            self._notify("on_validation", scores)
+        if validates:
+            metrics = self._validate_and_report(metrics)
+            stop_reason = early_stopping.EARLY_STOPPING if self._stops_early else None
         if self._has_user_callbacks:  # they may have answered the metrics with a request
             signals = self._all_reduce_signals(upcoming, step_seconds=0)
             stop_reason = stop_reason or STOP_REASONS[int(signals.stop)]
         if validates or signals.checkpoint or stop_reason:
             self._save(metrics)
+        if validates:  # this comes after the save, so that a wrong name costs no training
+            early_stopping.check_logged(self.setup.config.exp_manager, metrics)
         self.meter.restart()
         return stop_reason
+
+    def _validate_and_report(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Return the step's metrics with those of a validation, if there is data for one."""
+        scores = {}
+        if len(self.setup.validation_items()):
+            self._watchdog.now(f"validating step {self.state.step}")
+            scores = self.validate()
+        early_stopping.follow(self.setup.config.exp_manager, self.state, metrics | scores)
+        # A callback could not sample from diverged weights.
+        self.guard.check(scores, is_last=self._stops_early)
+        if scores:
+            self._notify("on_validation", scores)
+        return metrics | scores
+
+    @property
+    def _stops_early(self) -> bool:
+        is_stalled = early_stopping.has_stalled(self.setup.config.exp_manager, self.state)
+        return is_stalled and self.state.step < self.setup.schedule.steps
 
     def _save(self, metrics: dict[str, float]) -> None:
         self._watchdog.now(f"saving step {self.state.step}", is_slow=True)

@@ -143,6 +143,19 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Read a JSON Lines file, if it exists. A line that a kill cut short is left out."""
+    if not path.exists():
+        return []
+    records = []
+    for line in path.read_text(errors="replace").splitlines():
+        try:
+            records.append(json.loads(line))
+        except ValueError:
+            continue
+    return records
+
+
 @contextmanager
 def locked(path: Path, on_busy: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Hold a lock that ends with the process, however it ends; forked workers do not inherit it.

@@ -179,7 +179,7 @@ def _answers(folder, records):
     from nemo_mm.config.data_schema import SourceOptions
     from nemo_mm.inference.generation import Sampling
     from nemo_mm.inference.prompts import Question, prompt_sample
-    from nemo_mm.inference.texts import load_prompts
+    from nemo_mm.inference.texts import answer_in_words, load_prompts
     from nemo_mm.inference.trained_model import TrainedModel
 
     with TrainedModel(folder, ["trainer.accelerator=cpu"]) as model:
@@ -189,8 +189,11 @@ def _answers(folder, records):
             for question in (Question("test", record) for record in records)
         ]
         sampling = Sampling(max_new_tokens=10)
-        texts = model.generate(library, prompts, sampling)
-        return texts, model.rollout.complete(load_prompts(library, prompts), sampling)
+        loaded = load_prompts(library, prompts)
+        texts = [
+            one.text for one in answer_in_words(model.rollout, model.processor, loaded, sampling)
+        ]
+        return texts, model.rollout.complete(loaded, sampling)
 
 
 @pytest.mark.slow

@@ -15,8 +15,9 @@ with warnings.catch_warnings(action="ignore"):
 
     import nemo_mm.checkpoint.export
     import nemo_mm.cli
+    import nemo_mm.evaluation.report
     import nemo_mm.inference.answering
-    import nemo_mm.inference.evaluation
+    import nemo_mm.inference.question_files
     import nemo_mm.training.run
     import nemo_mm.training.session  # noqa: F401
     from nemo_mm.config import load_config

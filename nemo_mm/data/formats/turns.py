@@ -13,6 +13,8 @@ from nemo_mm.data.formats.calls import join_calls
 from nemo_mm.data.formats.messages import observation
 from nemo_mm.errors import DataError
 
+TRAILING_QUESTION = "dropped a trailing question"
+
 
 def alternate(messages: list[Message], repairs: Counter[str]) -> tuple[str, list[Message]]:
     """Return the system text that opens a conversation, and its messages in turn."""
@@ -120,5 +122,5 @@ def end_with_answer(messages: list[Message], repairs: Counter[str]) -> list[Mess
         question = kept.pop().content
         if any(placeholder in question for placeholder in PLACEHOLDERS.values()):
             raise DataError("the last question has a placeholder but no answer")
-        repairs["dropped a trailing question"] += 1
+        repairs[TRAILING_QUESTION] += 1
     return kept

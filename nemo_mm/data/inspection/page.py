@@ -4,15 +4,20 @@ import base64
 import io
 from collections.abc import Iterable
 from html import escape
+from typing import Any
 
 from PIL import Image
 
 from nemo_mm.data.inspection.show import Shown
+from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.media.store import label
 from nemo_mm.data.records import Problem
 from nemo_mm.data.sample import MediaItem
+from nemo_mm.errors import DataError
 
-_THUMBNAIL = (176, 176)
+_THUMBNAIL_SIDE = 176
+_MOST_MEDIA = 4
+_LONGEST_TEXT = 4000
 _MOST_FRAMES = 8
 PAGE_START = """<!doctype html>
 <html lang="en">
@@ -55,13 +60,36 @@ def _article(item: Shown | Problem) -> str:
     return f"<h2>{escape(item.title)}</h2>{''.join(figures)}<pre>{text}</pre>"
 
 
-def figure(item: MediaItem, frames: list[Image.Image]) -> str:
-    shown = "".join(map(_thumbnail, frames[:: len(frames) // (_MOST_FRAMES + 1) + 1]))
+def figures(
+    library: MediaLibrary, references: list[tuple[str, Any]], side: int = _THUMBNAIL_SIDE
+) -> str:
+    """Show the first few of a record's media, given as in `Conversation.media`."""
+    shown = []
+    for kind, source in references[:_MOST_MEDIA]:
+        try:
+            item = library.describe(kind, source)
+            shown.append(figure(item, library.frames(item), side))
+        except DataError as error:
+            shown.append(f'<span class="problem">{escape(str(error))}</span>')
+    return "".join(shown)
+
+
+def figure(item: MediaItem, frames: list[Image.Image], side: int = _THUMBNAIL_SIDE) -> str:
+    chosen = frames[:: len(frames) // (_MOST_FRAMES + 1) + 1]
+    shown = "".join(
+        _thumbnail(one, side if len(chosen) == 1 else _THUMBNAIL_SIDE) for one in chosen
+    )
     return f"<figure>{shown}<figcaption>{escape(label(item.source))}</figcaption></figure>"
 
 
-def _thumbnail(image: Image.Image) -> str:
+def shortened_text(text: str) -> str:
+    """Escape a text. A long one loses its middle, since an answer stands at the end."""
+    half = _LONGEST_TEXT // 2
+    return escape(text if len(text) <= _LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}")
+
+
+def _thumbnail(image: Image.Image, side: int) -> str:
     small, file = image.copy(), io.BytesIO()
-    small.thumbnail(_THUMBNAIL)
+    small.thumbnail((side, side))
     small.save(file, "JPEG", quality=80)
     return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}">'

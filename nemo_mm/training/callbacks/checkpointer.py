@@ -12,8 +12,9 @@ from typing import Any
 from nemo_mm.checkpoint import manifest
 from nemo_mm.checkpoint.load import OmittedWeights
 from nemo_mm.checkpoint.model_card import model_card
+from nemo_mm.checkpoint.ranking import Ranking
 from nemo_mm.checkpoint.saved_model import describe_run
-from nemo_mm.config.schema import CheckpointConfig, seconds
+from nemo_mm.config.schema import ExpManagerConfig, seconds
 from nemo_mm.data.text.tokenizer_files import save_tokenizer
 from nemo_mm.engine.quantized_weight import frozen_shards
 from nemo_mm.engine.shards import Shard
@@ -103,7 +104,7 @@ class CheckpointManager(Callback):
             writing.result()
         if self._runtime.is_rank_zero:
             try:
-                prune(self._run, self._settings, trusted)
+                prune(self._run, self._setup.config.exp_manager, trusted)
             except OSError as error:
                 log.warning("Cannot delete an old checkpoint: %s", error)
 
@@ -137,25 +138,13 @@ class CheckpointManager(Callback):
             ) from error
 
 
-def prune(run: Path, settings: CheckpointConfig, trusted: int) -> None:
+def prune(run: Path, manager: ExpManagerConfig, trusted: int) -> None:
     """Of the checkpoints up to the step `trusted`, keep the latest and the best `save_top_k`."""
-    if settings.save_top_k == -1:
+    if (kept := manager.checkpoint_callback_params.save_top_k) == -1:
         return
-    whole = []
-    for folder in manifest.checkpoint_folders(run):
-        try:
-            if manifest.step_of(folder) <= trusted:
-                whole.append(manifest.Checkpoint.listed(folder))
-        except WeightsError:
-            continue  # left for the user to look at
-    sign = 1 if settings.mode == "min" else -1
-
-    def rank(saved: manifest.Checkpoint) -> tuple[float, int]:
-        value = (saved.manifest["metrics"] | {"step": saved.step}).get(settings.monitor)
-        return math.inf if value is None else sign * value, -saved.step
-
-    for saved in sorted(whole, key=rank)[settings.save_top_k :]:
-        if saved is not whole[0]:  # renamed first, so that no half-deleted checkpoint is ever seen
-            shutil.rmtree(
-                saved.folder.rename(saved.folder.with_name(_UNFINISHED + saved.folder.name))
-            )
+    ranking = Ranking(run, manager, with_pruned=False)
+    steps = [step for step in ranking.folders if step <= trusted]
+    for step in ranking.best_first(steps)[kept:]:
+        if step != max(steps):  # renamed first, so that no half-deleted checkpoint is ever seen
+            folder = ranking.folders[step]
+            shutil.rmtree(folder.rename(folder.with_name(_UNFINISHED + folder.name)))

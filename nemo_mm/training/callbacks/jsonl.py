@@ -4,23 +4,9 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from nemo_mm.training.callbacks.logger import MetricsLogger
-from nemo_mm.utils.files import write_text
-
-
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """Read a JSON Lines file, if it exists. A line that a kill cut short is left out."""
-    if not path.exists():
-        return []
-    records = []
-    for line in path.read_text(errors="replace").splitlines():
-        try:
-            records.append(json.loads(line))
-        except ValueError:
-            continue
-    return records
+from nemo_mm.utils.files import read_metrics, write_text
 
 
 class MetricsFile(MetricsLogger):

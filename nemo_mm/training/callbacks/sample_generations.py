@@ -46,7 +46,7 @@ class SampleGenerations(Callback):
 
         def answers(chunks: Sequence[Any]) -> list[str]:
             rollout = LocalRollout(chunks, self._runtime, processor, run.config.model)
-            return answer_in_words(rollout, processor, loaded, sampling)
+            return [one.text for one in answer_in_words(rollout, processor, loaded, sampling)]
 
         texts = ["".join(span.text for span in spans(one, processor.tokenizer)) for one in prompts]
         columns = {"Prompt": texts, "Policy": answers(trainer.chunks)}

@@ -1,0 +1,1 @@
+"""Answer records whose right answers are known, and score the answers."""
