@@ -1,4 +1,4 @@
-"""The commands `nemo-mm data check`, `show`, `prepare` and `pack`."""
+"""The commands `nemo-mm data check`, `show`, `prepare`, `pack` and `draw`."""
 
 import argparse
 import json
@@ -21,7 +21,7 @@ _ALGORITHMS = ("first_fit_shuffle", "first_fit_decreasing", "shuffle_and_pack", 
 
 
 def add_commands(parent: Any) -> None:
-    group = parent.add_parser("data", help="Check, show, prepare or pack a dataset.")
+    group = parent.add_parser("data", help="Check, show, prepare or pack a dataset, or draw one.")
     commands = group.add_subparsers(title="commands", metavar="COMMAND", required=True)
     parser = add_command(commands, "check", check, "+conf=NAME [--json]")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -54,6 +54,10 @@ def add_commands(parent: Any) -> None:
         help="default: model.encoder_seq_length",
     )
     parser.add_argument("--seed", type=int, default=0)
+
+    parser = add_command(commands, "draw", draw)
+    parser.usage = "%(prog)s FOLDER"
+    parser.add_argument("folder", metavar="FOLDER", type=Path, help="a new or empty folder")
 
 
 def _load(overrides: list[str]) -> tuple["Config", "Processor", bool]:
@@ -205,3 +209,15 @@ def pack(options: argparse.Namespace, overrides: list[str]) -> None:
         100 * fill,
     )
     log.info("Train with model.data.packed_sequence=true model.data.data_path=%s", packed.prefix)
+
+
+def draw(options: argparse.Namespace, overrides: list[str]) -> None:
+    """Draw the tutorial's receipts: images, and CSV files to train, validate and test on."""
+    from nemo_mm.data.receipts import SPLITS, write_receipts
+    from nemo_mm.errors import ConfigError
+
+    if overrides:
+        raise ConfigError(f"`data draw` takes only a folder. Remove {overrides[0]}.")
+    write_receipts(options.folder)
+    for split, count in SPLITS.items():
+        print(f"{options.folder / split}.csv: {count} receipts")

@@ -70,7 +70,8 @@ def sampling_of(options: argparse.Namespace, settings: "ModelConfig | None" = No
 
     usual = Sampling.greedy_for(settings) if settings else Sampling()
     given = {field.name: getattr(options, field.name) for field in fields(Sampling)}
-    return Sampling(**given | {"max_new_tokens": options.max_new_tokens or usual.max_new_tokens})
+    given["max_new_tokens"] = options.max_new_tokens or usual.max_new_tokens
+    return Sampling(**given)
 
 
 def check_writable(*paths: Path | None) -> None:

@@ -3,11 +3,15 @@
 import csv
 import datetime
 import json
+import os
 import random
+import shutil
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
+
+from nemo_mm.errors import UserError
 
 QUESTION = "Read this receipt into JSON with the keys shop, date, total and paid_by."
 SPLITS = {"train": 64, "validation": 16, "test": 32}
@@ -25,6 +29,19 @@ _GOODS = (
 
 def write_receipts(folder: Path) -> None:
     """Write the images to `images`, and a CSV file for each split. They are always the same."""
+    draft = folder.absolute().with_name(f".{folder.absolute().name}.{os.getpid()}.partial")
+    try:
+        if folder.exists() and any(folder.iterdir()):
+            raise UserError(f"{folder} is not empty. Name a new folder.")
+        _fill(draft)
+        draft.replace(folder.absolute())
+    except OSError as error:
+        raise UserError(f"Cannot write {folder}: {error.strerror}. Name another folder.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _fill(folder: Path) -> None:
     (folder / "images").mkdir(parents=True)
     for split, count in SPLITS.items():
         rng = random.Random(split)

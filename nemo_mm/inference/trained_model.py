@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,6 +32,9 @@ from nemo_mm.models.family import family_of
 from nemo_mm.objectives.base import make_objective
 from nemo_mm.utils.patching import Patches
 
+if TYPE_CHECKING:  # it loads Megatron
+    from nemo_mm.inference.local_rollout import LocalRollout
+
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -39,6 +42,9 @@ Result = TypeVar("Result")
 
 class TrainedModel:
     """It computes only inside `with model:`. In between, it holds its weights and nothing else."""
+
+    rollout: "LocalRollout"
+    _chunks: list[Any]
 
     def __init__(
         self, location: str | Path, overrides: Sequence[str] = (), choice: str | int | None = None

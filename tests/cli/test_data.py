@@ -1,5 +1,6 @@
 """`nemo-mm data check`, `show` and `prepare`."""
 
+import csv
 import json
 import os
 from html.parser import HTMLParser
@@ -90,3 +91,17 @@ def test_after_prepare_a_job_needs_no_network(tmp_path):
     training = ["model.global_batch_size=1", "exp_manager.create_checkpoint_callback=false"]
     output = run([*NEMO_MM, "train", *recipe, *training], env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert output.status == 0 and "Finished 1 step" in output.err, output.err
+
+
+def test_the_tutorials_receipts_are_ready_to_train_on():
+    assert "receipts/test.csv: 32 receipts" in nemo_mm("data", "draw", "receipts").out
+    files = ",".join(f"receipts/{split}.csv" for split in ("train", "validation", "test"))
+    shown = nemo_mm("data", "show", "--json", "+conf=demo", f"model.data.data_path={files}").out
+    assert len(shown.splitlines()) == 112
+    rows = [
+        row
+        for path in Path("receipts").glob("*.csv")
+        for row in csv.DictReader(path.read_text().splitlines())
+    ]
+    assert len({row["answer"] for row in rows}) == 112  # so no test receipt is trained on
+    assert "is not empty" in nemo_mm("data", "draw", "receipts", status=1).err

@@ -133,7 +133,14 @@ def read_for_showing(
                     yield Problem(reader.file.name, index, record.line, str(error))
                 else:
                     has_usable = True
-                    yield Shown(reader.file.name, index, *outcome, frames, processor)
+                    yield Shown(
+                        reader.file.name,
+                        index,
+                        outcome.conversation,
+                        outcome.sample,
+                        frames,
+                        processor,
+                    )
     names = ", ".join(files)
     if not has_records:
         cause = f" from index {start} on. Lower --start" if start > 0 else ". Check the file"
