@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from huggingface_hub.utils import disable_progress_bars
 
-from benchmarks import distillation, generated, grpo, qwen_shapes, workloads
+from benchmarks import distillation, generated, grpo, qwen_shapes, traces, workloads
 from nemo_mm.checkpoint.export import export_model
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.config import load_config
@@ -58,6 +58,8 @@ class Comparison:
                 qwen_shapes.write_model(shape, self._model)
             recipe, sizes = [f"model.restore_from_path={self._model}"], shape.photo_sizes()
             scale = shape.width  # the texts shrink as the photos do, and so keep their share
+        elif options.model == "smolvlm":
+            recipe = [*workloads.SMOLVLM, *workloads.TILES]
         elif options.model != "smol":
             recipe = workloads.model_settings(options.model, folder)
         data = options.data or workloads.write_data(
@@ -77,6 +79,7 @@ class Comparison:
         self._records, self._rows = self._samples(start)
         self._our_settings: dict[str, Any] = {}
         self._their_settings: dict[str, Any] = {}
+        self._tiling = workloads.TILES if options.model == "smolvlm" else ()
         if work == "distill":
             self._set_up_distillation()
         self.compared = grpo.COMPARED if work == "grpo" else "loss"
@@ -159,6 +162,7 @@ class Comparison:
         }
         overrides = [f"model.{key}={value}" for key, value in settings.items()]
         overrides += [
+            *self._tiling,
             f"trainer.max_steps={self.steps}",
             f"exp_manager.explicit_log_dir={folder / name}",
             "exp_manager.create_checkpoint_callback=false",
@@ -174,6 +178,12 @@ class Comparison:
             [line["step_seconds"] + reference for line in lines],
             lines[-1]["peak_memory_gib"],
         )
+
+    def profile(self) -> None:
+        """Run our side for a trace of its last step, and print where the time went."""
+        self.ours("profiled", f"exp_manager.profile_steps=[{self.steps}]")
+        (trace,) = (self._folder / "runs/profiled/profile").iterdir()
+        traces.print_shares(trace)
 
     def theirs(self, micro_batch: int, liger: bool) -> Result | None:
         """None if it fails, as for lack of memory. Its own output says why."""
@@ -330,7 +340,7 @@ def main() -> None:
     parser.add_argument(
         "works", nargs="+", choices=_RATES, help="`projector` is SFT with a frozen language model"
     )
-    models = ["smol", *workloads.MODELS, *qwen_shapes.SHAPES]
+    models = ["smol", "smolvlm", *workloads.MODELS, *qwen_shapes.SHAPES]
     parser.add_argument("--model", choices=models, default="tiny")
     parser.add_argument("--data", help="default: generated")
     parser.add_argument("--image-folder")
@@ -354,6 +364,7 @@ def main() -> None:
     parser.add_argument(
         "--feature-cache", action="store_true", help="also run with it, cold and then warm"
     )
+    parser.add_argument("--profile", action="store_true", help="only profile our last step")
     parser.add_argument("--overrides", nargs="*", default=[], help="settings for our runs")
     options = parser.parse_args()
     set_up_logging()
@@ -361,7 +372,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for work in options.works:
             _say(f"Comparing {work} on the model {options.model}")
-            compare(Comparison(options, work, Path(scratch, work)), options)
+            comparison = Comparison(options, work, Path(scratch, work))
+            if options.profile:
+                comparison.profile()
+            else:
+                compare(comparison, options)
 
 
 if __name__ == "__main__":

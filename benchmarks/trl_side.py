@@ -101,9 +101,9 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     model = AutoModelForImageTextToText.from_pretrained(job["model"], dtype=torch.float32)
     for name, parameter in model.named_parameters():
         # Qwen's projector is the mergers inside its tower.
-        if "multi_modal_projector." in name or "merger" in name:
+        if any(part in name for part in ("multi_modal_projector.", "merger", "connector.")):
             continue
-        if "vision_tower." in name or "visual." in name:
+        if any(part in name for part in ("vision_tower.", "visual.", "vision_model.")):
             parameter.requires_grad_(False).data = parameter.data.to(frozen)
         else:
             parameter.requires_grad_(job["work"] != "projector")

@@ -17,6 +17,9 @@ _CLIP_LARGE_336 = {
     "num_attention_heads": 16,
 }
 MODELS = ("tiny", *_DECODERS)
+SMOLVLM = ("model.restore_from_path=HuggingFaceTB/SmolVLM-256M-Instruct",)
+TILES = ("model.data.do_image_splitting=true", "model.data.image_longest_edge=1024")
+"""A photo then has up to four tiles, and one more that shows it whole."""
 LORA = (
     "model.peft.peft_scheme=lora",
     "model.peft.lora_tuning.adapter_dim=128",
