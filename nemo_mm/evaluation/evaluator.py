@@ -79,12 +79,16 @@ class Evaluator:
         self._score(cases, [Answer("", np.zeros(0, np.int64), True)] * len(cases), built_in, ())
 
     def evaluate(
-        self, cases: Sequence[Case], rollout: "LocalRollout", losses: Losses | None = None
+        self,
+        cases: Sequence[Case],
+        rollout: "LocalRollout",
+        losses: Losses | None = None,
+        title: str = "Evaluating",
     ) -> tuple[list[Result], list[Problem]]:
         """Return the results, and apart from them the records whose media are broken."""
         results, problems = list[Result](), list[Problem]()
         columns = {name for case in cases for name in case.columns}
-        with counting("Evaluating", "records", is_shown=self.replicas.is_rank_zero) as advance:
+        with counting(title, "records", is_shown=self.replicas.is_rank_zero) as advance:
             for start in range(0, len(cases), self.batch_size):
                 batch = cases[start : start + self.batch_size]
                 for one in self._run_batch(batch, rollout, losses, columns):

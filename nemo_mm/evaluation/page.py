@@ -73,7 +73,8 @@ def _answers(report: Report, at: int, metric: str | None) -> Iterator[str]:
         if metric and score is not None:
             style = "chosen" if score >= 1 else "rejected" if score <= 0 else "partly"
             cell = f'<td class="score {style}">{show(metric, score)}</td>'
-        yield _row(label, results[at].answer, cell)
+        note = "<br><small>cut off</small>" if results[at].was_cut else ""
+        yield _row(label + note, results[at].answer, cell)
 
 
 def _row(label: str, text: str, score_cell: str = "") -> str:

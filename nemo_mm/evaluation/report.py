@@ -106,11 +106,16 @@ def evaluate(
     evaluator.try_metrics(cases)
     results, broken = evaluator.evaluate(cases, model.rollout, model.losses)
     enforce_limits(broken, len(results), settings.data)
-    _check(results, sampling)
+    _check(results)
+    _warn_of_cuts(results, "the model", sampling)
     base = None
     if before_training:
         model.load(before_training)
-        base, lost = evaluator.evaluate([one.case for one in results], model.rollout, model.losses)
+        answered = [one.case for one in results]
+        base, lost = evaluator.evaluate(
+            answered, model.rollout, model.losses, "Evaluating the base"
+        )
+        _warn_of_cuts(base, "the base", sampling)
         if lost:
             raise DataError(f"{lost[0]}. The file has changed during the evaluation.")
     return Report(results, base, saved.checkpoint.step if saved.checkpoint else None, shuffle_media)
@@ -127,7 +132,7 @@ def _metrics(names: Sequence[str], settings: ModelConfig) -> list[Metric]:
     return find_metrics([*names, _ALWAYS], settings)
 
 
-def _check(results: Sequence[Result], sampling: Sampling) -> None:
+def _check(results: Sequence[Result]) -> None:
     if not results:
         raise DataError("There is no usable record to evaluate. See `nemo-mm data check`.")
     if all(value is None for value in _means(results).values()):
@@ -138,10 +143,13 @@ def _check(results: Sequence[Result], sampling: Sampling) -> None:
     for name in results[0].scores:
         if 0 < (count := sum(one.scores[name] is None for one in results)) < len(results):
             log.warning("%s leaves out %s that it cannot judge.", name, counted(count, "record"))
+
+
+def _warn_of_cuts(results: Sequence[Result], whose: str, sampling: Sampling) -> None:
+    """An answer that is cut off may score less than the model deserves."""
     if count := sum(result.was_cut for result in results):
-        log.warning(
-            "%s reached --max-new-tokens=%d.", counted(count, "answer"), sampling.max_new_tokens
-        )
+        answers, limit = counted(count, "answer"), sampling.max_new_tokens
+        log.warning("--max-new-tokens=%d has cut off %s of %s.", limit, answers, whose)
 
 
 def _means(results: Sequence[Result]) -> dict[str, float | None]:
