@@ -166,8 +166,7 @@ _THEIR_NAMES = {
     f"{_SAVING}.monitor": "metric_for_best_model",
     f"{_SAVING}.mode": "greater_is_better",
     "the option --checkpoint best of evaluate, generate and export": "load_best_model_at_end",
-    "exp_manager.early_stopping_callback_params.patience, with "
-    "exp_manager.create_early_stopping_callback=true": (
+    "exp_manager.early_stopping_callback_params.patience": (
         "early_stop_interval early_stopping_steps early_stopping_patience"
     ),
     "model.evaluation.metrics": "predict_with_generate compute_metrics",

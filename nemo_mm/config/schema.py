@@ -31,28 +31,32 @@ def seconds(duration: str) -> float:
 @dataclass(kw_only=True, slots=True)
 class TrainerConfig:
     devices: PositiveInt | Literal[-1, "auto"] | None = None
-    """Processes per node; -1 is one per GPU. Null follows the launcher, or is 1 without one."""
+    """The number of processes per node; -1 or `auto` starts one per GPU. Null takes the number from
+    torchrun or srun, and without them is 1."""
     num_nodes: PositiveInt | None = None
-    """The number of nodes. Null follows the launcher."""
+    """The number of nodes. Null takes it from torchrun or srun."""
     accelerator: Literal["auto", "gpu", "cpu"] = "auto"
     """The kind of device. `auto` takes GPUs if there are any."""
     precision: Literal["bf16", "bf16-mixed", "16", "16-mixed", "32", "32-true"] | None = None
     """The compute precision. Null is bf16 on GPUs and 32 on CPUs. Master weights are always
     float32."""
     max_steps: PositiveInt | Literal[-1] | None = None
-    """Optimizer steps. With `max_epochs` too, the lower limit counts; with neither, one epoch."""
+    """The number of optimizer steps. If `max_epochs` is set too, the lower limit counts. Without
+    either, a run has one epoch."""
     max_epochs: PositiveFloat | Literal[-1] | None = None
     """Passes over the data; may be fractional."""
     max_time: Duration | None = None
-    """Save and stop after this long in one job."""
+    """Save and stop once a job has run this long. The same command resumes the run."""
     gradient_clip_val: NonNegativeFloat | None = 1.0
     """Largest gradient norm; 0 or null turns clipping off."""
     log_every_n_steps: PositiveInt = 1
     """Steps between logged metrics. The first and the last step are always logged."""
     val_check_interval: PositiveInt | Probability | None = 100
-    """Steps between validations and checkpoints, or a share of an epoch. Null: at the end only."""
+    """The steps between two validations, each of which also saves a checkpoint. A number with a
+    decimal point is a share of an epoch. Null validates only at the end."""
     limit_val_batches: NonNegativeInt | Probability | None = 50
-    """Global batches per validation, or a share of the validation data. Null is all."""
+    """The maximum number of global batches in a validation. A number with a decimal point is a
+    share of the validation data. Null takes all."""
     max_skipped_steps: PositiveInt = 5
     """Stop after this many steps in a row with a non-finite loss or gradient."""
     timeout_seconds: PositiveFloat = 600
