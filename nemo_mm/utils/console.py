@@ -132,6 +132,9 @@ def set_up_logging() -> None:
         "TRANSFORMERS_VERBOSITY": "error",
         "HF_HUB_VERBOSITY": "error",
         "TORCH_CPP_LOG_LEVEL": "FATAL",
+        # A library's bar shows only during long work, and is gone afterwards.
+        "TQDM_DELAY": "3",
+        "TQDM_LEAVE": "",
     }
     if own_rank() or not sys.stderr.isatty():
         quiet |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}

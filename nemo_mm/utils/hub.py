@@ -8,6 +8,7 @@ from typing import Any
 
 from nemo_mm.errors import WeightsError, first_line
 from nemo_mm.utils.files import file_digest, fingerprint, read_json
+from nemo_mm.utils.progress import counting_download
 
 log = logging.getLogger(__name__)
 _DESCRIPTION_FILES = ["*.json", "*.model", "*.txt", "*.jinja"]
@@ -129,9 +130,14 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     # Looked up first, since a download that fails may already have moved the cache's `main`.
     cached_config = None if revision else try_to_load_from_cache(name, "config.json")
     try:
-        folder = snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS
-        )
+        with counting_download(f"Downloading {name.rpartition('/')[2]}") as bar:
+            folder = snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=_SUBFOLDERS,
+                tqdm_class=bar,
+            )
     except OSError as error:
         if not isinstance(cached_config, str):
             raise

@@ -2,9 +2,12 @@
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -44,3 +47,32 @@ def counting(
     with Progress(*columns, console=console, transient=True, disable=not live) as bar:
         task = bar.add_task(shorten(title, room), total=None)
         yield advance
+
+
+@contextmanager
+def counting_download(title: str) -> Iterator[type]:
+    """Yield a `tqdm_class` for the hub's client, which shows one count once a megabyte has come.
+
+    The client's own three bars stay on the screen even if all files are in the cache.
+    """
+    from tqdm import tqdm
+
+    lock, shown = threading.Lock(), 0
+    with ExitStack() as stack:
+        start = cache(lambda: stack.enter_context(counting(title, "megabytes")))
+
+        class Bar(tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                self._counts_bytes, self._bytes = options.get("unit") == "B", 0
+                super().__init__(*arguments, **options | {"disable": True})
+
+            def update(self, n: float | None = 1) -> None:
+                nonlocal shown
+                with lock:
+                    self._bytes += int(n or 0) if self._counts_bytes else 0
+                    # One bar counts what arrives and one what is written, so the larger is shown.
+                    if (more := self._bytes // 10**6 - shown) > 0:
+                        start()(more)
+                        shown += more
+
+        yield Bar

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from nemo_mm.errors import ConfigError
+from nemo_mm.utils import progress
 from nemo_mm.utils.console import counted, quoted, reporting_mistakes, shorten, wrapped
 from nemo_mm.utils.rank_errors import is_first_to_say, remove_spent_claims
 
@@ -108,3 +109,17 @@ def test_the_ranks_files_are_removed_once_their_job_has_ended(tmp_path, monkeypa
     assert len(list(tmp_path.glob("nemo_mm_said_*"))) == 2
     remove_spent_claims()
     assert list(tmp_path.glob("nemo_mm_said_*")) == [alive]
+
+
+def test_a_download_is_counted_once_and_a_cached_model_shows_nothing(monkeypatch, capsys, caplog):
+    monkeypatch.setattr(progress, "_LOG_SECONDS", -1)
+    with caplog.at_level("INFO", "nemo_mm"), progress.counting_download("Downloading a") as bar:
+        files, arrived, written = bar(total=2), bar(unit="B", total=0), bar(unit="B", total=0)
+        files.update(2)
+        arrived.set_description("Download complete")
+        assert not caplog.messages
+        arrived.update(2_500_000)
+        written.update(3_000_000)
+    counts = [message.partition(",")[0] for message in caplog.messages]
+    assert counts == ["Downloading a: 2 megabytes", "Downloading a: 3 megabytes"]
+    assert capsys.readouterr().err == ""
