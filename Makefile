@@ -8,11 +8,18 @@ PYTEST_ARGS ?=
 .PHONY: demo test test-slow lint gpu gpu-headline gpu-lora gpu-qlora gpu-tests gpu-sft gpu-dpo \
   gpu-qwen-sft gpu-qwen-dpo
 
+# The demo imports a quarter of the installed code, so only that is compiled, when it is first used.
+DEMO = env -u PYTHONDONTWRITEBYTECODE $(BIN)/nemo-mm
+# An evaluation spends most of its time on imports, which use one core, so the two run side by side.
+EVALUATE = OMP_NUM_THREADS=1 $(DEMO) evaluate nemo_experiments/demo
+
 demo: $(VENV)/.installed
 	@rm -rf nemo_experiments/demo
-	@$(BIN)/nemo-mm train +conf=demo
-	@$(BIN)/nemo-mm evaluate nemo_experiments/demo
-	@$(BIN)/nemo-mm evaluate nemo_experiments/demo --shuffle-media | tail -n 1
+	@$(DEMO) train +conf=demo
+	@$(EVALUATE) --shuffle-media >nemo_experiments/demo/shuffled.log 2>&1 & \
+	  $(EVALUATE); status=$$?; \
+	  wait $$! || { cat nemo_experiments/demo/shuffled.log; exit 1; }; \
+	  grep "shuffled media" nemo_experiments/demo/shuffled.log && exit $$status
 
 # An editable install brings no bytecode of ours, and some machines write none by themselves.
 PYTEST = $(BIN)/python -m compileall -q nemo_mm benchmarks tests/support && \
@@ -82,18 +89,20 @@ $(BIN)/uv:
 	@$(PYTHON) -m venv $(VENV)
 	@$(BIN)/python -m pip install --quiet --quiet --disable-pip-version-check uv
 
-# Without bytecode, every process would spend half a minute importing Megatron.
-INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
+INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python
 # Only its Python layer, for the tests. Their stand-in follows the private calls of this version.
 TE_WHEEL := transformer-engine==2.21.0
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/uv
-	@echo "Installing nemo_mm into $(VENV); the first time takes a few minutes"
+	@echo "Installing nemo_mm into $(VENV); the first time, this downloads about 3 GB"
 	@$(INSTALL) --editable .
 	@touch $@
 
+# Without bytecode, every test's process would spend half a minute importing Megatron. uv compiles
+# only what it installs, so compileall does what `make demo` has left.
 $(VENV)/.installed-dev: pyproject.toml Makefile | $(BIN)/uv
 	@echo "Installing nemo_mm and its development tools into $(VENV)"
-	@$(INSTALL) --editable '.[dev]'
-	@$(INSTALL) --no-deps --target $(VENV)/transformer-engine $(TE_WHEEL)
+	@$(INSTALL) --compile-bytecode --editable '.[dev]'
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
+	@$(INSTALL) --compile-bytecode --no-deps --target $(VENV)/transformer-engine $(TE_WHEEL)
 	@touch $@ $(VENV)/.installed
