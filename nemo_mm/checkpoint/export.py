@@ -6,33 +6,36 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
+from nemo_mm.checkpoint.card_example import Loading, nemo_mm_example, transformers_example
 from nemo_mm.checkpoint.export_description import (
     exported_tokenizer,
     unexportable,
-    write_description,
+    write_config,
+    write_processor,
+    write_tokenizer,
 )
 from nemo_mm.checkpoint.fused_experts import in_form
 from nemo_mm.checkpoint.hf import TransformersReader, hf_tensors
 from nemo_mm.checkpoint.manifest import EXPORT_FORMAT, EXPORT_MANIFEST
 from nemo_mm.checkpoint.model_card import model_card
-from nemo_mm.checkpoint.peft import peft_tensors
+from nemo_mm.checkpoint.peft import peft_tensors, write_adapter
 from nemo_mm.checkpoint.plain_weights import PlainReader
-from nemo_mm.checkpoint.quantized_export import note_on_base
+from nemo_mm.checkpoint.quantized_export import bitsandbytes_config, note_on_base
 from nemo_mm.checkpoint.saved_model import SavedModel
+from nemo_mm.checkpoint.vllm_adapter import VllmAdapter
+from nemo_mm.checkpoint.weight_files import save_tensors
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, part_of
-from nemo_mm.data.text.tokenizer_files import save_tokenizer
 from nemo_mm.errors import ConfigError, WeightsError, first_line
 from nemo_mm.models.family import ModelFamily, family_of
 from nemo_mm.models.weight_list import list_weights
 from nemo_mm.utils.files import sync, write_json, write_text
+from nemo_mm.utils.hub import ModelFiles
 
 FILE_BYTES = 2 << 30
 # The settings that shape a prompt, which the model's user would not know.
@@ -59,7 +62,7 @@ def export_model(
     exporter = _Exporter(saved, dtype)
     partial = folder.resolve().with_name(f".{uuid.uuid4().hex[:8]}.partial")
     try:
-        usage = exporter.adapter(partial, folder) if as_adapter else exporter.whole(partial)
+        usage = (exporter.adapter if as_adapter else exporter.whole)(partial, folder.resolve())
         for path in partial.rglob("*"):
             sync(path)
         partial.replace(folder.resolve())
@@ -95,7 +98,8 @@ class _Exporter:
         )
         self._dtype = dtype or str(stored).removeprefix("torch.")
 
-    def whole(self, folder: Path, merges: bool = True) -> str:
+    def whole(self, folder: Path, final: Path, merges: bool = True) -> str:
+        """Write a whole model into `folder`, which will become `final`. Return a note on it."""
         folder.mkdir(parents=True)
         spec, unused = self._with_unused_layers(
             replace(self._spec, lora=None, quantization_bit=None)
@@ -106,19 +110,23 @@ class _Exporter:
         named = ((self._names.file_name(name), tensor) for name, tensor in chain(tensors, unused))
         write_weight_files(folder, chain(self._family.as_stored(spec, named), self._carried_over()))
         usage = f"It loads with nemo_mm only: transformers has no class for {self._lacking}."
+        example = nemo_mm_example(final.name, spec)
         if not self._lacking:
-            stop_ids, all_keys = self._saved.processor.stop_ids(), [*keys, *self._unused_names()]
-            write_description(folder, spec, self._tokenizer, stop_ids, self._dtype, all_keys)
-            reader = "AutoProcessor" if spec.tower else "AutoTokenizer"
-            usage = (
-                f"It loads with transformers' `{self._family.loader_class(spec)}` and `{reader}`."
-            )
+            write_config(folder, spec, self._tokenizer, self._dtype, [*keys, *self._unused_names()])
             if spec.scores:
                 usage = "It scores with nemo_mm only: transformers would leave out the reward head."
-        self._describe(folder, spec, usage)
-        return usage
+            else:
+                loading, reader = (
+                    self._loading(),
+                    "AutoProcessor" if spec.tower else "AutoTokenizer",
+                )
+                usage = f"It loads with transformers' `{loading.auto_class}` and `{reader}`."
+                example = transformers_example(final.name, spec, loading)
+        role = "" if merges else "This is only the base of the adapter in the folder above. "
+        self._describe(folder, spec, f"{role}{usage}\n\n{example}")
+        return f"{usage} Its README.md has an example."
 
-    def adapter(self, folder: Path, shown: Path) -> str:
+    def adapter(self, folder: Path, final: Path) -> str:
         """Write a PEFT adapter, and return a note on how to load it.
 
         Where no model of transformers has all other weights, one is written beside it.
@@ -129,29 +137,54 @@ class _Exporter:
                 "adapter. Export it merged."
             )
         keys = [key for key in self._shapes if part_of(key) == "adapter"]
-        if base := self._base_model():
-            keys += [
+        projector = []
+        if source := self._base_model():
+            projector = [
                 key
                 for key in self._shapes
-                if part_of(key) == "projector" and not self._is_from(base, key)
+                if part_of(key) == "projector" and not self._is_from(source, key)
             ]
         else:
-            self.whole(folder / "base", merges=False)
-        named = peft_tensors(self._spec, ((key, self._tensor(key, False)) for key in keys))
-        tensors = {self._names.module_name(name): tensor for name, tensor in named}
-        rounding = note_on_base(self._spec, self._shapes, self._names, is_written=not base)
-        base = base or str(shown.resolve() / "base")
-        write_json(folder / "adapter_config.json", self._peft_config(tensors, base))
-        save_file(
-            {f"base_model.model.{name}": t for name, t in tensors.items()},
-            folder / "adapter_model.safetensors",
-            {"format": "pt"},
+            self.whole(folder / "base", final / "base", merges=False)
+        base = source or ModelFiles(str(final / "base"))
+        named = peft_tensors(self._spec, ((k, self._tensor(k, False)) for k in keys + projector))
+        write_adapter(folder, self._spec, {self._names.module_name(n): t for n, t in named}, base)
+        rounding = note_on_base(self._spec, self._shapes, self._names, is_written=not source)
+        readable = source or ModelFiles(str(folder / "base"))
+        serving = VllmAdapter(self._spec, readable, bool(projector), is_base_written=not source)
+        self._describe_adapter(folder, final.name, source, rounding, serving)
+        return (
+            f"It loads with `PeftModel.from_pretrained`, on top of {base.name}.{rounding} Take the "
+            f"{'processor' if self._spec.tower else 'tokenizer'} from the adapter's folder, as the "
+            f"example in its README.md does.\n{serving.note(base.name, str(final))}"
         )
-        usage = f"It loads with `PeftModel.from_pretrained`, on top of {base}.{rounding}"
-        self._describe(folder, self._spec, f"It is a LoRA adapter in PEFT's format.{rounding}")
-        return usage
 
-    def _base_model(self) -> str | None:
+    def _describe_adapter(
+        self, folder: Path, name: str, base: ModelFiles | None, rounding: str, serving: VllmAdapter
+    ) -> None:
+        loading, base_name = replace(self._loading(), base="written"), f"{name}/base"
+        if base:
+            rounded = bitsandbytes_config(self._spec, self._shapes, self._names)
+            loading = replace(loading, base="named", quantization=rounded)
+            base_name = base.name if base.revision else Path(base.name).name
+        paragraphs = (
+            f"It is a LoRA adapter in PEFT's format.{rounding}",
+            transformers_example(name, self._spec, loading),
+            serving.note(base_name, name),
+        )
+        self._describe(folder, self._spec, "\n\n".join(paragraphs))
+
+    def _loading(self) -> Loading:
+        spec, with_pillow = self._spec, self._saved.config.model.data.resize_with == "pillow"
+        return Loading(
+            auto_class=self._family.loader_class(spec),
+            dtype=self._dtype,
+            resizes_with_pillow=bool(spec.tower and not spec.published and with_pillow),
+            has_template=self._saved.processor.exports_template(),
+            spare_rows=range(len(self._tokenizer), spec.decoder.vocab_size),
+        )
+
+    def _base_model(self) -> ModelFiles | None:
         original = self._saved.processor.spec
         rest = [key for key in self._shapes if part_of(key) not in ("adapter", "projector")]
         readers = {self._weights.reader(key) for key in rest}
@@ -161,32 +194,12 @@ class _Exporter:
             and len(readers) == 1
             and isinstance(reader := readers.pop(), TransformersReader | PlainReader)
         ):
-            return reader.origin.source.name
+            return reader.origin.source
         return None
 
-    def _is_from(self, base: str, key: str) -> bool:
+    def _is_from(self, base: ModelFiles, key: str) -> bool:
         reader = self._weights.reader(key)
-        return reader is not None and reader.origin.source.name == base
-
-    def _peft_config(self, names: Iterable[str], base: str) -> dict[str, Any]:
-        lora = self._spec.lora
-        assert lora is not None
-        modules = {name.rpartition(".")[0] for name in names}
-        # PEFT loads a bare weight of the whole model by its name, and cannot wrap a module twice.
-        adapted = [name for name in modules if "lora_" in name]
-        whole = {m for m in modules if not any(f"{a}.".startswith(f"{m}.") for a in adapted)}
-        outermost = [m for m in whole if not any(m.startswith(f"{other}.") for other in whole)]
-        return {
-            "peft_type": "LORA",
-            "base_model_name_or_path": base,
-            "r": lora.rank,
-            "fan_in_fan_out": any(self._family.is_transposed(self._spec, x) for x in lora.others),
-            "lora_alpha": lora.scale * lora.rank,
-            "target_modules": sorted(
-                name.removesuffix(".lora_A") for name in modules if name.endswith("lora_A")
-            ),
-            "modules_to_save": sorted(outermost) or None,
-        }
+        return reader is not None and reader.origin.source.name == base.name
 
     def _tensor(self, key: str, merges: bool) -> Tensor:
         tensor = self._weights.merged(key, self._shapes[key], adapters=merges)
@@ -264,7 +277,9 @@ class _Exporter:
             "settings": settings,
         }
         write_json(folder / EXPORT_MANIFEST, manifest)
-        save_tokenizer(self._tokenizer, folder)
+        write_tokenizer(folder, self._tokenizer)
+        if not self._lacking:
+            write_processor(folder, spec, self._tokenizer, saved.processor.stop_ids())
         step = saved.checkpoint.step if saved.checkpoint else None
         write_text(
             folder / "README.md",
@@ -278,7 +293,7 @@ def write_weight_files(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> N
     total = written = 0
 
     def flush() -> None:
-        save_file(pending, folder / str(len(files)), {"format": "pt"})
+        save_tensors(pending, folder / str(len(files)))
         files.append(list(pending))
         pending.clear()
 
@@ -290,9 +305,7 @@ def write_weight_files(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> N
     flush()
     titles = [f"model-{at + 1:05d}-of-{len(files):05d}.safetensors" for at in range(len(files))]
     for at, title in enumerate(titles):
-        (folder / str(at)).rename(folder / (title if files[1:] else "model.safetensors")).chmod(
-            0o644
-        )
+        (folder / str(at)).rename(folder / (title if files[1:] else "model.safetensors"))
     if files[1:]:
         places = {name: title for title, held in zip(titles, files, strict=True) for name in held}
         write_json(

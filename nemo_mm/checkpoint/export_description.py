@@ -1,4 +1,4 @@
-"""Write what transformers needs beside an export's weights: configuration and tokenizer."""
+"""Write what transformers needs beside an export's weights: configuration, tokenizer, processor."""
 
 import json
 from collections.abc import Sequence
@@ -13,10 +13,12 @@ from nemo_mm.data.text.jinja.export import exported_source, fits_as_it_is
 from nemo_mm.data.text.jinja.renderer import JinjaRenderer
 from nemo_mm.data.text.jinja_template import jinja_template
 from nemo_mm.data.text.tokenizer import rename_tokens
-from nemo_mm.data.text.tokenizer_files import LEADING_SPACE
+from nemo_mm.data.text.tokenizer_files import LEADING_SPACE, save_tokenizer
 from nemo_mm.models.family import PLAIN, ExportFacts, ModelFamily, family_of, language_family_of
 from nemo_mm.models.published.settings import PART_FILES
-from nemo_mm.utils.files import write_json
+from nemo_mm.utils.files import read_json, write_json
+
+_USUAL_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 
 def unexportable(spec: ModelSpec) -> str | None:
@@ -92,25 +94,31 @@ def _plain_tokenizer(processor: Processor, family: ModelFamily) -> Any:
     )
 
 
-def write_description(
-    folder: Path,
-    spec: ModelSpec,
-    tokenizer: Any,
-    stop_ids: set[int],
-    dtype: str,
-    weight_names: Sequence[str],
-) -> None:
-    from transformers import GenerationConfig
+def write_tokenizer(folder: Path, tokenizer: Any) -> None:
+    """Save the tokenizer with its settings spelt so that transformers 4 reads them too."""
+    save_tokenizer(tokenizer, folder)
+    settings = read_json(path := folder / "tokenizer_config.json")
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    settings.pop("model_specific_special_tokens", None)
+    own = tokenizer.special_tokens_map.items()
+    if named := {name: token for name, token in own if name not in _USUAL_TOKENS}:
+        settings["extra_special_tokens"] = named
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    write_json(path, settings)
 
+
+def write_config(
+    folder: Path, spec: ModelSpec, tokenizer: Any, dtype: str, weight_names: Sequence[str]
+) -> None:
+    """Write `config.json`. An adapter has none, or it would be taken for a whole model."""
     if spec.published:
-        _write_published(folder, spec.published, spec.decoder.vocab_size, stop_ids, dtype)
+        write_json(folder / "config.json", _published_config(spec.published, spec, dtype))
         return
     family = family_of(spec)
     text = language_family_of(spec.decoder).decoder_to_hf(spec.decoder)
-    ids = {
-        f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")
-    }
-    text.update(ids)
+    text.update(_token_ids(tokenizer))
     image_id = tokenizer.convert_tokens_to_ids(family.image_token) if family.image_token else None
     config = family.to_hf(spec, text, ExportFacts(image_id, weight_names))
     task = "ForConditionalGeneration" if spec.tower else "ForCausalLM"
@@ -119,22 +127,44 @@ def write_description(
     ]
     config.dtype = dtype
     config.save_pretrained(folder)
-    GenerationConfig(**ids | {"eos_token_id": sorted(stop_ids)}).save_pretrained(folder)
-    for name, content in family.processor_files(spec).items():
-        write_json(folder / name, content)
+    _add_older_rope_keys(folder / "config.json")
 
 
-def _write_published(
-    folder: Path, published: PublishedSpec, vocab_size: int, stop_ids: set[int], dtype: str
-) -> None:
-    """Write the publisher's own files, changed only where training has changed the model."""
-    config = deepcopy(published.config)
+def _add_older_rope_keys(path: Path) -> None:
+    """transformers 4 ignores `rope_parameters`, and would take its default base in silence."""
+    config = read_json(path)
+    text = config.get("text_config", config)
+    rope = text.get("rope_parameters") or {}
+    if "full_attention" in rope:  # as in Gemma 3, whose sliding layers have a base of their own
+        text["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    text |= {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    if rope.get("rope_type", "default") != "default":
+        text["rope_scaling"] = rope
+    write_json(path, config)
+
+
+def _published_config(published: PublishedSpec, spec: ModelSpec, dtype: str) -> dict[str, Any]:
+    """Return the publisher's own, changed only where training has changed the model."""
+    config, vocab_size = deepcopy(published.config), spec.decoder.vocab_size
     config.get("text_config", config)["vocab_size"] = vocab_size
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         section.update(dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, dtype))
     if "vocab_size" in config:
         config["vocab_size"] = vocab_size
-    write_json(folder / "config.json", config | {"dtype": dtype})
+    return config | {"dtype": dtype}
+
+
+def write_processor(folder: Path, spec: ModelSpec, tokenizer: Any, stop_ids: set[int]) -> None:
+    """Write how training prepared images and video, and at which tokens its answers ended."""
+    from transformers import GenerationConfig
+
+    if not (published := spec.published):
+        ids = _token_ids(tokenizer) | {"eos_token_id": sorted(stop_ids)}
+        GenerationConfig(**ids).save_pretrained(folder)
+        for name, content in family_of(spec).processor_files(spec).items():
+            write_json(folder / name, content)
+        return
     ends = published.generation.get("eos_token_id") or []
     ends = sorted({*stop_ids, *(ends if isinstance(ends, list) else [ends])})
     write_json(folder / "generation_config.json", published.generation | {"eos_token_id": ends})
@@ -144,3 +174,8 @@ def _write_published(
     for part, name in PART_FILES.items():
         if part in published.processor:
             write_json(folder / name, published.processor[part] | kind)
+
+
+def _token_ids(tokenizer: Any) -> dict[str, Any]:
+    names = ("bos_token_id", "eos_token_id", "pad_token_id")
+    return {name: getattr(tokenizer, name) for name in names}

@@ -4,13 +4,14 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nemo_mm.checkpoint.hf import TransformersReader, hf_rows, split_rows
-from nemo_mm.checkpoint.weight_files import Slices, WeightFiles, check_shape
+from nemo_mm.checkpoint.weight_files import Slices, WeightFiles, check_shape, save_tensors
 from nemo_mm.config.model_spec import LoraSpec, ModelSpec, Vocabulary, part_of
 from nemo_mm.engine.shards import Shape
 from nemo_mm.errors import ConfigError
@@ -18,6 +19,7 @@ from nemo_mm.models.family import family_of
 from nemo_mm.models.lora_targets import joined_layers, linear_layers, lora_on, short_name
 from nemo_mm.models.weight_list import list_weights
 from nemo_mm.models.weight_map import RowMapping, WeightMap
+from nemo_mm.utils.files import write_json
 from nemo_mm.utils.hub import ModelFiles
 
 CONFIG_FILE = "adapter_config.json"
@@ -58,6 +60,33 @@ def peft_tensors(
     for key, tensor in tensors:
         rows_of = _peft_rows if part_of(key) == "adapter" else hf_rows
         yield from split_rows(tensor, rows_of(spec, key, len(tensor)))
+
+
+def write_adapter(
+    folder: Path, spec: ModelSpec, tensors: dict[str, Tensor], base: ModelFiles
+) -> None:
+    """Write PEFT's two files. The tensors have the names of the modules in the loaded base."""
+    lora = spec.lora
+    assert lora is not None
+    modules = {name.rpartition(".")[0] for name in tensors}
+    # PEFT loads a bare weight of the whole model by its name, and cannot wrap a module twice.
+    adapted = [name for name in modules if "lora_" in name]
+    whole = {m for m in modules if not any(f"{a}.".startswith(f"{m}.") for a in adapted)}
+    outermost = [m for m in whole if not any(m.startswith(f"{other}.") for other in whole)]
+    settings = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        "r": lora.rank,
+        "fan_in_fan_out": any(family_of(spec).is_transposed(spec, x) for x in lora.others),
+        "lora_alpha": lora.scale * lora.rank,
+        "target_modules": sorted(
+            name.removesuffix(".lora_A") for name in modules if name.endswith("lora_A")
+        ),
+        "modules_to_save": sorted(outermost) or None,
+    }
+    write_json(folder / CONFIG_FILE, settings)
+    save_tensors({f"base_model.model.{name}": t for name, t in tensors.items()}, folder / _FILES[0])
 
 
 class _StoredNames:

@@ -22,7 +22,7 @@ def note_on_base(
     trained = f" It was trained on a base in {bits} bits."
     if is_written:
         return f"{trained} The folder `base` has those weights, dequantised: load it as it is."
-    config = _bitsandbytes_config(spec, shapes, names)
+    config = bitsandbytes_config(spec, shapes, names)
     note = f"{trained} Load the base with `quantization_config={config}`."
     if difference := _difference(spec, shapes):
         note += f" transformers then {difference}, so only a merged export equals the run."
@@ -40,8 +40,12 @@ def _difference(spec: ModelSpec, shapes: Mapping[str, Shape]) -> str | None:
     return "lets blocks span two rows" if any(width % NF4_BLOCK for width in widths) else None
 
 
-def _bitsandbytes_config(spec: ModelSpec, shapes: Mapping[str, Shape], names: WeightMap) -> str:
+def bitsandbytes_config(
+    spec: ModelSpec, shapes: Mapping[str, Shape], names: WeightMap
+) -> str | None:
     """Return the Python expression that quantises the layers that training did, and no others."""
+    if not spec.quantization_bit:
+        return None
 
     def modules(keys: Iterable[str]) -> set[str]:
         rows = (row for key in keys for row in hf_rows(spec, key, shapes[key][0]))
@@ -54,7 +58,7 @@ def _bitsandbytes_config(spec: ModelSpec, shapes: Mapping[str, Shape], names: We
     # A whole tower has one name. A head that is tied to the embedding has no weight of its own.
     skipped = {next(n for n in _lineage(name) if n not in with_codes) for name in dense}
     skipped.add("lm_head")
-    options = _OPTIONS[spec.quantization_bit or 0]
+    options = _OPTIONS[spec.quantization_bit]
     return f"BitsAndBytesConfig({options}, llm_int8_skip_modules={sorted(skipped)})"
 
 

@@ -1,4 +1,4 @@
-"""Read slices of safetensors files, and of pickles that hold only tensors."""
+"""Read slices of safetensors files and of pickles that hold only tensors, and write the former."""
 
 import pickle
 import zipfile
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_mm.checkpoint.bitsandbytes_files import show_as_dense
@@ -106,6 +107,14 @@ def check_shape(name: str, actual: Shape, expected: Shape, origin: str) -> None:
         raise WeightsError(
             f"In {origin}, the weight {name} has the shape {actual}, not {expected}."
         )
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Write a safetensors file with the mode of any new file. The library would give it 0600."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(mode)
 
 
 def _open(path: Path) -> dict[str, Any]:
