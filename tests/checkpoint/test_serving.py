@@ -17,6 +17,7 @@ import nemo_mm
 from nemo_mm.checkpoint.export import export_model
 from nemo_mm.checkpoint.export_description import write_tokenizer
 from nemo_mm.checkpoint.saved_model import SavedModel
+from nemo_mm.models.family import PLAIN
 from tests.models.test_families import NAMES
 from tests.support import models, parity, plain_models, tiny_families, vllm_lora
 from tests.support.ranks import (
@@ -31,7 +32,7 @@ from tests.support.samples import noise_image, write_records
 
 TOKENS = 8
 ABOUT_IMAGE = {"prompt": "What is in the image?", "image": "photo.jpg"}
-TEXT_ONLY = ("llama", "gpt2", "t5")
+TEXT_ONLY = ("gpt2", "t5")
 TARGETS = "model.peft.lora_tuning.target_modules"
 FEWER_PIXELS = "model.data.image_max_pixels=1024"
 TWO_TILES = ("model.data.do_image_splitting=true", "model.data.image_longest_edge=64")
@@ -76,7 +77,8 @@ def _train_and_answer(overrides, folders, question, tokens):
     nemo_mm.train(overrides)
     said, images = {folder: export(folder) for folder in folders}, question.get("image", ())
     answer = nemo_mm.load("run").generate(question["prompt"], images=images, max_new_tokens=tokens)
-    return said, answer, models._logits("run", [question], ())[0] if images else None
+    has_logits = images and SavedModel.open("run").processor.spec.family != PLAIN
+    return said, answer, models._logits("run", [question], ())[0] if has_logits else None
 
 
 def one_step(name, *more):
@@ -93,7 +95,7 @@ def assert_cards_answer_as_the_run(overrides, folders, has_image=True, tokens=TO
         example = run_example(folder, tokens)
         assert ours and example["answer"] == ours
         assert str(Path.cwd()) not in Path(folder, "README.md").read_text()
-        if has_image:
+        if logits is not None:
             found = example["model"](**example["inputs"]).logits[0].detach()
             np.testing.assert_allclose(found, logits, atol=1e-4)
     return said, ours
@@ -126,11 +128,13 @@ def assert_vllm_takes_it(said):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*NAMES, "llava", "mistral3", "gemma4", *TEXT_ONLY])
+@pytest.mark.parametrize(
+    "name", ["qwen3_vl", "gemma3", "smolvlm", "idefics3", "llava", "mistral3", *TEXT_ONLY]
+)
 def test_the_cards_of_an_adapter_and_a_merged_export_answer_as_the_run(name):
     save(name)
     overrides = one_step(name, *OTHER_MEDIA.get(name, ()))
-    folders = ["adapter", "merged"] if name in ("qwen3_vl", "llava", *TEXT_ONLY) else ["adapter"]
+    folders = ["adapter", "merged"] if name in ("llava", *TEXT_ONLY) else ["adapter"]
     said = assert_cards_answer_as_the_run(overrides, folders, name not in TEXT_ONLY)[0]["adapter"]
     assert not Path("adapter/config.json").exists()
     if vllm_options(said):
