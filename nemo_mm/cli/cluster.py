@@ -62,11 +62,12 @@ def plan(options: argparse.Namespace, overrides: list[str]) -> int:
     spec = resolve_for_planning(config.model)
     sample = typical_sample(config, spec, options.sample_tokens)
     planner = Planner.without_data(config, spec, cluster, sample)
-    media = counted(sample.frames, "image tile" if spec.published else "image")
+    tokens = counted(round(sample.tokens), "token")
+    media = counted(round(sample.frames), "image tile" if spec.published else "image")
     show(
         f"Planning for {counted(cluster.gpus, 'GPU')} of {cluster.memory_gib:g} GiB, filled to at "
         f"most {USABLE_SHARE:.0%}. A step has {counted(config.model.global_batch_size, 'sample')}, "
-        f"and a sample is taken to have {counted(sample.tokens, 'token')} and {media}.\n"
+        f"and a sample is taken to have {tokens} and {media}.\n"
     )
     try:
         configured = planner.as_configured()
