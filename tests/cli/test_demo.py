@@ -52,6 +52,7 @@ def test_its_output_is_short_and_plain(demo):
         "Run",
         "step ",
         "Finished",
+        "The best checkpoint",
     )
     assert [line for line in lines if not line.startswith(own)] == []
     assert "\x1b" not in demo[1].err and "tokens/s" in demo[1].err
