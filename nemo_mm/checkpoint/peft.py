@@ -19,6 +19,7 @@ from nemo_mm.models.family import family_of
 from nemo_mm.models.lora_targets import joined_layers, linear_layers, lora_on, short_name
 from nemo_mm.models.weight_list import list_weights
 from nemo_mm.models.weight_map import RowMapping, WeightMap
+from nemo_mm.utils.console import counted
 from nemo_mm.utils.files import write_json
 from nemo_mm.utils.hub import ModelFiles
 
@@ -170,9 +171,9 @@ def read_lora(source: ModelFiles, spec: ModelSpec) -> LoraSpec:
     placed = {name for layer in chosen for name in stored[layer]}
     if strays := _strays([name for name in files.names() if name not in placed], names, spec):
         raise ConfigError(
-            f"The adapter {source.name} has {len(strays)} tensor(s) for which this model has no "
-            f"place, such as {strays[0]}. Check that it belongs to this model. Embeddings, the "
-            f"output layer and experts take no adapters here. {_WAY_OUT}"
+            f"The adapter {source.name} has {counted(len(strays), 'tensor')} for which this model "
+            f"has no place, such as {strays[0]}. Check that it belongs to this model. Embeddings, "
+            f"the output layer and experts take no adapters here. {_WAY_OUT}"
         )
     rank = settings.get("r", 8)
     scale = settings.get("lora_alpha", 8) / (

@@ -19,6 +19,7 @@ from nemo_mm.checkpoint.manifest import (
     is_checkpoint,
     is_run,
     run_of,
+    stored_spec,
 )
 from nemo_mm.checkpoint.peft import base_model_of
 from nemo_mm.checkpoint.ranking import Ranking, announce, choose_checkpoint
@@ -32,7 +33,7 @@ from nemo_mm.data.processor import Processor
 from nemo_mm.data.text.templates import Template
 from nemo_mm.data.text.tokenizer_files import from_folder
 from nemo_mm.errors import ConfigError, DamagedError, WeightsError
-from nemo_mm.models.family import family_of
+from nemo_mm.models.family import PLAIN, family_of
 from nemo_mm.models.processing import build_processor
 from nemo_mm.utils.files import cache_folder
 from nemo_mm.utils.hub import locate
@@ -68,16 +69,19 @@ class SavedModel:
         if saved and config.model.data.plugins == base.model.data.plugins:
             config.model.data.plugins = _stored_plugins(saved)
         load_plugins(config.model.data.plugins)
-        return cls.of(config, saved)
+        is_adapter = not saved and config.model.peft.restore_from_path == str(location)
+        return cls.of(config, saved, _processor_of_adapter(config) if is_adapter else None)
 
     @classmethod
-    def of(cls, config: Config, saved: Checkpoint | None = None) -> "SavedModel":
+    def of(
+        cls, config: Config, saved: Checkpoint | None = None, processor: Processor | None = None
+    ) -> "SavedModel":
         """Open a checkpoint, or without one the model that these settings would start from."""
         if saved:
             processor = processor_of(saved, config)
             vocabulary = saved.vocabulary
         else:
-            processor = build_processor(config.model, resolve_model(config.model))
+            processor = processor or build_processor(config.model, resolve_model(config.model))
             vocabulary = replace(processor.vocabulary(config.model), trained_ids=())
         cache = cache_folder(config.model.data.cache_dir)
         return cls(
@@ -137,6 +141,17 @@ def processor_of(saved: Checkpoint, config: Config) -> Processor:
     return build_processor(config.model, spec, from_folder(saved.folder / "tokenizer"), template)
 
 
+def _processor_of_adapter(config: Config) -> Processor | None:
+    """Return the processor that our own adapter export trained with, which is not its base's."""
+    files = locate(str(config.model.peft.restore_from_path), "RUN")
+    if not (manifest := export_manifest(files)) or not base_model_of(files):
+        return None
+    resolved = resolve_model(config.model)
+    spec = replace(stored_spec(manifest), origins=resolved.origins, tokenizer=files)
+    spec = family_of(spec).configure(spec, config.model.data)
+    return build_processor(config.model, spec, template=Template.from_record(manifest["template"]))
+
+
 def describe_run(config: Config, processor: Processor, vocabulary: Vocabulary) -> dict[str, Any]:
     """Return the part of a manifest that is the same for every checkpoint of a run."""
     return {
@@ -178,8 +193,10 @@ def _starting_from(location: str) -> Config:
             settings = manifest["settings"]
             if manifest["template"]["layout"] != "chat":  # which a run would not inherit
                 settings["data"]["conv_template"] = manifest["template"]["name"]
-        elif base := base_model_of(files):
-            settings = {"restore_from_path": base, "peft": {"restore_from_path": location}}
+        if base := base_model_of(files):
+            settings |= {"restore_from_path": base, "peft": {"restore_from_path": location}}
+            if manifest and stored_spec(manifest).family == PLAIN:
+                settings["route"] = "transformers"
     return build(Config, {"model": {"restore_from_path": location} | settings})
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nemo_mm.cli import model_options
 from nemo_mm.cli.arguments import add_command
-from nemo_mm.utils.console import printable, quoted
+from nemo_mm.utils.console import quoted, show
 
 if TYPE_CHECKING:
     from nemo_mm.evaluation.report import Report
@@ -83,14 +83,14 @@ def _print_report(report: "Report") -> None:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for name, *values in rows:
             cells = (value.rjust(width) for value, width in zip(values, widths[1:], strict=True))
-            print(printable("   ".join([name.ljust(widths[0]), *cells])))
+            show("   ".join([name.ljust(widths[0]), *cells]))
         return
     for result in [one for one in report.results if one.case.question][:_EXAMPLES]:
         texts = (" ".join(result.case.question.split()), result.answer, result.case.expected)
-        question, answer, expected = (quoted(text, _EXAMPLE_WIDTH) for text in texts)
+        question, answer, expected = (quoted(text, _EXAMPLE_WIDTH - 12) for text in texts)
         line = f"{question} -> {answer} (expected {expected})"
         if len(line) > _EXAMPLE_WIDTH:
             line = f"{question}\n  answer    {answer}\n  expected  {expected}"
-        print(line)
+        show(line)
     figures = (f"{name.replace('exact_match', 'exact match')} {value}" for name, value in rows[1:])
-    print(printable(f"{report.title}: {', '.join(figures)}"))
+    show(f"{report.title}: {', '.join(figures)}")

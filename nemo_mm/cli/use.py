@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from nemo_mm.cli import model_options
 from nemo_mm.cli.arguments import add_command
 from nemo_mm.errors import DataError
-from nemo_mm.utils.console import counted
+from nemo_mm.utils.console import counted, show
 
 if TYPE_CHECKING:
     from nemo_mm.inference.answering import Answerer
@@ -162,7 +162,7 @@ def export(options: argparse.Namespace, overrides: list[str]) -> None:
     from nemo_mm.checkpoint.export import export_model
     from nemo_mm.checkpoint.saved_model import SavedModel
 
-    print(
+    show(
         export_model(
             SavedModel.open(options.model, overrides, options.checkpoint),
             options.folder,
@@ -179,12 +179,12 @@ def verify(options: argparse.Namespace, overrides: list[str]) -> int:
     failed = []
     for check in verification.verify(options.model, options.image, overrides):
         mark = "ok" if check.passed else "DIFFERS"
-        print(f"{mark:<8}{check.sample + ':':<12} {check.subject:<7}{check.finding}", flush=True)
+        show(f"{mark:<8}{check.sample + ':':<12} {check.subject:<7}{check.finding}")
         failed += [] if check.passed else [check.subject]
     if not failed:
-        print(f"Passed: {options.model} computes here what it does in transformers.")
+        show(f"Passed: {options.model} computes here what it does in transformers.")
         return 0
-    print(
+    show(
         f"Failed: the {' and '.join(dict.fromkeys(failed))} of {options.model} differ from "
         "transformers'. Remove any setting that changes them, or try model.route=transformers."
     )

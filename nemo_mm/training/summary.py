@@ -50,6 +50,7 @@ def announce(
     if idle := list(_other_objectives_keys(setup)):
         objective = setup.config.model.objective
         rows.append(("Note", f"Without effect under the objective {objective}: {', '.join(idle)}."))
+    rows += [("Note", text) for text in _overruled_keys(setup)]
     log.info("%s", "\n".join(f"{name:<11}{text}" for name, text in rows))
 
 
@@ -123,6 +124,21 @@ def _other_objectives_keys(setup: TrainSetup) -> Iterator[str]:
     for section in sorted(sections - {setup.objective.options_key, Objective.options_key}):
         changed = changed_fields(getattr(setup.config.model, section))
         yield from (f"model.{section}.{name}" for name in changed)
+
+
+def _overruled_keys(setup: TrainSetup) -> Iterator[str]:
+    """A recipe may set one key of such a pair, and the user the other."""
+    trainer, sched = setup.config.trainer, setup.config.model.optim.sched
+    if setup.schedule.steps < (trainer.max_steps or 0):
+        yield (
+            f"trainer.max_epochs={trainer.max_epochs:g} ends the run before trainer.max_steps="
+            f"{trainer.max_steps}. Set it to null to train that many steps."
+        )
+    if sched.warmup_steps and sched.warmup_ratio is not None:
+        yield (
+            "model.optim.sched.warmup_steps has no effect while warmup_ratio is set. Set that to "
+            "null to warm up by steps."
+        )
 
 
 def layout_dependence(setup: TrainSetup, dtype: torch.dtype) -> list[str]:

@@ -78,7 +78,15 @@ def _train_and_answer(overrides, folders, question, tokens):
     said, images = {folder: export(folder) for folder in folders}, question.get("image", ())
     answer = nemo_mm.load("run").generate(question["prompt"], images=images, max_new_tokens=tokens)
     has_logits = images and SavedModel.open("run").processor.spec.family != PLAIN
-    return said, answer, models._logits("run", [question], ())[0] if has_logits else None
+    logits = models._logits("run", [question], ())[0] if has_logits else None
+    if "adapter" in folders:  # we too read it with the run's processor, and not with its base's
+        adapted = nemo_mm.load("adapter")
+        assert adapted.generate(question["prompt"], images=images, max_new_tokens=tokens) == answer
+        if has_logits:
+            np.testing.assert_allclose(
+                models._logits("adapter", [question], ())[0], logits, atol=1e-4
+            )
+    return said, answer, logits
 
 
 def one_step(name, *more):

@@ -20,6 +20,7 @@ from nemo_mm.models.family import PublishedEncoder
 from nemo_mm.models.published.processor import PublishedProcessor, pixels_in
 from nemo_mm.models.weight_map import WeightMap
 
+_CPU_PATCHES_A_PASS = 1024
 _PAST_THE_FEATURES = re.compile(
     r"(?:model\.)?vision_tower\.(?:vision_model\.)?"
     r"(?:encoder\.layers\.(?P<layer>\d+)|(?P<norm>post_layernorm)|head)\."
@@ -61,7 +62,7 @@ class TileProcessor(PublishedProcessor):
 
 
 class TileEncoder(PublishedEncoder):
-    """Runs the tower once on the tiles and the video frames of all items."""
+    """Runs the tower on the tiles and the video frames of all items together."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -82,7 +83,12 @@ class TileEncoder(PublishedEncoder):
     ) -> Tensor:
         shape = (-1, 3, self.tile_size, self.tile_size)
         tiles = put(np.concatenate([pixels_in(item).reshape(shape) for item in inputs]))
-        return self.encode_tiles(tiles.to(next(self.tower.parameters()).dtype)).flatten(0, 1)
+        tiles = tiles.to(next(self.tower.parameters()).dtype)
+        if not tiles.is_cpu or any(weight.requires_grad for weight in self.tower.parameters()):
+            return self.encode_tiles(tiles).flatten(0, 1)
+        # A CPU's allocator reuses only small blocks, and faults each page of a large one in anew.
+        passes = tiles.split(max(_CPU_PATCHES_A_PASS // self.side**2, 1))
+        return torch.cat([self.encode_tiles(some) for some in passes]).flatten(0, 1)
 
     def by_tile(self, encoded: Sequence[Tensor]) -> Tensor:
         """Join what `project` is given into [tiles of all items, side x side, width]."""
