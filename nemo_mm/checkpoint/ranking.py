@@ -94,7 +94,7 @@ class Ranking:
         kept, overall = self.best(), self.best(kept=False)
         if overall is None:
             return "", False
-        sentences = []
+        sentences = [] if step in self.values else [f"It has no {self.monitor.name}."]
         if kept is not None and self._badness(kept) < self._badness(step):
             sentences.append(
                 f"The best is {self.describe(kept)}: pass --checkpoint best to use it."

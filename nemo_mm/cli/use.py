@@ -86,6 +86,8 @@ def _asking(
 
     model_options.check_writable(options.output)
     given = {name: value for name in _FIELDS if (value := getattr(options, name, None)) is not None}
+    if options.prompts and given:
+        log.warning("--%s has no effect with --prompts. Put it in the records.", next(iter(given)))
     folder, side = options.media_folder, options.insert_media_token
     with on_all_ranks(options.model, overrides, options.checkpoint) as model:
         model.require(scores)

@@ -3,12 +3,15 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from nemo_mm.checkpoint.manifest import run_of
 from nemo_mm.config.model_schema import ModelConfig
+from nemo_mm.data.remote.revisions import keeping_revisions
 from nemo_mm.data.verdict import enforce_limits
 from nemo_mm.errors import ConfigError, DataError
 from nemo_mm.evaluation.cases import read_cases, with_shuffled_media
@@ -92,7 +95,9 @@ def evaluate(
     with model.replicas.failing_together():
         metrics = _metrics(metric_names, settings)
         before_training = saved.before_training() if with_base else None
-        cases = read_cases(model.config, model.processor, data_path)
+        run = run_of(saved.checkpoint) if saved.checkpoint and not data_path else None
+        with keeping_revisions(run) if run else nullcontext():  # the hub's data may have moved on
+            cases = read_cases(model.config, model.processor, data_path)
     cases = with_shuffled_media(cases) if shuffle_media else cases
     evaluator = Evaluator(
         processor=model.processor,

@@ -123,7 +123,7 @@ def blaming(culprit: str, group: Group, seconds: float, time_key: str) -> Iterat
 def _line_of(error: BaseException) -> str:
     """Name the last line that ran in the function's own file, since no traceback is shown."""
     frames = traceback.extract_tb(error.__traceback__)
-    ours, python = str(Path(__file__).parents[1]), str(Path(inspect.__file__).parent)
+    ours, python = f"{Path(__file__).parents[1]}/", str(Path(inspect.__file__).parent)
     outer = [
         frame
         for frame in frames

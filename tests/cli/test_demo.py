@@ -118,5 +118,5 @@ def test_a_file_of_prompts_is_answered_in_batches(demo):
 @pytest.mark.slow
 def test_mistakes_with_generate(demo, arguments, words):
     Path("page.png").write_text("<html>")
-    (line,) = nemo_mm("generate", demo[0], *arguments, status=1).err.splitlines()
-    assert words in line
+    *before, line = nemo_mm("generate", demo[0], *arguments, status=1).err.splitlines()
+    assert words in line and all("Using step 400" in one for one in before)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from nemo_mm.training.callbacks.jsonl import read_metrics
 from tests.support import samples
 from tests.support.commands import nemo_mm
-from tests.support.ranks import FROZEN_TOWER, LORA, PP2, TP2, roll_back, settings, train
+from tests.support.ranks import FROZEN_TOWER, LORA, PP2, TP2, curve, roll_back, settings, train
 
 STOP = "exp_manager.early_stopping_callback_params"
 KEEP = "exp_manager.checkpoint_callback_params"
@@ -93,6 +93,16 @@ def test_a_resume_under_another_layout_keeps_the_count_and_the_scores(overfit, f
     assert validations("resumed")[last] == pytest.approx(validations(run)[last], rel=1e-4)
     train("resumed", files / "train.jsonl", *options(files, f"{STOP}.patience=3"), ranks=2)
     assert max(validations("resumed")) == last + 3
+
+
+@pytest.mark.slow
+def test_answering_between_steps_changes_nothing_that_is_trained(files):
+    more = ("trainer.max_steps=6", "model.hidden_dropout=0.2")
+    answered, plain = (
+        curve(train(name, files / "train.jsonl", *options(files, *more, *own)))
+        for name, own in (("answered", ()), ("plain", ("model.evaluation.metrics=[]",)))
+    )
+    assert answered == plain
 
 
 def test_evaluate_gives_what_training_logged_for_the_chosen_step(overfit):

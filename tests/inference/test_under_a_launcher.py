@@ -44,11 +44,12 @@ def test_ranks_answer_as_one_process_does_and_only_the_first_reports():
         ["generate", "run", "--prompt=Why?", "--image=0.png", *SAMPLED],
         ["generate", "run", "--prompts=asked.jsonl", "--batch-size=2", *SAMPLED],
         ["evaluate", "run", f"--data={data}", "--json", "--max-new-tokens=2", "--batch-size=2"],
+        ["evaluate", "run", f"--data={data}", "--base", "--metric=anls", "--max-new-tokens=2"],
         ["score", "judge", "--prompts=asked.jsonl", "--batch-size=2"],
         ["generate", "run", "--prompts=broken.jsonl"],
     ]
     (expected,) = run_ranks(1, _commands, commands, ())
-    assert [status for status, *_ in expected] == [0, 0, 0, 0, 1]
+    assert [status for status, *_ in expected] == [0, 0, 0, 0, 0, 1]
     for ranks, *layout in ((2, TP2, SP), (4, PP2, INTERLEAVED)):
         first, *others = of_ranks = run_ranks(ranks, _commands, commands, layout)
         for (status, out, _), (wanted_status, wanted, _) in zip(first, expected, strict=True):

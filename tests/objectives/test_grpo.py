@@ -299,8 +299,9 @@ def test_the_demo_learns_from_the_image():
     nemo_mm("train", "+conf=demo_grpo", "exp_manager.explicit_log_dir=run")
     rewards = [line["reward"] for line in read_metrics(Path("run/metrics.jsonl")) if "loss" in line]
     assert np.mean(rewards[-10:]) - np.mean(rewards[:10]) > 0.4
-    seen, shuffled = (
-        json.loads(nemo_mm("evaluate", "run", "--json", *more).out)["exact_match"]
-        for more in ((), ("--shuffle-media",))
-    )
+    outputs = [nemo_mm("evaluate", "run", "--json", *more) for more in ((), ("--shuffle-media",))]
+    summaries = [json.loads(output.out) for output in outputs]
+    seen, shuffled = (summary["exact_match"] for summary in summaries)
+    # Its steps are ranked by the reward, which is an exact match too.
+    assert "(eval_reward " in outputs[0].err and summaries[0]["reward"] == pytest.approx(seen)
     assert seen > 0.6 and shuffled < 0.35
