@@ -40,7 +40,7 @@ def resolve_adapters(model: ModelConfig, spec: ModelSpec, origin: str) -> ModelS
     stored = _open(location, _KEY, model, spec) if location else None
     if stored and stored.lora and not (stored.is_ours and peft.peft_scheme):
         _check_rank_and_scale(peft.lora_tuning, stored.lora, location)
-        log.info("The adapters' rank, scale and target modules are those of %s.", location)
+        log.info("LoRA takes its rank, scale and target modules from the adapter in %s.", location)
         lora: LoraSpec | None = stored.lora
     else:
         lora = resolve_lora(peft.lora_tuning, spec) if peft.peft_scheme else spec.lora

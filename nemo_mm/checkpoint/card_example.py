@@ -53,7 +53,7 @@ def transformers_example(name: str, spec: ModelSpec, loading: Loading) -> str:
         ["import os"],
         [
             "" if loading.quantization else "import torch",
-            of_peft and f"from peft import {of_peft}",
+            of_peft and f"from peft import {of_peft}  # pip install peft",
             _PILLOW if spec.tower else "",
             f"from transformers import {', '.join(sorted(classes))}",
         ],

@@ -154,7 +154,8 @@ class _Exporter:
         serving = VllmAdapter(self._spec, readable, bool(projector), is_base_written=not source)
         self._describe_adapter(folder, final.name, source, rounding, serving)
         return (
-            f"It loads with `PeftModel.from_pretrained`, on top of {base.name}.{rounding} Take the "
+            f"It loads with `PeftModel.from_pretrained` (pip install peft), on top of "
+            f"{base.name}.{rounding} Take the "
             f"{'processor' if self._spec.tower else 'tokenizer'} from the adapter's folder, as the "
             f"example in its README.md does.\n{serving.note(base.name, str(final))}"
         )

@@ -37,6 +37,7 @@ from nemo_mm.models.family import PLAIN, family_of
 from nemo_mm.models.processing import build_processor
 from nemo_mm.utils.files import cache_folder
 from nemo_mm.utils.hub import locate
+from nemo_mm.utils.patching import Patches
 from nemo_mm.utils.plugins import full_name, import_plugin, load_plugins, plugin_exists
 
 log = logging.getLogger(__name__)
@@ -146,7 +147,11 @@ def _processor_of_adapter(config: Config) -> Processor | None:
     files = locate(str(config.model.peft.restore_from_path), "RUN")
     if not (manifest := export_manifest(files)) or not base_model_of(files):
         return None
-    resolved = resolve_model(config.model)
+    with Patches() as patches:  # notes on the base's processor do not hold for the adapter's
+        ours = logging.getLogger("nemo_mm")
+        patches.callback(ours.setLevel, ours.level)
+        ours.setLevel(max(ours.level, logging.WARNING))
+        resolved = resolve_model(config.model)
     spec = replace(stored_spec(manifest), origins=resolved.origins, tokenizer=files)
     spec = family_of(spec).configure(spec, config.model.data)
     return build_processor(config.model, spec, template=Template.from_record(manifest["template"]))

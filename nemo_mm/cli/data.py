@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nemo_mm.cli.arguments import add_command, positive
-from nemo_mm.errors import ConfigError
+from nemo_mm.errors import ConfigError, DataError
 from nemo_mm.utils.console import counted
 
 if TYPE_CHECKING:
@@ -84,13 +84,23 @@ def check(options: argparse.Namespace, overrides: list[str]) -> int:
     from nemo_mm.data.inspection.check import check_data
     from nemo_mm.engine.parallel_dims import ParallelDims
     from nemo_mm.models.flops import FlopsModel, batch_limits
+    from nemo_mm.objectives.base import make_objective
+    from nemo_mm.training.rollout_checks import check_columns, check_rollouts
     from nemo_mm.training.streaming import as_training_would
 
     config, processor, takes_pairs = _load(overrides)
     model = as_training_would(config, processor).model
+    objective = make_objective(model)
+    if objective.rollout:
+        check_rollouts(model, objective.rollout, f"model.{objective.options_key}")
     flops = FlopsModel.of(processor.spec, model, processor.vocabulary(model).size)
     limits = batch_limits(model, ParallelDims.as_configured(config), flops)
     report = check_data(model, processor, limits, takes_pairs)
+    if objective.rollout and not report["would_stop"]:
+        try:
+            check_columns(model, objective.rollout, report["reward_columns"])
+        except DataError as error:
+            report["would_stop"] = str(error)
     if options.json:
         print(json.dumps(report))
     else:
@@ -214,7 +224,6 @@ def pack(options: argparse.Namespace, overrides: list[str]) -> None:
 def draw(options: argparse.Namespace, overrides: list[str]) -> None:
     """Draw the tutorial's receipts: images, and CSV files to train, validate and test on."""
     from nemo_mm.data.receipts import SPLITS, write_receipts
-    from nemo_mm.errors import ConfigError
 
     if overrides:
         raise ConfigError(f"`data draw` takes only a folder. Remove {overrides[0]}.")

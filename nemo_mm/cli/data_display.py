@@ -52,7 +52,7 @@ def print_report(report: dict[str, Any]) -> None:
         ("Datasets", ", ".join(_datasets(report))),
         *((name.title(), _counts(report[name])) for name in ("formats", "repairs")),
         ("Media", _counts({f"records with {k}": n for k, n in report["media"].items() if n})),
-        ("Answers", ", ".join(f"{count:,} {kind}" for kind, count in report["answers"].items())),
+        _answers(report),
         ("Unread", _counts(unread)),
         *(("Warning", text) for text in report["warnings"]),
         ("Template", describe_template(report["template"])),
@@ -67,6 +67,12 @@ def print_report(report: dict[str, Any]) -> None:
     if report["problems"]:
         print()
     show("\n".join(f"{name:<10}{text}" for name, text in rows))
+
+
+def _answers(report: dict[str, Any]) -> tuple[str, str]:
+    if report["reward_columns"] and not any(report["answers"].values()):
+        return "Columns", f"for the rewards: {_counts(report['reward_columns'])}"
+    return "Answers", ", ".join(f"{count:,} {kind}" for kind, count in report["answers"].items())
 
 
 def _datasets(report: dict[str, Any]) -> Iterator[str]:
@@ -85,8 +91,9 @@ def _measurements(report: dict[str, Any]) -> list[tuple[str, str]]:
     bars = [
         (
             "",
-            f"{bar['from']:>6} to {bar['to']:<6} {'#' * -(-_BAR_WIDTH * bar['count'] // tallest)} "
-            f"{bar['count']:,}",
+            f"{bar['from']:>6}"
+            + (f" to {bar['to']:<6}" if bar["to"] > bar["from"] else "")
+            + f" {'#' * -(-_BAR_WIDTH * bar['count'] // tallest)} {bar['count']:,}",
         )
         for bar in lengths["histogram"]
     ]

@@ -23,6 +23,9 @@ def add_commands(commands: Any) -> None:
     model_options.add_model(parser)
     parser.add_argument("--data", metavar="FILE", help="default: the run's validation data")
     parser.add_argument(
+        "--media-folder", metavar="FOLDER", help="default: the run's model.data.image_folder"
+    )
+    parser.add_argument(
         "--metric",
         action="append",
         default=[],
@@ -53,6 +56,11 @@ def evaluate(options: argparse.Namespace, overrides: list[str]) -> None:
 
     model_options.sampling_of(options)
     model_options.check_writable(options.output, options.html)
+    if options.media_folder:
+        overrides = [
+            *overrides,
+            f"model.data.image_folder={json.dumps(options.media_folder, ensure_ascii=False)}",
+        ]
     with on_all_ranks(options.model, overrides, options.checkpoint) as model:
         report = reports.evaluate(
             model.require(scores=False),

@@ -105,6 +105,8 @@ def generate(options: argparse.Namespace, overrides: list[str]) -> None:
 
     A bad record of a file gets an `error` in the place of an answer, and the exit status is 1.
     """
+    from nemo_mm.data.media.store import NOT_FOUND
+
     model_options.sampling_of(options)
     faults: list[str] = []
 
@@ -121,10 +123,15 @@ def generate(options: argparse.Namespace, overrides: list[str]) -> None:
         else:
             list(answerer.answer(questions, sampling, lambda text: print(text, end="", flush=True)))
             print()
+    if options.prompts and not count:
+        log.warning("%s holds no record.", options.prompts)
     if faults:
+        others = ", and the answers to all the others" if len(faults) < count else ""
+        is_missing = any(NOT_FOUND in fault for fault in faults) and not options.media_folder
+        advice = " If the media lie in another folder, give --media-folder." if is_missing else ""
         raise DataError(
             f"{len(faults):,} of {counted(count, 'record')} could not be answered. The output "
-            "gives each one's `error`, and the answers to all the others."
+            f"gives the `error` of each{others}.{advice}"
         )
 
 

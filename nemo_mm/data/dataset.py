@@ -281,8 +281,8 @@ def _split(corpus: Corpus, model: ModelConfig, bad_records: int) -> RunData:
         training = [np.setdiff1d(items, validation, assume_unique=True) for items in training]
         if not all(map(len, training)):
             raise ConfigError(
-                f"Holding out {len(validation)} of {starts[count]} samples leaves a dataset with "
-                "none to train on. Lower model.data.val_rate or valid_size."
+                f"The data has {starts[count]} samples, and those held out for validation leave a "
+                "dataset with none to train on. Lower model.data.val_rate or valid_size."
             )
     return RunData(corpus, training, validation, bad_records)
 

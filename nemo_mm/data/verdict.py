@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.data.formats.unread import UnreadField
+from nemo_mm.data.media.store import NOT_FOUND
 from nemo_mm.data.records import Problem
 from nemo_mm.errors import DataError
 from nemo_mm.utils.console import counted
@@ -64,10 +65,14 @@ def count_skipped(
                 f"cannot take. The first is {unreadable[0]}."
             )
         them = "it" if total.bad == 1 else "them"
+        way = f"Mend {them}, or pass over {them} with model.data.skip_bad_records={total.bad}."
+        if total.bad == total.records > 1:
+            way = "No record is usable, so check the settings that say how to read the file."
+        if total.bad > 1 and all(NOT_FOUND in problem.message for problem in bad):
+            way = f"If the media lie in another folder, set model.data.image_folder. {way}"
         raise DataError(
             f"{counted(total.bad, 'bad record')}:\n{list_problems(bad)}\n"
-            f"Mend {them}, or pass over {them} with "
-            f"model.data.skip_bad_records={total.bad}. `nemo-mm data check` lists them all."
+            f"{way} `nemo-mm data check` lists them all."
         )
     share = total.left_out / max(total.records, 1)
     too_many = share > data.max_dropped_share

@@ -163,13 +163,19 @@ def _read(
     reader: RecordReader, index: int, record: RawRecord, stats: ReadStats
 ) -> Iterator[Case | Problem]:
     outcomes = reader.read(index, record, stats)
-    if outcomes and all(isinstance(one, Problem) and not one.unwanted for one in outcomes):
+    problems = [one for one in outcomes if isinstance(one, Problem) and not one.unwanted]
+    if problems and len(problems) == len(outcomes):
         # A file for tests may give a list of answers or a box, on which nothing could train.
         retried = reader.read(index, record, ReadStats(), as_prompt=True)
         cases = [_case(reader, index, one) for one in retried if isinstance(one, Usable)]
         if cases and all(one.expected or one.listed_answers or one.box for one in cases):
             yield from cases
             return
+        if cases and not problems[0].left_out:
+            advice = "add a column `answer`, or answer the file with `nemo-mm generate --prompts`"
+            outcomes = [
+                Problem(reader.file.name, index, record.line, f"it has no answer; {advice}")
+            ]
     for outcome in outcomes:
         if isinstance(outcome, Problem):
             yield outcome

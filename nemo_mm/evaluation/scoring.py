@@ -21,7 +21,6 @@ from nemo_mm.rewards.time_limit import TimedRunner
 from nemo_mm.utils.console import quoted
 from nemo_mm.utils.plugins import find_function
 
-KEY = "model.evaluation.metrics"
 RUNS_REWARD = "reward"
 _OF_SUMMARIES = ("records", "loss", "step", "base")
 _OF_REWARDS = {"completions", "completion_ids", "prompts"}
@@ -55,7 +54,7 @@ def _find(entry: str, model: ModelConfig) -> Metric:
     if entry == RUNS_REWARD:
         return Metric(entry, _runs_reward(model))
     if ":" in entry or entry.endswith(".py"):
-        name, function = entry.rpartition(":")[2], find_function(entry, KEY)
+        name, function = entry.rpartition(":")[2], find_function(entry, "metric")
         return Metric(name, partial(_score_with_function, name, function))
     rewards = {*built_in_functions(model.grpo), *REWARDS}
     if entry in rewards:

@@ -16,6 +16,11 @@ from nemo_mm.data.text.jinja.traits import text_part
 from nemo_mm.data.text.render import PLACEHOLDER, split_parts
 from nemo_mm.errors import DataError
 
+KEYWORDS = (
+    *("prompts", "completions", "completion_ids", "image", "images", "videos", "audios"),
+    *("trainer_state", "log_metric", "log_extra"),
+)
+"""What every reward function can take, beside the data's columns."""
 _ROLES = {"observation": "tool", "function": "assistant"}
 
 

@@ -17,6 +17,11 @@ Completions = Sequence[str | list[dict[str, Any]]]
 
 _SOLUTION_COLUMNS = ("solution", "answer")
 _BOX_COLUMNS = ("bbox", *_SOLUTION_COLUMNS)
+NEEDED_COLUMNS: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("exact_match", "math", "cosine"), _SOLUTION_COLUMNS
+)
+NEEDED_COLUMNS["box_iou"] = _BOX_COLUMNS
+"""The data must have one of these columns."""
 _THINK_TAGS = ["<think>", "</think>"]
 _ANSWER_TAGS = ["<answer>", "</answer>"]
 _TAG = re.compile(r"</?(?:think|answer)>")

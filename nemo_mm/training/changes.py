@@ -23,7 +23,7 @@ from nemo_mm.training.setup import TrainSetup
 from nemo_mm.training.summary import layout_dependence
 from nemo_mm.utils.files import fingerprint
 
-FRESH_START = "To start afresh, choose another folder with exp_manager.explicit_log_dir."
+FRESH_START = "To start afresh, choose another exp_manager.name or exp_manager.explicit_log_dir."
 _USUAL_FPS = 2.0
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from nemo_mm.config.rollout_schema import RewardFunctionsConfig
 from nemo_mm.data.groups import Group
-from nemo_mm.errors import ConfigError, JobError
-from nemo_mm.rewards.arguments import TrainerState
+from nemo_mm.errors import ConfigError, DataError, JobError
+from nemo_mm.rewards.arguments import KEYWORDS, TrainerState, accepted
+from nemo_mm.rewards.built_in import NEEDED_COLUMNS
 from nemo_mm.rewards.calls import GroupScores, call_functions
-from nemo_mm.rewards.names import KEY, find_rewards
+from nemo_mm.rewards.names import KEY, REWARDS, find_rewards
 from nemo_mm.rewards.time_limit import TimedRunner
 from nemo_mm.utils.console import counted
 
@@ -41,6 +42,19 @@ def check_rewards(settings: RewardFunctionsConfig) -> None:
         )
     if weights and not any(weights):
         raise ConfigError("model.grpo.reward_weights are all 0, so nothing would be learnt.")
+
+
+def check_reward_columns(settings: RewardFunctionsConfig, columns: Collection[str]) -> None:
+    """Refuse a function that needs a column which no record has."""
+    for name, entry, function in find_rewards(settings):
+        try:
+            needed = () if entry in REWARDS else NEEDED_COLUMNS.get(entry, ())
+            if needed and not set(needed) & set(columns):
+                raise DataError(f"the data has no column {' or '.join(needed)} to compare with")
+            if function:
+                accepted(function, dict.fromkeys([*KEYWORDS, *columns]))
+        except DataError as error:
+            raise DataError(f"The reward function {name} cannot run: {error}.") from error
 
 
 class Rewards:

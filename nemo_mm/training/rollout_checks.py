@@ -1,9 +1,11 @@
 """Refuse, before any model is built, what cannot go with training on sampled completions."""
 
+from collections.abc import Collection
+
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.errors import ConfigError
 from nemo_mm.objectives.base import RolloutOptions
-from nemo_mm.training.reward_scoring import check_rewards
+from nemo_mm.training.reward_scoring import check_reward_columns, check_rewards
 
 
 def check_rollouts(model: ModelConfig, options: RolloutOptions, key: str) -> None:
@@ -28,3 +30,9 @@ def check_rollouts(model: ModelConfig, options: RolloutOptions, key: str) -> Non
         )
     if options.judge:
         check_rewards(options.judge.options)
+
+
+def check_columns(model: ModelConfig, options: RolloutOptions, columns: Collection[str]) -> None:
+    """Check the rewards against the data. A stream may bring a column only later."""
+    if options.judge and not model.data.streaming:
+        check_reward_columns(options.judge.options, columns)

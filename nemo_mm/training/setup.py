@@ -35,7 +35,7 @@ from nemo_mm.objectives.base import Objective, make_objective
 from nemo_mm.planning.spread_tower import with_spread_tower
 from nemo_mm.training import early_stopping
 from nemo_mm.training.lr_scheduler import Schedule
-from nemo_mm.training.rollout_checks import check_rollouts
+from nemo_mm.training.rollout_checks import check_columns, check_rollouts
 from nemo_mm.training.state import TrainState
 from nemo_mm.training.streaming import open_streamed, with_stored_window, without_streaming
 from nemo_mm.utils.files import cache_folder
@@ -145,6 +145,8 @@ def _prepare(
         weights = model.data.concat_sampling_probabilities
         shuffles = model.data.dataloader_type == "cyclic"
         order = SampleOrder(data.training, weights, model.seed, shuffles)
+    if objective.rollout:
+        check_columns(model, objective.rollout, data.corpus.counts("reward_columns"))
     flops, typical = FlopsModel.of(spec, model, vocabulary.size), typical_sample(data.corpus)
     dims = with_spread_tower(dims, model, spec, flops, typical)
     setup = TrainSetup(

@@ -60,6 +60,7 @@ def _parts(setup: TrainSetup, counts: Counter[tuple[str, bool]]) -> Iterator[tup
         start = (
             weights.source.name if weights else "zero" if part == "new_rows" else "random weights"
         )
+        start = "a fresh start" if part == "adapter" and not weights else start
         for state, is_trained in (("trained", True), ("frozen", False)):
             if count := counts[part, is_trained]:
                 yield title, f"{counted(count, f'{state} parameter')}, from {start}"

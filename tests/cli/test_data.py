@@ -105,3 +105,25 @@ def test_the_tutorials_receipts_are_ready_to_train_on():
     ]
     assert len({row["answer"] for row in rows}) == 112  # so no test receipt is trained on
     assert "is not empty" in nemo_mm("data", "draw", "receipts", status=1).err
+
+
+@pytest.mark.slow_matrix(every=3)
+@pytest.mark.parametrize(
+    ("reward", "words"),
+    [
+        ("own.py:judge", "it takes the argument colour, but the data has no such column"),
+        ("own.py:jugde", "names no function"),
+        ("exact_match", "the data has no column solution or answer"),
+    ],
+)
+def test_check_refuses_the_rewards_that_training_would(reward, words):
+    Path("own.py").write_text("def judge(completions, colour): ...")
+    write_records("data.json", [{"question": "Why?", "level": 1}] * 4)
+    asked = (
+        "+conf=demo_grpo",
+        "model.data.data_path=data.json",
+        f"model.grpo.reward_funcs=[{reward}]",
+    )
+    for command in (("data", "check"), ("train",)):
+        output = nemo_mm(*command, *asked, status=1)
+        assert words in output.out + output.err

@@ -196,6 +196,9 @@ def test_lists_of_answers_captions_and_users_functions(overfit, files):
     assert listed["scores"]["vqa_accuracy"] == pytest.approx(0.6) and not listed["trained_tokens"]
     assert caption["scores"]["as_reward"] == len(caption["answer"]) - len("the red square")
     assert caption["expected"] == "the red square" and caption["trained_tokens"]
+    samples.write_records("asked.jsonl", [{"image": "0.png", "question": "Which?"}])
+    asked = ("--data=asked.jsonl", f"--media-folder={files}")
+    assert "it has no answer; add" in nemo_mm("evaluate", overfit[0], *asked, status=1).err
     error = nemo_mm("evaluate", overfit[0], f"--metric={files / 'own.py'}:broken", status=1).err
     assert "held.jsonl, record 0: it raised ZeroDivisionError" in error and "own.py" in error
 

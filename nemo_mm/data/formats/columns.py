@@ -112,7 +112,8 @@ class RecordColumns:
         if not any(role in self for role in _ASKING):
             raise DataError(
                 f"no known format has the fields {quoted(self._record.names(), 200)}; name the "
-                "columns in model.data.messages, or in model.data.prompt and model.data.response"
+                "columns in model.data.prompt, model.data.response and model.data.images, or for "
+                "chats in model.data.messages"
             )
 
     def _pick_rare_prompt(self) -> None:

@@ -16,6 +16,7 @@ from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.data.index import blocks, codec
 from nemo_mm.data.index.build import build_index
 from nemo_mm.data.index.code_key import code_key
+from nemo_mm.data.media.store import NOT_FOUND
 from nemo_mm.data.read_stats import ReadStats, modified
 from nemo_mm.data.records import Problem, RecordReader, Usable
 from nemo_mm.data.sample import Sample
@@ -174,7 +175,7 @@ class FileIndex:
     def _looked_outside(self) -> bool:
         """Return whether media were looked for in the current directory, as missing ones are."""
         texts = [*self.metadata["repairs"], *(problem.message for problem in self.problems())]
-        return any("current directory" in text or "is not found in" in text for text in texts)
+        return any("current directory" in text or NOT_FOUND in text for text in texts)
 
     def _media_exist(self, item: int) -> bool:
         return all(map(self.library.exists, self.samples(item)[0].media))

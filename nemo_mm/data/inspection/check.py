@@ -60,6 +60,7 @@ def check_data(
         "media": {kind: contents[kind] for kind in PLACEHOLDERS},
         "answers": {kind: contents[kind] for kind in ("trained", "untrained")}
         | {kind: contents[kind] for kind in RATINGS if model.rates_answers},
+        "reward_columns": dict(corpus.counts("reward_columns")),
         "unread": [
             field._asdict() | {"records": count} for field, count in unread_fields(unread).items()
         ],

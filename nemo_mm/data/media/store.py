@@ -24,6 +24,7 @@ from nemo_mm.utils.files import cache_folder, check_stamp, checksum, file_stamp,
 
 Location = str | os.PathLike[str]
 Stamp = tuple[Path, str]
+NOT_FOUND = "is not found in"
 _LONGEST_QUOTE = 300
 _REMEMBERED_BYTES = 2**22  # a smaller file is hashed about as fast as its checksum is looked up
 
@@ -88,7 +89,7 @@ class MediaStore(ABC):
     def missing(self, name: str) -> DataError:
         """Return the error for a name under which there is no file."""
         shown = name if len(name) <= _LONGEST_QUOTE else shorten(without_secrets(name), 60)
-        return DataError(f"{shown} is not found in {self}")
+        return DataError(f"{shown} {NOT_FOUND} {self}")
 
     def image(self, name: str | bytes) -> Image.Image:
         """Decode an image to upright, 8-bit RGB."""
