@@ -47,6 +47,7 @@ class Report:
     def summary(self) -> dict[str, Any]:
         """Return the number of records, the mean loss per trained token and each metric's mean."""
         summary: dict[str, Any] = {"records": len(self.results), **_means(self.results)}
+        summary[_ALWAYS] = summary[_ALWAYS] or 0.0  # scripts get a number for plain texts too
         if self.step is not None:
             summary["step"] = self.step
         return summary | ({"base": _means(self.base)} if self.base else {})

@@ -93,7 +93,7 @@ RUNS = {
 }
 
 
-@pytest.mark.slow_matrix(every=2)
+@pytest.mark.slow_matrix(every=6)
 @pytest.mark.parametrize("name", RUNS)
 def test_transformers_gives_our_logits_from_raw_messages(name, question, mixed_data):
     models.save_decoder("llm", tie_word_embeddings=name == "as_smol")

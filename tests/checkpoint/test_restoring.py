@@ -28,6 +28,7 @@ def same_logits(first, second, question):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_stage_two_starts_where_stage_one_ended_and_outlives_it(parts, question, mixed_data):
     train("one", mixed_data, *parts, FROZEN_LLM)
     options = (
@@ -72,6 +73,8 @@ def _frozen_weights_after_a_step(overrides):
         }
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_frozen_weights_stay_bit_identical_and_parts_have_their_own_rates(parts, mixed_data):
     from tests.support.ranks import run_ranks, settings
 

@@ -60,7 +60,7 @@ def test_a_broken_picture_is_raised_on_every_rank(layout, one_broken):
     )
 
 
-@pytest.mark.slow_matrix(every=3)
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [(1,), (2,), (2, PP2)], ids=["one", "dp2", "pp2"])
 def test_a_skipped_picture_has_no_weight(layout, one_broken):
     found = train(
@@ -103,3 +103,11 @@ def test_help_imports_no_heavy_library():
     script = "import sys, nemo_mm.cli as c; c.build_parser().format_help(); print(*sys.modules)"
     loaded = run([sys.executable, "-c", script]).out.split()
     assert "nemo_mm.cli" in loaded and not {"torch", "numpy", "transformers", "hydra"} & set(loaded)
+
+
+@pytest.mark.slow
+def test_a_key_that_another_overrules_is_named(mixed_data):
+    both = ("trainer.max_epochs=0.2", "model.optim.sched.warmup_ratio=0.5")
+    said = nemo_mm("train", *settings("run", mixed_data, *both)).err
+    assert "trainer.max_epochs=0.2 ends the run before trainer.max_steps=5" in said
+    assert "warmup_steps has no effect while warmup_ratio is set" in said

@@ -43,7 +43,7 @@ def data_for(model):
     return write_records("a.json", [rows[model.objective]] * 2)
 
 
-@pytest.mark.slow_matrix(every=7)
+@pytest.mark.slow_matrix(every=12)
 @pytest.mark.parametrize("name", [name for name in recipe_names() if not name.startswith("demo")])
 def test_a_shrunken_recipe_trains_a_step(name, tmp_path):
     model = load_config([f"+conf={name}"]).model

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from nemo_mm.training.callbacks.jsonl import read_metrics
-from tests.support import samples
+from tests.support import parity, plain_models, samples
 from tests.support.commands import nemo_mm
 from tests.support.ranks import FROZEN_TOWER, LORA, PP2, TP2, curve, roll_back, settings, train
 
@@ -179,6 +179,23 @@ def test_the_base_is_the_model_that_the_run_started_from(overfit, files):
     shown = [int(text.rpartition(" ")[2]) for text in page.texts if ", record " in text]
     scores = [both[index]["scores"]["rouge_l"] for index in shown]
     assert scores == sorted(scores) and scores[0] < scores[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "more"), [("qwen3_vl", ("model.peft.quantization_bit=8",)), ("mistral3", ())]
+)
+def test_the_base_of_a_published_model_on_either_route(name, more):
+    plain_models.save(name)
+    count = len(Path("data.jsonl").read_text().splitlines())
+    tuned = (*LORA, FROZEN_TOWER, "trainer.max_steps=1", "model.optim.lr=0.02", *more)
+    nemo_mm("train", *parity.overrides(name, count, *tuned))
+    asked = ("--data=data.jsonl", "--json", "--max-new-tokens=2")
+    both = json.loads(nemo_mm("evaluate", "run", "--base", *asked).out)
+    # The first step's loss is that of the model before any update, on the same records.
+    first = read_metrics(Path("run/metrics.jsonl"))[0]
+    assert both["records"] == count
+    assert both["base"]["loss"] == pytest.approx(first["loss"], rel=1e-4) != both["loss"]
 
 
 @pytest.mark.slow

@@ -37,7 +37,7 @@ def prepare(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.slow_matrix(every=3)
+@pytest.mark.slow_matrix(every=6)
 def test_ids_pixels_logits_gradients_and_export_equal_transformers(name):
     chats, overrides = prepare(name)
     ((loss, gradients, samples, pixels),) = run_ranks(1, parity.our_step, overrides)

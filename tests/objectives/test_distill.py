@@ -202,7 +202,7 @@ def one_process(run, tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow_matrix(every=9)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "layout"),
     [
@@ -220,7 +220,7 @@ def test_every_layout_gives_the_same_result(variant, layout, run, one_process):
     assert figures(found) == pytest.approx(figures(expected), rel=1e-4)
 
 
-@pytest.mark.slow_matrix(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["plain", "own_answers"])
 def test_a_resume_is_exact_and_needs_the_same_teacher(variant, run, one_process, teachers):
     whole = one_process(variant)

@@ -218,7 +218,7 @@ def test_no_layout_changes_a_completion_or_a_figure(variant, ways, mixed_data):
         assert found == pytest.approx(expected, rel=1e-4, abs=1e-6)
 
 
-@pytest.mark.slow_matrix(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("streams", [True, False])
 def test_dynamic_sampling_draws_on_and_resumes_bit_for_bit(streams):
     Path("shards").mkdir()

@@ -81,7 +81,7 @@ def one_process(pair_data, tmp_path_factory):
     return folder_of
 
 
-@pytest.mark.slow_matrix(every=10)
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "way"), CASES)
 def test_every_way_gives_the_same_result(name, way, one_process, pair_data):
     ranks, *options = (*WAYS[way], *COMMON, *OBJECTIVES[name], "model.data.cache_dir=cache")
@@ -90,7 +90,7 @@ def test_every_way_gives_the_same_result(name, way, one_process, pair_data):
     assert "kto" not in name or expected[-1]["eval_kl"] > 0.01
 
 
-@pytest.mark.slow_matrix(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kto", "simpo"])
 def test_a_resumed_run_goes_on_as_it_would_have(name, one_process, pair_data):
     whole = one_process(name)

@@ -70,7 +70,7 @@ def test_the_head_reads_what_transformers_computes(pooling):
     )
 
 
-@pytest.mark.slow_matrix(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["answers", "videos"])
 def test_layouts_agree(kind, pair_data, table):
     data, *options = (

@@ -87,7 +87,7 @@ def test_a_task_that_needs_the_sound():
     assert exact_match() >= 0.9 and exact_match("--shuffle-media") < 0.5
 
 
-@pytest.mark.slow_matrix(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["sft", "dpo"])
 def test_pictures_videos_and_sounds_mix_under_any_layout(objective):
     rng = random.Random(0)

@@ -51,7 +51,7 @@ def reward_run(tmp_path_factory, pair_data):
     return run
 
 
-@pytest.mark.slow_matrix(every=3)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "ranks"),
     [((), 1), ((TP2, PP2, "model.micro_batch_tokens=32"), 4), ((CP2,), 4)],

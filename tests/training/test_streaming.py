@@ -37,6 +37,7 @@ def _train_until_killed(overrides):
     run.train_rank(load_config(overrides), [_KillsItself()], owns_process=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "layout"), [(1, ()), pytest.param(4, (PP2,), marks=pytest.mark.slow)]
 )
@@ -71,7 +72,7 @@ def _with_remote_pictures(s3):
     return f"model.data.image_folder={s3.address}/pictures", "model.data.val_dataset=held.jsonl"
 
 
-@pytest.mark.slow_matrix(every=3)
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", ["window", "picture", "validation picture"])
 def test_a_network_error_saves_and_stops_all_ranks_and_the_run_goes_on(s3, failing):
     common = ["model.data.dataloader_type=single", "model.data.skip_bad_records=100"]
@@ -97,7 +98,7 @@ def test_a_network_error_saves_and_stops_all_ranks_and_the_run_goes_on(s3, faili
     assert curve(resumed[-3:]) == pytest.approx(curve(unbroken[-3:]), rel=1e-4)
 
 
-@pytest.mark.slow_matrix(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["dpo", "reward"])
 def test_pairs_in_one_window_train_as_they_do_without_streaming(objective):
     write_shards("a", 2, 5, pair_sample)

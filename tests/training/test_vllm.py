@@ -68,7 +68,7 @@ def assert_follows_the_policy(stand_in, metrics):
     assert not list(Path("run").glob("vllm_weights*"))
 
 
-@pytest.mark.slow_matrix(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "ranks"),
     [((), 1), ((TP2, PP2, *LORA, "model.peft.quantization_bit=8", FROZEN_TOWER), 4)],
