@@ -9,6 +9,7 @@ from typing import Any
 
 from nemo_mm import __version__
 from nemo_mm.checkpoint import nemo
+from nemo_mm.checkpoint.adapter_inputs import warn_of_other_inputs
 from nemo_mm.checkpoint.base_weights import BaseWeights
 from nemo_mm.checkpoint.manifest import (
     FORMAT,
@@ -82,7 +83,9 @@ class SavedModel:
             processor = processor_of(saved, config)
             vocabulary = saved.vocabulary
         else:
-            processor = processor or build_processor(config.model, resolve_model(config.model))
+            if processor is None:
+                processor = build_processor(config.model, resolve_model(config.model))
+                warn_of_other_inputs(processor)
             vocabulary = replace(processor.vocabulary(config.model), trained_ids=())
         cache = cache_folder(config.model.data.cache_dir)
         return cls(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nemo_mm.checkpoint.adapter_inputs import warn_of_other_inputs
 from nemo_mm.checkpoint.manifest import Checkpoint, checkpoint_folders, find_checkpoint
 from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.checkpoint.second_spec import resolve_teacher
@@ -136,6 +137,8 @@ def _prepare(
         check_rollouts(model, objective.rollout, f"model.{objective.options_key}")
     config = replace(config, model=model)
     processor = build_processor(model, spec)
+    if model.peft.restore_from_path and not _resumable(config):  # by a resume they may be gone
+        warn_of_other_inputs(processor)
     vocabulary = processor.vocabulary(model)
     _check_something_trains(model, spec, vocabulary)
     if model.data.streaming:

@@ -19,6 +19,7 @@ from nemo_mm.checkpoint.export_description import write_tokenizer
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.models.family import PLAIN
 from tests.models.test_families import NAMES
+from tests.models.test_plain_route import setup_of
 from tests.support import models, parity, plain_models, tiny_families, vllm_lora
 from tests.support.ranks import (
     FROZEN_PROJECTOR,
@@ -27,6 +28,7 @@ from tests.support.ranks import (
     run_alone,
     settings,
     train,
+    train_rank,
 )
 from tests.support.samples import noise_image, write_records
 
@@ -153,6 +155,34 @@ def test_the_cards_of_an_adapter_and_a_merged_export_answer_as_the_run(name):
         assert "export the run merged" in said and FROZEN_PROJECTOR in said
     if name == "idefics3":
         assert vllm_options(said)
+
+
+@pytest.mark.slow_matrix(every=4)
+@pytest.mark.parametrize("name", OTHER_MEDIA)
+def test_an_adapter_that_meets_its_bases_processor_brings_a_warning(name, caplog):
+    save(name)
+    own = [*OTHER_MEDIA[name], "model.data.default_system=Be brief."]
+    export("adapter", name, [*LORA, *own])
+    on_base = ["model.peft.restore_from_path=adapter"]
+    SavedModel.open(name, [*on_base, *own])
+    assert "was trained with" not in caplog.text
+    SavedModel.open(name, [*on_base, "model.data.do_image_splitting=auto"])
+    assert "another chat template" in caplog.text
+    assert ("other tiles or image sizes" in caplog.text) == (name != "llava_next")
+
+
+def test_a_run_that_continues_adapters_warns_of_other_pixels_and_a_merge_keeps_them(caplog):
+    save("qwen3_vl")
+    run_alone(train_rank, one_step("qwen3_vl", FEWER_PIXELS))
+    export("adapter")
+    export("merged", "adapter")
+    merged, own = (AutoProcessor.from_pretrained(folder) for folder in ("merged", "adapter"))
+    assert merged.image_processor.size == own.image_processor.size
+    assert merged.image_processor.size["longest_edge"] == 1024
+    further = ["model.peft.restore_from_path=run", "exp_manager.explicit_log_dir=further"]
+    for more in ([FEWER_PIXELS], []):
+        setup_of(one_step("qwen3_vl", *further, *more))
+        assert ("was trained with other tiles or image sizes, so" in caplog.text) == (not more)
 
 
 @pytest.mark.slow_matrix(every=6)
