@@ -145,6 +145,8 @@ class Comparison:
     def ours(self, name: str, *more: str) -> Result:
         options, folder = self._options, self._folder / "runs"
         folder.mkdir(exist_ok=True)
+        # TRL runs its reference every time, so none of our runs may find an earlier one's scores.
+        shutil.rmtree(folder / "cache/reference", ignore_errors=True)
         settings = {
             "restore_from_path": self._model,
             "objective": "sft" if self._work == "projector" else self._work,
