@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nemo_mm.cli.arguments import positive
-from nemo_mm.errors import UserError
 
 if TYPE_CHECKING:
     from nemo_mm.config.model_schema import ModelConfig
@@ -76,13 +75,13 @@ def sampling_of(options: argparse.Namespace, settings: "ModelConfig | None" = No
 
 def check_writable(*paths: Path | None) -> None:
     """Refuse now a place that would fail only when all the work is done."""
+    from nemo_mm.utils.files import writing_output
+
     for path in filter(None, paths):
-        try:
+        with writing_output(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
                 pass
-        except OSError as error:
-            raise _unwritable(path, error) from error
 
 
 def as_line(record: dict[str, Any]) -> str:
@@ -95,22 +94,17 @@ def as_line(record: dict[str, Any]) -> str:
 @contextmanager
 def writing_lines(path: Path | None) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yield a function that writes a record at once, so that a stop loses nothing that is done."""
+    from nemo_mm.utils.files import writing_output
+
     if path is None:
         yield lambda record: print(as_line(record), end="", flush=True)
         return
 
     def write(text: str, mode: str) -> None:
-        try:
-            with path.open(mode, encoding="utf-8", errors="replace") as file:
-                file.write(text)
-        except OSError as error:
-            raise _unwritable(path, error) from error
+        with writing_output(path), path.open(mode, encoding="utf-8", errors="replace") as file:
+            file.write(text)
 
     # What the file holds stays until there is a first record to take its place.
     modes = chain("w", repeat("a"))
     yield lambda record: write(as_line(record), next(modes))
     write("", next(modes))
-
-
-def _unwritable(path: Path, error: OSError) -> UserError:
-    return UserError(f"Cannot write {path}: {error.strerror}. Choose another place.")

@@ -8,7 +8,7 @@ from nemo_mm.config.schema import Config
 from nemo_mm.data.conversation import Conversation
 from nemo_mm.data.dataset import Corpus, open_tolerantly, validation_entries
 from nemo_mm.data.formats.columns import parse_cell
-from nemo_mm.data.formats.fields import column_name
+from nemo_mm.data.formats.fields import column_name, column_value
 from nemo_mm.data.formats.unread import UnreadField
 from nemo_mm.data.index.file_index import FileIndex
 from nemo_mm.data.order import permutation
@@ -58,7 +58,7 @@ class Case:
     @property
     def listed_answers(self) -> list[str]:
         """Return the answers of a column that lists several, as VQA's and DocVQA's files do."""
-        for value in map(self.column, _ANSWER_LISTS):
+        for value in (column_value(self.columns, name) for name in _ANSWER_LISTS):
             value = parse_cell(value) if isinstance(value, str) and value[:1] == "[" else value
             value = value.get("text") if isinstance(value, dict) else value  # SQuAD's form
             if isinstance(value, list) and value and value != parse_cell(self.expected):
@@ -66,11 +66,13 @@ class Case:
         return []
 
     @property
-    def box(self) -> Any:
-        return self.column(_BOX)
+    def solution(self) -> str | list[str] | None:
+        """Return what a user's function gets as the right answer."""
+        return self.expected or self.listed_answers or None
 
-    def column(self, name: str) -> Any:
-        return next((one for key, one in self.columns.items() if column_name(key) == name), None)
+    @property
+    def box(self) -> Any:
+        return column_value(self.columns, _BOX)
 
 
 def read_cases(config: Config, processor: Processor, data_path: str | None) -> list[Case]:
@@ -168,7 +170,7 @@ def _read(
         # A file for tests may give a list of answers or a box, on which nothing could train.
         retried = reader.read(index, record, ReadStats(), as_prompt=True)
         cases = [_case(reader, index, one) for one in retried if isinstance(one, Usable)]
-        if cases and all(one.expected or one.listed_answers or one.box for one in cases):
+        if cases and all(one.solution or one.box for one in cases):
             yield from cases
             return
         if cases and not problems[0].left_out:

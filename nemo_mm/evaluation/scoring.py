@@ -105,7 +105,7 @@ def _score_with_function(name: str, function: Callable[..., Any], judged: Judged
     # A column may have the name of one of the first two parameters.
     for key in [*_OF_REWARDS, *list(signature.parameters)[:2]]:
         keywords.pop(key, None)
-    bound = partial(function, judged.answer.text, case.expected or case.listed_answers or None)
+    bound = partial(function, judged.answer.text, case.solution)
     with blaming(f"The metric {name}", group, judged.runner.seconds, "trainer.timeout_seconds"):
         given = accepted(bound, keywords | {"question": case.question})
         value = judged.runner.finish(partial(bound, **given))
@@ -135,12 +135,11 @@ def _keywords(group: Group, judged: Judged) -> dict[str, Any]:
 
 def _group(judged: Judged) -> Group:
     case, rewarded = judged.case, judged.case.conversation.for_rewards
-    solution = case.expected or case.listed_answers or None
     return Group(
         place=case.place,
         conversation=replace(case.asked, response=[]),
         library=case.reader.library,
-        columns={"solution": solution} | case.columns,
+        columns={"solution": case.solution} | case.columns,
         completion_ids=[judged.answer.ids],
         completions=[judged.answer.text],
         is_chat=rewarded["is_chat"] if rewarded else True,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nemo_mm.data.conversation import PLACEHOLDERS, Conversation, Message
-from nemo_mm.data.formats.fields import column_name
+from nemo_mm.data.formats.fields import column_value
 from nemo_mm.data.formats.placeholders import match_placeholders
 from nemo_mm.data.media.library import MediaLibrary
 from nemo_mm.data.processor import Processor
@@ -28,7 +28,7 @@ class Question(NamedTuple):
     """Why the record cannot be read, if it cannot."""
 
     def get(self, name: str) -> Any:
-        return next((value for key, value in self.record.items() if column_name(key) == name), None)
+        return column_value(self.record, name)
 
     @property
     def text(self) -> str:

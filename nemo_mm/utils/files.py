@@ -127,12 +127,18 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8", errors="replace")
 
 
-def write_output(path: Path, text: str) -> None:
-    """Write a file whose path the user chose, and report a failure as a UserError."""
+@contextmanager
+def writing_output(path: Path) -> Iterator[None]:
+    """Report a failure to write a file whose path the user chose as a UserError."""
     try:
-        write_text(path, text)
+        yield
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+
+
+def write_output(path: Path, text: str) -> None:
+    with writing_output(path):
+        write_text(path, text)
 
 
 def write_json(path: Path, value: object) -> None:

@@ -12,6 +12,11 @@ def column_name(name: object) -> str:
     return str(name).strip().lower()
 
 
+def column_value(record: dict[str, Any], name: str) -> Any:
+    """Return the record's field whose normalised name is `name`, or None."""
+    return next((value for key, value in record.items() if column_name(key) == name), None)
+
+
 def is_empty(value: Any) -> bool:
     """Return whether a field holds nothing. pandas writes NaN for an empty cell."""
     if isinstance(value, float):

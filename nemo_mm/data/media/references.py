@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from nemo_mm.data.media import containers, image_files
 from nemo_mm.data.media.embedded import Embedded
-from nemo_mm.data.media.store import MediaStore
+from nemo_mm.data.media.store import NOT_FOUND, MediaStore
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.errors import DataError, without_secrets
 from nemo_mm.utils.console import quoted, shorten
@@ -51,9 +51,7 @@ def locate(
         _note_outside(kind, store, stats)
         return outside
     if len(name) > _LONGEST_QUOTE and _BASE64.fullmatch(name):
-        raise DataError(
-            f"{shorten(name, 60)} is not found in {store}, nor is it {kind} data in base64"
-        )
+        raise DataError(f"{shorten(name, 60)} {NOT_FOUND} {store}, nor is it {kind} data in base64")
     raise store.missing(name)
 
 
