@@ -31,9 +31,9 @@ from nemo_mm.data.dataset import open_readers
 from nemo_mm.data.read_stats import ReadStats
 from nemo_mm.data.records import Usable
 from nemo_mm.data.text.render import text_of
-from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.speed import peak_flops
 from nemo_mm.utils.console import set_up_logging
+from nemo_mm.utils.files import read_metrics
 
 ON_GPU = torch.cuda.is_available()
 _RATES = {"sft": 2e-5, "projector": 1e-3, "dpo": 1e-6, "kto": 1e-6, "distill": 1e-6, "grpo": 1e-6}

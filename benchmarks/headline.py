@@ -20,7 +20,7 @@ import psutil
 from benchmarks import workloads
 from nemo_mm import cli
 from nemo_mm.config import load_config
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 
 _UNTIMED_STEPS = 2  # they compile, and fill the allocator
 _TITLES = {(): "", workloads.LORA: " with LoRA", workloads.QLORA: " with 4-bit LoRA"}

@@ -21,13 +21,12 @@ from nemo_mm.inference.prompts import Question
 from nemo_mm.inference.trained_model import TrainedModel
 from nemo_mm.rewards.names import handed_over
 from nemo_mm.training.callback import Callback
-from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.launcher import ranks_to_start
 from nemo_mm.training.run import train_rank
 from nemo_mm.training.spawn import train_in_new_ranks
 from nemo_mm.training.status import RunStatus
 from nemo_mm.utils.console import DEBUG, log_to_console, quoted
-from nemo_mm.utils.files import cache_folder, using_caches
+from nemo_mm.utils.files import cache_folder, read_metrics, using_caches
 from nemo_mm.utils.patching import Patches
 from nemo_mm.utils.plugins import load_plugins, plugin_scope
 

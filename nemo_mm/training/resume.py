@@ -16,7 +16,7 @@ from nemo_mm.config.schema import Config
 from nemo_mm.config.typed import build
 from nemo_mm.errors import ConfigError
 from nemo_mm.training import early_stopping
-from nemo_mm.training.callbacks.jsonl import MetricsFile, read_metrics
+from nemo_mm.training.callbacks.jsonl import MetricsFile
 from nemo_mm.training.callbacks.plot import LossPlot
 from nemo_mm.training.callbacks.settings_record import CONFIG, write_settings
 from nemo_mm.training.changed_settings import changes_as_given
@@ -31,6 +31,7 @@ from nemo_mm.training.setup import TrainSetup
 from nemo_mm.training.state import TrainState
 from nemo_mm.training.status import read_status, writing_to
 from nemo_mm.training.streaming import keep_shard_list
+from nemo_mm.utils.files import read_metrics
 
 log = logging.getLogger(__name__)
 

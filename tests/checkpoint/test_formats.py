@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support.commands import nemo_mm
 from tests.support.models import logits, save_smolvlm
 from tests.support.ranks import EP2, TP2, curve, run_ranks, train_rank

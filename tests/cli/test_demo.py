@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nemo_mm.data.sources import synthetic
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support.commands import NEMO_MM, nemo_mm, run
 from tests.support.samples import write_records
 

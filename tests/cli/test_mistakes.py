@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from nemo_mm.errors import DataError
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support import samples
 from tests.support.commands import NEMO_MM, nemo_mm, run, torchrun
 from tests.support.ranks import PP2, TP2, Group, curve, settings, train, train_rank

@@ -6,7 +6,7 @@ import pytest
 
 from nemo_mm.config import load_config
 from nemo_mm.config.compose import recipe_names
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.objectives.test_grpo import grpo
 from tests.support import models, tiny_families
 from tests.support.ranks import AUDIO, run_ranks, train_rank

@@ -13,7 +13,7 @@ from nemo_mm.data.formats.converters import CONVERTERS
 from nemo_mm.data.index import build, code_key, codec
 from nemo_mm.data.sample import IGNORE_INDEX
 from nemo_mm.errors import ConfigError, DataError, JobError
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from nemo_mm.utils.plugins import import_plugin, plugin_scope
 from nemo_mm.utils.source_code import reachable_digest
 from tests.support import commands, datasets

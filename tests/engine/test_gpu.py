@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.objectives.test_grpo import grpo
 from tests.support import models, parity, samples, tiny_families
 from tests.support.commands import nemo_mm

@@ -17,7 +17,7 @@ from nemo_mm.data.batches.micro_batch import collate
 from nemo_mm.data.sample import Sample
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.errors import ConfigError
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from nemo_mm.utils.patching import Patches
 from tests.support import models
 from tests.support.ranks import (

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support import parity, plain_models, samples
 from tests.support.commands import nemo_mm
 from tests.support.ranks import FROZEN_TOWER, LORA, PP2, TP2, curve, roll_back, settings, train

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support import samples
 from tests.support.commands import nemo_mm
 from tests.support.ranks import run_alone, train

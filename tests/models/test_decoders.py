@@ -17,7 +17,7 @@ from nemo_mm.data.sample import IGNORE_INDEX, Sample
 from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.errors import ConfigError
 from nemo_mm.models.family import read_decoder
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support import models, parity, tiny_families
 from tests.support.commands import nemo_mm
 from tests.support.ranks import (

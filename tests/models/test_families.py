@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from nemo_mm.models.family import FAMILIES, LanguageFamily
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support import models, parity, tiny_families
 from tests.support.commands import nemo_mm
 from tests.support.ranks import (

@@ -14,8 +14,8 @@ from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import ConfigError, UserError, WeightsError
 from nemo_mm.models.family import family_of
 from nemo_mm.models.processing import build_processor
-from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.setup import check_layout, prepare_setup
+from nemo_mm.utils.files import read_metrics
 from tests.support import models, parity, plain_models
 from tests.support.commands import nemo_mm
 from tests.support.ranks import LORA, RECOMPUTE, roll_back, run_ranks, train_rank

@@ -22,7 +22,7 @@ from nemo_mm.engine.quantization import bitsandbytes, quantizer_for
 from nemo_mm.engine.quantized_weight import QuantizedWeight
 from nemo_mm.engine.shards import place
 from nemo_mm.errors import ConfigError, WeightsError
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support import models, parity, plain_models, tiny_families
 from tests.support.commands import nemo_mm
 from tests.support.ranks import (

@@ -13,7 +13,7 @@ from transformers.video_utils import load_video
 
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.data.sample import MediaItem
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support import models, parity, tiny_families
 from tests.support.chats import user
 from tests.support.commands import nemo_mm

@@ -19,8 +19,8 @@ from nemo_mm.errors import UserError
 from nemo_mm.objectives import distill_loss
 from nemo_mm.planning.known_models import resolve_for_planning
 from nemo_mm.planning.search import Cluster, Planner, typical_sample
-from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.setup import check_layout, prepare_setup
+from nemo_mm.utils.files import read_metrics
 from tests.support import models, parity, plain_models, ranks, tiny_families
 from tests.support.commands import nemo_mm
 from tests.support.ranks import CP2, EP2, EXPERTS, LORA, PP2, SP, TP2, roll_back, train

@@ -9,7 +9,7 @@ import pytest
 
 from nemo_mm.checkpoint.manifest import find_checkpoint
 from nemo_mm.errors import UserError
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support import datasets
 from tests.support.commands import nemo_mm
 from tests.support.ranks import (

@@ -13,7 +13,7 @@ from nemo_mm.config.grpo_schema import GrpoConfig
 from nemo_mm.errors import UserError
 from nemo_mm.objectives import grpo_advantages, grpo_loss
 from nemo_mm.objectives.grpo import Grpo
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support import models, parity, plain_models, tiny_families
 from tests.support.commands import nemo_mm
 from tests.support.ranks import (

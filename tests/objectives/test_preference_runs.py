@@ -10,7 +10,7 @@ import torch
 from nemo_mm.checkpoint.manifest import find_checkpoint
 from nemo_mm.data.sample import IGNORE_INDEX
 from nemo_mm.objectives import dpo_loss, orpo_loss, simpo_loss
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support import models, parity, tiny_families
 from tests.support.commands import nemo_mm
 from tests.support.ranks import (

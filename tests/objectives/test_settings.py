@@ -7,8 +7,8 @@ import torch
 
 from nemo_mm import Callback
 from nemo_mm.config import load_config
-from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.run import train_rank
+from nemo_mm.utils.files import read_metrics
 from tests.support.commands import nemo_mm
 from tests.support.ranks import run_ranks, settings
 

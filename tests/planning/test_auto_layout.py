@@ -9,7 +9,7 @@ from nemo_mm.config import load_config
 from nemo_mm.errors import ConfigError
 from nemo_mm.planning.known_models import resolve_for_planning
 from nemo_mm.planning.search import Cluster, Planner, typical_sample
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support.commands import said, start_training
 from tests.support.ranks import Group, curve, settings, train, train_rank
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support.ranks import Group, free_port, run_ranks
 
 ROOT = Path(__file__).parents[2]

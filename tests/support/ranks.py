@@ -15,8 +15,8 @@ import torch
 
 from nemo_mm.config import load_config
 from nemo_mm.errors import UserError
-from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.launcher import free_port
+from nemo_mm.utils.files import read_metrics
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])

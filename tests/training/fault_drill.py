@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 from nemo_mm.checkpoint.manifest import checkpoint_folders, folders_set_aside, step_of
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support.commands import last_step, said, start_training, wait_for
 from tests.support.models import assert_same_bits, saved_tensors
 from tests.support.ranks import FROZEN_TOWER, OVERLAP, PP2, SP, TP2, curve, settings

@@ -11,7 +11,7 @@ import yaml
 from nemo_mm.config import Config, load_config
 from nemo_mm.config.typed import all_keys, flatten
 from nemo_mm.training import changed_settings
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support import models
 from tests.support.commands import nemo_mm
 from tests.support.ranks import LORA, settings

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from nemo_mm.errors import WeightsError
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support.commands import nemo_mm
 from tests.support.models import assert_same_bits, saved_tensors
 from tests.support.ranks import Group, curve, settings, train, train_rank

@@ -10,7 +10,7 @@ import pytest
 from nemo_mm.checkpoint.manifest import Checkpoint
 from nemo_mm.engine.tensor_files import StoredTensors
 from nemo_mm.errors import DamagedError
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support.commands import nemo_mm, said, start_training
 from tests.support.models import assert_same_bits, saved_tensors
 from tests.support.ranks import TP2, curve, settings, train

@@ -11,7 +11,7 @@ import pytest
 from nemo_mm.config.schema import TrainerConfig
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.errors import ConfigError, JobError
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support.commands import ROOT, Background, last_step, nemo_mm, torchrun, wait_for
 from tests.support.ranks import PP2, Group, curve, free_port, settings, train, train_rank
 from tests.support.samples import record, write_records

@@ -18,7 +18,7 @@ from nemo_mm.engine import machine
 from nemo_mm.engine.ranks import Ranks
 from nemo_mm.engine.rendezvous import Rendezvous
 from nemo_mm.errors import ConfigError
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support import models
 from tests.support.commands import NEMO_MM, ROOT, Background, run
 from tests.support.ranks import Group, curve, run_ranks, settings, train

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nemo_mm.errors import ConfigError, JobError
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support.commands import nemo_mm
 from tests.support.ranks import CP2, LORA, PP2, TP2, Group, run_alone, settings, train, train_rank
 from tests.support.samples import noise_image, write_records

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from nemo_mm.training.callbacks.jsonl import read_metrics
+from nemo_mm.utils.files import read_metrics
 from tests.support.commands import ROOT, Background, last_step, run, wait_for
 from tests.support.ranks import curve, free_port, settings, train
 

@@ -12,8 +12,8 @@ from nemo_mm.config import load_config
 from nemo_mm.errors import JobError
 from nemo_mm.training import run
 from nemo_mm.training.callback import Callback
-from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.status import read_status
+from nemo_mm.utils.files import read_metrics
 from tests.support.commands import nemo_mm, said, start_training
 from tests.support.ranks import PP2, Group, curve, roll_back, settings, train
 from tests.support.samples import noise_image, record, write_records

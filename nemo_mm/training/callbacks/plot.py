@@ -10,8 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from nemo_mm.training.callback import Callback, TrainerContext
-from nemo_mm.training.callbacks.jsonl import read_metrics
-from nemo_mm.utils.files import atomic_path
+from nemo_mm.utils.files import atomic_path, read_metrics
 
 log = logging.getLogger(__name__)
 _SIZE, _LEFT, _TOP, _RIGHT, _BOTTOM = (1600, 900), 120, 90, 1550, 800  # drawn at twice the size

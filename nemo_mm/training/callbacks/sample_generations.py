@@ -17,10 +17,9 @@ from nemo_mm.inference.generation import Sampling
 from nemo_mm.inference.local_rollout import LocalRollout
 from nemo_mm.inference.texts import answer_in_words, load_prompts
 from nemo_mm.training.callback import Callback, TrainerContext
-from nemo_mm.training.callbacks.jsonl import read_metrics
 from nemo_mm.training.status import writing_to
 from nemo_mm.training.trainer import Trainer
-from nemo_mm.utils.files import write_text
+from nemo_mm.utils.files import read_metrics, write_text
 
 _PROMPTS, _MOST_TOKENS = 4, 128
 
