@@ -9,8 +9,9 @@ from nemo_mm.checkpoint import nemo
 from nemo_mm.checkpoint.manifest import export_manifest, find_checkpoint, is_run, stored_spec
 from nemo_mm.checkpoint.peft import read_lora
 from nemo_mm.checkpoint.whole_models import pinned
-from nemo_mm.config.model_schema import LoraConfig, ModelConfig, PeftConfig
+from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import LoraSpec, ModelSpec, WeightSource
+from nemo_mm.config.peft_schema import LoraConfig, PeftConfig
 from nemo_mm.engine.machine import is_installed
 from nemo_mm.engine.quantization import GET_BITSANDBYTES
 from nemo_mm.errors import ConfigError

@@ -1,12 +1,15 @@
 """The settings under `model`. A null architecture key follows from `from_pretrained`."""
 
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 from nemo_mm.config.data_schema import DataConfig
 from nemo_mm.config.distill_schema import DistillConfig
 from nemo_mm.config.evaluation_schema import EvaluationConfig
 from nemo_mm.config.grpo_schema import GrpoConfig
+from nemo_mm.config.optimizer_schema import OptimizerConfig
+from nemo_mm.config.parts_schema import MultimodalConfig, TokenizerConfig
+from nemo_mm.config.peft_schema import PeftConfig
 from nemo_mm.config.preference_schema import (
     DpoConfig,
     KtoConfig,
@@ -22,215 +25,7 @@ from nemo_mm.config.typed import (
     PositiveInt,
     Probability,
     ProbabilityBelowOne,
-    Rule,
 )
-from nemo_mm.errors import ConfigError
-
-Betas = Annotated[
-    list[ProbabilityBelowOne], Rule("two numbers below 1", lambda pair: len(pair) == 2)
-]
-Size = Annotated[list[PositiveInt], Rule("[height, width]", lambda pair: len(pair) == 2)]
-
-
-@dataclass(kw_only=True, slots=True)
-class LlmConfig:
-    from_pretrained: str | None = None
-    """For a model from parts, the language model: a hub name, a folder or a `.nemo` file. Null
-    draws random weights of the configured sizes."""
-    freeze: bool = True
-    """Freeze the language model's embeddings, layers and output layer. LoRA implies it."""
-    model_type: str | None = None
-    """NeVA's name for the kind of language model, such as `llama_2`. It picks the media tokens and
-    the default `conv_template`."""
-
-
-@dataclass(kw_only=True, slots=True)
-class VisionEncoderConfig:
-    from_pretrained: str | None = None
-    """For a model from parts, the vision encoder (tower): a hub name, a folder or
-    `open_clip:ARCH/TAG`. Null draws random weights if the tower's sizes are set, and else builds no
-    tower."""
-    freeze: bool = True
-    """Freeze the vision tower, which then runs without an autograd graph."""
-    model_type: str | None = None
-    """The tower's architecture: `clip` or `siglip`."""
-    vision_select_layer: int | None = None
-    """The layer whose output goes to the projector: 0 is the embeddings, -1 the last. Null is
-    -2."""
-    vision_select_feature: Literal["patch", "cls_patch"] | None = None
-    """The tower's outputs to use. `patch`, the default, drops the class token if there is one."""
-    class_token_length: NonNegativeInt | None = None
-    """The number of class tokens: 1 for CLIP, 0 for SigLIP."""
-    patch_dim: PositiveInt | None = None
-    """Side of a patch, in pixels."""
-    crop_size: Size | None = None
-    """The tower's input size, in pixels."""
-    hidden_size: PositiveInt | None = None
-    """The tower's hidden size."""
-    num_layers: PositiveInt | None = None
-    """The tower's number of layers."""
-    num_attention_heads: PositiveInt | None = None
-    """The tower's number of attention heads."""
-
-
-@dataclass(kw_only=True, slots=True)
-class AudioEncoderConfig:
-    from_pretrained: str | None = None
-    """A Whisper model's hub name or folder. Null draws random weights if the encoder's sizes are
-    set, and else builds no audio encoder."""
-    freeze: bool = True
-    """Freeze the audio encoder, which then runs without an autograd graph."""
-    adapter_type: str | None = None
-    """The audio projector: `linear` or `mlp{N}x_gelu`. Null is `mlp2x_gelu`."""
-    stack: PositiveInt | None = None
-    """How many of the encoder's outputs, of which there are 50 a second, are joined into one token.
-    Null is 4."""
-    hidden_size: PositiveInt | None = None
-    """The audio encoder's hidden size."""
-    num_layers: PositiveInt | None = None
-    """The audio encoder's number of layers."""
-    num_attention_heads: PositiveInt | None = None
-    """The audio encoder's number of attention heads."""
-    window_seconds: PositiveInt | None = None
-    """The seconds of audio that the encoder takes at once; longer audio is split. Null is 30."""
-
-
-@dataclass(kw_only=True, slots=True)
-class LitaConfig:
-    lita_video_arch: Literal[
-        "temporal_spatial", "temporal_spatial_pool", "temporal_all_resolution"
-    ] = "temporal_spatial_pool"
-    """How a video's frames are pooled into spatial tokens."""
-    visual_token_format: Literal["v1", "im_vid_start_end"] = "v1"
-    """The format of a video's tokens. `im_vid_start_end` goes with `temporal_all_resolution`, and
-    `v1` with the other two poolings."""
-    sample_frames: PositiveInt = 4
-    """The number of frames that `temporal_all_resolution` keeps at full resolution."""
-
-
-@dataclass(kw_only=True, slots=True)
-class MultimodalConfig:
-    llm: LlmConfig = field(default_factory=LlmConfig)
-    vision_encoder: VisionEncoderConfig = field(default_factory=VisionEncoderConfig)
-    audio_encoder: AudioEncoderConfig = field(default_factory=AudioEncoderConfig)
-    mm_mlp_adapter_type: str | None = None
-    """The vision projector: `linear` (the default), `identity`, `mlp{N}x_gelu`, `mlp_downsample` or
-    `pixel_shuffle{N}x`."""
-    pretrain_mm_mlp_adapter: str | None = None
-    """A run, an export, a `.nemo` file or LLaVA's `mm_projector.bin` to take the projector from."""
-    freeze_mm_mlp_adapter: bool = False
-    """Whether the projectors are frozen."""
-    use_im_start_end: bool | None = None
-    """Keep a start and an end token around each image's features. If false, features overwrite
-    those two positions too."""
-    use_lita: bool | None = None
-    """Pool a video's frames and add time tokens, as LITA does to locate events in a video."""
-    lita: LitaConfig = field(default_factory=LitaConfig)
-
-
-@dataclass(kw_only=True, slots=True)
-class LoraConfig:
-    adapter_dim: PositiveInt = 32
-    """The LoRA rank."""
-    alpha: PositiveFloat | None = None
-    """LoRA's alpha: an adapter's output is scaled by `alpha / adapter_dim`. Null is the rank, which
-    gives the scale 1."""
-    adapter_dropout: ProbabilityBelowOne = 0.0
-    """Dropout on an adapter's input."""
-    target_modules: list[str] = field(default_factory=lambda: ["attention_qkv"])
-    """The linear layers that get an adapter: `all`, `attention`, `mlp`, `attention_qkv`,
-    `attention_dense`, `mlp_fc1` or `mlp_fc2`; PEFT's names, such as `q_proj` or `all-linear`; and
-    `tower`, `tower.NAME` or `projector`."""
-    layer_selection: list[PositiveInt] | None = None
-    """The decoder layers that get adapters, counted from 1. Null is all."""
-    column_init_method: Literal["xavier", "normal", "zero"] = "xavier"
-    """How an adapter's down matrix (LoRA's A) is initialised."""
-    row_init_method: Literal["zero", "xavier", "normal"] = "zero"
-    """How an adapter's up matrix (LoRA's B) is initialised."""
-
-
-@dataclass(kw_only=True, slots=True)
-class PeftConfig:
-    peft_scheme: Literal["lora"] | None = None
-    """`lora` freezes the language model and trains LoRA adapters. Null uses no adapters."""
-    restore_from_path: str | None = None
-    """Adapters and a projector to start from: a run, any PEFT adapter or a `.nemo` file."""
-    quantization_bit: Literal[4, 8] | None = None
-    """Hold the frozen language model's linear layers in 4 bits (NF4, as in QLoRA; needs the
-    `bitsandbytes` extra) or in 8."""
-    lora_tuning: LoraConfig = field(default_factory=LoraConfig)
-
-
-@dataclass(kw_only=True, slots=True)
-class TokenizerConfig:
-    library: Literal["huggingface", "sentencepiece", "builtin", "megatron"] | None = None
-    """The kind of tokenizer. `builtin` is the byte-level one of the demos. Null follows from `type`
-    or `model`."""
-    type: str | None = None
-    """The tokenizer's hub name or folder. Null is the language model's own tokenizer."""
-    model: str | None = None
-    """A SentencePiece file."""
-    additional_special_tokens: list[str] | None = None
-    """Special tokens to add to the tokenizer if it lacks them. Inside a message, each is read as
-    one token."""
-
-
-@dataclass(kw_only=True, slots=True)
-class ScheduleConfig:
-    name: Literal["CosineAnnealing", "WarmupAnnealing", "Constant"] = "CosineAnnealing"
-    """The decay after the warm-up: `CosineAnnealing` is a half cosine to `min_lr`,
-    `WarmupAnnealing` a straight line to `min_lr`, and `Constant` no decay."""
-    warmup_steps: NonNegativeInt | None = None
-    """The number of warm-up steps, in which step s has the learning rate `lr * s / (warmup_steps +
-    1)`. It counts only while `warmup_ratio` is null."""
-    warmup_ratio: Probability | None = None
-    """The warm-up as a share of all steps. If set, it wins over `warmup_steps`."""
-    constant_steps: NonNegativeInt = 0
-    """The number of steps at the end of the run that stay at `min_lr`."""
-    min_lr: NonNegativeFloat = 0.0
-    """The final learning rate."""
-
-
-@dataclass(kw_only=True, slots=True)
-class OptimizerConfig:
-    name: Literal["fused_adam", "distributed_fused_adam", "adamw"] = "fused_adam"
-    """The optimizer. All names mean AdamW, with its state sharded over the data-parallel ranks."""
-    lr: PositiveFloat = 2e-3
-    """The peak learning rate."""
-    projector_lr: PositiveFloat | None = None
-    """The projectors' peak learning rate. Null is `lr`, or a tenth of it with LoRA."""
-    encoder_lr: PositiveFloat | None = None
-    """The peak learning rate of the vision and audio encoders. Null is `lr`."""
-    special_token_lr: PositiveFloat | None = None
-    """The peak learning rate of added tokens' embeddings, which train even in a frozen language
-    model. Null is `lr`."""
-    weight_decay: NonNegativeFloat = 0.0
-    """AdamW's weight decay. It is not applied to biases and norms."""
-    betas: Betas = field(default_factory=lambda: [0.9, 0.95])
-    """Adam's decay rates."""
-    eps: PositiveFloat = 1e-8
-    """Adam's epsilon."""
-    overlap_grad_sync: bool | Literal["auto"] = "auto"
-    """Reduce gradients across ranks during the backward pass. `auto` does so if there are several
-    data-parallel ranks."""
-    overlap_param_sync: bool = False
-    """Gather updated weights during the next forward pass. Needs `overlap_grad_sync`."""
-    bucket_cap_mb: PositiveFloat | None = None
-    """The size of one bucket of float32 gradients under `overlap_grad_sync`, in MiB. Null leaves it
-    to Megatron."""
-    sched: ScheduleConfig = field(default_factory=ScheduleConfig)
-
-    def __post_init__(self) -> None:
-        if self.overlap_param_sync and not self.overlap_grad_sync:
-            raise ConfigError(
-                "model.optim.overlap_param_sync needs model.optim.overlap_grad_sync=true."
-            )
-
-    def overlaps_reduction(self, dp_size: int) -> bool:
-        if self.overlap_grad_sync == "auto":
-            return dp_size > 1 or self.overlap_param_sync
-        return self.overlap_grad_sync
-
 
 PlannedKey = Literal[
     "tensor_model_parallel_size",

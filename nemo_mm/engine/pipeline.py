@@ -9,7 +9,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from nemo_mm.config.model_schema import OptimizerConfig
+from nemo_mm.config.optimizer_schema import OptimizerConfig
 from nemo_mm.data.batches.micro_batch import ALIGNMENT
 from nemo_mm.engine import fp8
 from nemo_mm.engine.device_batch import DeviceBatch

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nemo_mm.config.model_schema import LoraConfig
 from nemo_mm.config.model_spec import LoraSpec, ModelSpec, Vocabulary, part_of
+from nemo_mm.config.peft_schema import LoraConfig
 from nemo_mm.errors import ConfigError
 from nemo_mm.models.family import family_of, language_family_of
 from nemo_mm.models.weight_list import list_weights, split_axis

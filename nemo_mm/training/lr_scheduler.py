@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from nemo_mm.config.model_schema import OptimizerConfig
+from nemo_mm.config.optimizer_schema import OptimizerConfig
 from nemo_mm.config.schema import Config
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nemo_mm.checkpoint.base_weights import OtherWeightsError
 from nemo_mm.checkpoint.manifest import Checkpoint
-from nemo_mm.config.model_schema import TokenizerConfig
+from nemo_mm.config.parts_schema import TokenizerConfig
 from nemo_mm.data.text.tokenizer_files import load_tokenizer
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.jsd import TeacherTargets

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nemo_mm.config.model_schema import TokenizerConfig
+from nemo_mm.config.parts_schema import TokenizerConfig
 from nemo_mm.errors import ConfigError, first_line
 from nemo_mm.utils.files import read_json
 from nemo_mm.utils.hub import ModelFiles, locate

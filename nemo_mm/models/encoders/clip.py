@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nemo_mm.config.model_schema import VisionEncoderConfig
 from nemo_mm.config.model_spec import VisionSpec
+from nemo_mm.config.parts_schema import VisionEncoderConfig
 from nemo_mm.config.typed import check_agreement
 from nemo_mm.errors import ConfigError, look_up
 from nemo_mm.models.encoders.recompute import run_layer

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_mm.config.model_schema import AudioEncoderConfig
 from nemo_mm.config.model_spec import AudioSpec, ModelSpec
+from nemo_mm.config.parts_schema import AudioEncoderConfig
 from nemo_mm.config.typed import check_agreement
 from nemo_mm.errors import ConfigError
 from nemo_mm.models.encoders.projectors import Projector
