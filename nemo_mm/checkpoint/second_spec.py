@@ -6,6 +6,7 @@ from pathlib import Path
 from nemo_mm.checkpoint.resolve import resolve_model
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec
+from nemo_mm.engine.parallel_dims import ParallelDims
 from nemo_mm.errors import ConfigError, UserError, WeightsError
 from nemo_mm.objectives.base import make_objective
 
@@ -28,3 +29,14 @@ def resolve_teacher(model: ModelConfig) -> ModelSpec | None:
     if (teacher := make_objective(model).teacher) is None:
         return None
     return resolve_second_model(model.for_second_model(teacher.model), teacher.key)
+
+
+def check_shared_layout(name: str, spec: ModelSpec, dims: ParallelDims) -> None:
+    """Refuse a layout of the policy that does not fit the model which messages call `name`."""
+    dims = dims.for_decoder(spec.decoder)
+    try:
+        fitted = dims.fitted_to(spec.decoder, None)
+    except ConfigError as error:
+        raise ConfigError(f"{name} runs under the policy's layout: {error}") from error
+    if fitted != dims:
+        raise ConfigError(f"{name} has experts, so set model.sequence_parallel=true.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, get_args
 
+from nemo_mm.checkpoint.reward_models import check_reward_layout, reward_model_locations
 from nemo_mm.config.model_schema import ModelConfig, PlannedKey
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary
 from nemo_mm.config.schema import Config
@@ -19,8 +20,8 @@ from nemo_mm.models.flops import FlopsModel
 from nemo_mm.models.processing import build_processor
 from nemo_mm.planning.memory import Memory, MemoryEstimator
 from nemo_mm.planning.rollouts import GroupEstimator
+from nemo_mm.planning.second_model import SecondModelEstimator
 from nemo_mm.planning.spread_tower import with_spread_tower
-from nemo_mm.planning.teacher import TeacherEstimator
 from nemo_mm.planning.timing import StepTimer
 
 USABLE_SHARE = 0.9  # CUDA, NCCL and fragmentation take the rest
@@ -124,10 +125,14 @@ class Planner:
         self._typical, self._largest = typical, largest
         self._flops = FlopsModel.of(spec, model, vocabulary.size)
         self._estimator = MemoryEstimator(spec, vocabulary, model, value_bytes, on_gpu)
-        self._teacher = TeacherEstimator.beside(self._estimator, typical)
+        self._teacher = SecondModelEstimator.of_teacher(self._estimator, typical)
         self._teacher_decoder = self._teacher.spec.decoder if self._teacher else None
         decoders = filter(None, (spec.decoder, self._teacher_decoder))
         self._experts = math.gcd(*(decoder.num_moe_experts or 0 for decoder in decoders))
+        self._reward_models = [
+            (location, SecondModelEstimator.of_reward_model(location, self._estimator, typical))
+            for location in reward_model_locations(model)
+        ]
 
     @classmethod
     def without_data(
@@ -224,6 +229,9 @@ class Planner:
             memory = self._groups.added_to(memory, dims, layers, self._decoder, *sizes, recomputes)
         if self._teacher:
             memory = self._teacher.added_to(memory, dims, fullest, count)
+        for location, reward_model in self._reward_models:
+            check_reward_layout(location, reward_model.spec, dims)
+            memory = reward_model.added_to(memory, dims, fullest, count)
         timer = StepTimer(
             model=model,
             dims=dims,

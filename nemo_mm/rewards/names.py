@@ -80,6 +80,17 @@ def distinct(names: list[str]) -> list[str]:
     return numbered
 
 
+def names_a_model(entry: str, settings: RewardFunctionsConfig) -> bool:
+    """Return whether an entry is a reward model's folder or hub name."""
+    if entry in REWARDS or entry in built_in_functions(settings):
+        return False
+    return Path(entry).expanduser().is_dir() or ("/" in entry and not _looks_like_code(entry))
+
+
+def _looks_like_code(entry: str) -> bool:
+    return ":" in entry or entry.endswith(".py")
+
+
 def _find(entry: str, settings: RewardFunctionsConfig) -> Reward:
     built_in = built_in_functions(settings)
     if entry in REWARDS:
@@ -87,11 +98,10 @@ def _find(entry: str, settings: RewardFunctionsConfig) -> Reward:
     if entry in built_in:
         check_installed(entry)
         return Reward(entry, entry, built_in[entry])
-    is_folder = Path(entry).expanduser().is_dir()
-    if not is_folder and (":" in entry or entry.endswith(".py")):
-        return Reward(entry.rpartition(":")[2], entry, find_function(entry, KEY))
-    if is_folder or "/" in entry:
+    if names_a_model(entry, settings):
         return Reward(Path(entry).name or "model", entry, None)
+    if _looks_like_code(entry):
+        return Reward(entry.rpartition(":")[2], entry, find_function(entry, KEY))
     known = sorted({*built_in, *REWARDS})
     raise ConfigError(
         f"{KEY}: {entry} is unknown.{suggest(entry, known)} Choices: {', '.join(known)}. Name a "

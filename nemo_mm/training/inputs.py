@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from nemo_mm.checkpoint.manifest import Checkpoint
+from nemo_mm.checkpoint.reward_models import reward_model_locations
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.data.dataset import Corpus, Part
 from nemo_mm.data.sample import MediaItem
 from nemo_mm.data.text.templates import Template
 from nemo_mm.errors import DataError, NetworkError
-from nemo_mm.rewards.names import find_rewards, reward_modules
+from nemo_mm.rewards.names import reward_modules
 from nemo_mm.training.changed_settings import differences
-from nemo_mm.training.reward_model import open_reward_model
+from nemo_mm.training.reward_model import reward_model_source
 from nemo_mm.training.setup import TrainSetup
 from nemo_mm.utils.console import counted
 from nemo_mm.utils.files import checksum, fingerprint
@@ -131,10 +132,8 @@ def _media_checksums(corpus: Corpus) -> Iterator[tuple[str, str]]:
 
 def _reward_models(setup: TrainSetup) -> dict[str, str]:
     """Identify each reward model. One that cannot serve is thus refused before any is built."""
-    judge = setup.objective.rollout.judge if setup.objective.rollout else None
-    rewards = find_rewards(judge.options) if judge else []
-    models = (one for one in rewards if not one.function)
-    return {one.entry: open_reward_model(setup, one.entry).identity() for one in models}
+    locations = reward_model_locations(setup.config.model)
+    return {one: reward_model_source(setup, one).identity() for one in locations}
 
 
 def _code_digests(model: ModelConfig) -> dict[str, str]:

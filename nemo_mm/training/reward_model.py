@@ -1,6 +1,5 @@
 """Score completions with a reward model, which lies on the policy's ranks under its layout."""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nemo_mm.checkpoint.reward_models import check_reward_layout, open_reward_model
 from nemo_mm.checkpoint.saved_model import SavedModel
 from nemo_mm.checkpoint.weights import WeightLoader
 from nemo_mm.config.data_schema import SourceOptions
@@ -23,7 +23,7 @@ from nemo_mm.data.sample import Sample
 from nemo_mm.engine.device_batch import DeviceBatch
 from nemo_mm.engine.head_output import HeadOutput
 from nemo_mm.engine.runtime import Runtime
-from nemo_mm.errors import ConfigError, DataError, WeightsError
+from nemo_mm.errors import DataError
 from nemo_mm.models.family import PLAIN
 from nemo_mm.models.flops import batch_limits
 from nemo_mm.objectives.base import make_objective
@@ -45,32 +45,19 @@ class _SavedSource(SecondModelSource):
         return self.saved.processor
 
 
-def open_reward_model(setup: TrainSetup, location: str) -> _SavedSource:
+def reward_model_source(setup: TrainSetup, location: str) -> _SavedSource:
     """Open it and check it against the layout. No weight is read yet."""
-    policy, dims = setup.config.model, setup.dims
-    try:
-        saved = SavedModel.open(location, [f"model.data.cache_dir={json.dumps(str(setup.cache))}"])
-    except WeightsError as error:
-        raise ConfigError(f"{KEY}: {location} is no function and no model. {error}") from error
+    policy = setup.config.model
+    saved = open_reward_model(policy, location)
     spec = saved.processor.spec
-    if not spec.scores:
-        raise ConfigError(
-            f"{KEY}: {location} is no reward model. Train one with model.objective=reward."
-        )
-    if spec.family == PLAIN and dims.tp * dims.pp * dims.cp * dims.ep > 1:
-        raise ConfigError(
-            f"{KEY}: {location} is computed by transformers' own module, which runs under data "
-            "parallelism alone. Remove the other parallel sizes."
-        )
+    check_reward_layout(location, spec, setup.dims)
     settings = replace(
         saved.config.model,
         restore_from_path=location,
         compile_kernels=policy.compile_kernels,
         moe_grouped_gemm=policy.moe_grouped_gemm,
     )
-    source = _SavedSource(setup, KEY, settings, spec, saved)
-    source.check_layout()
-    return source
+    return _SavedSource(setup, KEY, settings, spec, saved)
 
 
 class RewardModel:
@@ -79,7 +66,7 @@ class RewardModel:
     def __init__(self, setup: TrainSetup, runtime: Runtime, location: str) -> None:
         self._location, self._runtime = location, runtime
         with runtime.raise_on_all_ranks():
-            source = open_reward_model(setup, location)
+            source = reward_model_source(setup, location)
         with runtime.raise_on_all_ranks():
             self._model = SecondModel(source, runtime, None, source.saved.vocabulary)
         self._processor, self._objective = source.processor(), make_objective(source.settings)

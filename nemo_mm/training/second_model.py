@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nemo_mm.checkpoint.load import load_weights
-from nemo_mm.checkpoint.second_spec import resolve_second_model
+from nemo_mm.checkpoint.second_spec import check_shared_layout, resolve_second_model
 from nemo_mm.checkpoint.weights import WeightLoader
 from nemo_mm.config.model_schema import ModelConfig
 from nemo_mm.config.model_spec import ModelSpec, Vocabulary, part_of
@@ -50,7 +50,7 @@ class SecondModelSource:
         """
         settings = replace(setup.config.model.for_second_model(location), **overrides)
         source = cls(setup, key, settings, resolve_second_model(settings, key))
-        source.check_layout()
+        check_shared_layout(source.name, source.spec, setup.dims)
         return source
 
     @property
@@ -73,15 +73,6 @@ class SecondModelSource:
         """Return whether the policy's pixels and placeholders suit this model's `processor`."""
         is_same_route = type(processor) is type(self.setup.processor)
         return is_same_route and _media_inputs(self.spec) == _media_inputs(self.setup.spec)
-
-    def check_layout(self) -> None:
-        dims = self.setup.dims.for_decoder(self.spec.decoder)
-        try:
-            fitted = dims.fitted_to(self.spec.decoder, None)
-        except ConfigError as error:
-            raise ConfigError(f"{self.name} runs under the policy's layout: {error}") from error
-        if fitted != dims:
-            raise ConfigError(f"{self.key} has experts, so set model.sequence_parallel=true.")
 
 
 class SecondModel:

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from nemo_mm.config import load_config
 from nemo_mm.errors import ConfigError, JobError
+from nemo_mm.planning.known_models import resolve_for_planning
+from nemo_mm.planning.search import Cluster, Planner, typical_sample
 from nemo_mm.utils.files import read_metrics
 from tests.support.commands import nemo_mm
 from tests.support.ranks import CP2, LORA, PP2, TP2, Group, run_alone, settings, train, train_rank
@@ -85,6 +88,29 @@ def test_a_resume_names_a_reward_model_with_other_weights(reward_run, pair_data)
     assert (
         "the reward model judge has other weights" in nemo_mm(*command, "trainer.max_steps=3").err
     )
+
+
+def _bytes_of(run):
+    from nemo_mm.inference.trained_model import TrainedModel
+
+    return sum(one.nbytes for chunk in TrainedModel(run)._chunks for one in chunk.parameters())
+
+
+def test_the_plan_counts_a_reward_model_and_keeps_to_its_layouts(reward_run):
+    def planner(rewards):
+        own = (f"model.grpo.reward_funcs={rewards}", "model.num_layers=4", "trainer.precision=32")
+        config = load_config(["+conf=demo", *GRPO, *own])
+        spec = resolve_for_planning(config.model)
+        sample = typical_sample(config, spec, None)
+        return Planner.without_data(config, spec, Cluster(4, 4, 80), sample)
+
+    # Planning imports no reward function, so its file need not be at hand.
+    alone, judged = planner("[absent/mine.py:f]"), planner(f"[length,{reward_run}]")
+    (before,), (after,) = (one.as_configured().memory for one in (alone, judged))
+    assert after.weights - before.weights == run_alone(_bytes_of, str(reward_run))
+    assert (after.gradients, after.optimizer) == (before.gradients, before.optimizer)
+    # The reward model has only two layers.
+    assert [max(plan.dims.pp for plan in one.fitting()) for one in (alone, judged)] == [4, 2]
 
 
 def test_only_a_reward_model_is_taken_for_one(mixed_data):
