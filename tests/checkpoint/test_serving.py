@@ -17,6 +17,7 @@ import nemo_mm
 from nemo_mm.checkpoint.export import export_model
 from nemo_mm.checkpoint.export_description import write_tokenizer
 from nemo_mm.checkpoint.saved_model import SavedModel
+from nemo_mm.data.text.tokenizer_files import from_folder
 from nemo_mm.models.family import PLAIN
 from tests.models.test_families import NAMES
 from tests.models.test_plain_route import setup_of
@@ -295,7 +296,9 @@ def test_a_tokenizer_is_spelt_for_transformers_4_and_reads_back_the_same():
     assert written["additional_special_tokens"] == ["<box>"]
     assert written["tokenizer_class"] == "PreTrainedTokenizerFast"
     again = AutoTokenizer.from_pretrained("out")
-    assert again.image_token == "<image>" and again.extra_special_tokens == ["<box>"]
+    assert again.image_token == "<image>"
+    assert from_folder(Path("out")).extra_special_tokens == ["<box>"]
+    assert again.decode(again.encode("<box>"), skip_special_tokens=True) == ""
     assert again.get_vocab() == tokenizer.get_vocab()
 
 

@@ -57,7 +57,22 @@ def from_folder(folder: Path) -> Any:
         )
     if (of_processor := folder / "chat_template.json").exists():
         tokenizer.chat_template = read_json(of_processor)["chat_template"]
+    _restore_listed_tokens(tokenizer, folder / "tokenizer_config.json")
     return tokenizer
+
+
+def _restore_listed_tokens(tokenizer: Any, settings: Path) -> None:
+    """Put back the `additional_special_tokens`, such as Qwen's marks around a box.
+
+    transformers 5.17 drops them if the file also has `extra_special_tokens`, as the files of
+    version 4 do. Inside a message they would then be split like any text.
+    """
+    if tokenizer.extra_special_tokens or not settings.exists():
+        return
+    listed = read_json(settings).get("additional_special_tokens") or []
+    tokenizer.extra_special_tokens = [
+        token["content"] if isinstance(token, dict) else token for token in listed
+    ]
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
