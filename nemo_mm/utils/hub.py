@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -127,21 +128,18 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     """
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
+    fetch = partial(snapshot_download, name, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS)
     # Looked up first, since a download that fails may already have moved the cache's `main`.
-    cached_config = None if revision else try_to_load_from_cache(name, "config.json")
+    cached_config = try_to_load_from_cache(name, "config.json", revision=revision)
     try:
         with counting_download(f"Downloading {name.rpartition('/')[2]}") as bar:
-            folder = snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns=_SUBFOLDERS,
-                tqdm_class=bar,
-            )
+            return Path(fetch(revision=revision, tqdm_class=bar))
     except OSError as error:
         if not isinstance(cached_config, str):
             raise
+        try:  # the client refuses a copy that it knows not to be whole
+            stored = fetch(revision=Path(cached_config).parent.name, local_files_only=True)
+        except OSError:
+            raise error from None
         log.warning("Using the stored copy of %s, as the hub failed: %s", name, first_line(error))
-        # Asked for by its revision, so that the client refuses a copy that is not whole.
-        return _download(name, Path(cached_config).parent.name, patterns)
-    return Path(folder)
+        return Path(stored)

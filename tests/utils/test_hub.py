@@ -13,6 +13,7 @@ from tests.support.commands import run
 
 STORED, NEWEST = "1" * 40, "2" * 40
 LOCATE = "from nemo_mm.utils.hub import locate; print(locate('lab/model', 'key').folder().name)"
+WEIGHTS = "from nemo_mm.utils.hub import locate; print(*locate('lab/model', 'key').weight_files())"
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -46,3 +47,7 @@ def test_a_stored_model_outlasts_a_failing_hub(environment):
         (stored / name).write_text(text)
     found = run([sys.executable, "-c", LOCATE], env=environment)
     assert found.out.strip() == STORED and "Using the stored copy of lab/model" in found.err
+
+    (stored / f"snapshots/{STORED}/model.safetensors").touch()
+    found = run([sys.executable, "-c", WEIGHTS], env=environment)
+    assert found.out.strip().endswith(f"{STORED}/model.safetensors")
