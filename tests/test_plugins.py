@@ -89,7 +89,7 @@ def test_an_objectives_loss_is_the_one_that_transformers_gives(question):
 
 @pytest.mark.slow
 def test_a_family_trains_under_any_layout_and_agrees_with_transformers(mixed_data, question):
-    models.save_llava("vip", model_type="vipllava", vision_feature_layer=[-2, 1, 0])
+    models.save_llava("vip", model_type="vipllava", vision_feature_layers=[-2, 1, 0])
     refused = nemo_mm("generate", "vip", "--prompt=Why?", "model.route=megatron", status=1)
     assert "not supported" in refused.err
     np.testing.assert_allclose(
@@ -109,7 +109,7 @@ def test_a_family_trains_under_any_layout_and_agrees_with_transformers(mixed_dat
 def test_a_familys_adapters_load_in_peft_and_its_features_are_cached(mixed_data, question):
     from peft import PeftModel
 
-    base = models.save_llava("vip", model_type="vipllava", vision_feature_layer=[-2, 1])
+    base = models.save_llava("vip", model_type="vipllava", vision_feature_layers=[-2, 1])
     options = (*VIP, *LORA, FROZEN_TOWER)
     cached = train("run", mixed_data, *options, "model.data.feature_cache_gib=1")
     assert curve(cached) == pytest.approx(curve(train("plain", mixed_data, *options)), rel=1e-5)
