@@ -33,9 +33,9 @@ class ConsoleDisplay(Callback):
         step = run.step
         self._durations.append(metrics["step_seconds"])
         left = (self._steps - step) * sum(self._durations) / len(self._durations)
-        reward = f"reward {metrics['reward']:.3f}  " if "reward" in metrics else ""
+        reward = f"reward {metrics['reward']:z.3f}  " if "reward" in metrics else ""
         text = (
-            f"step {step}/{self._steps}  loss {metrics['loss']:.4f}  {reward}"
+            f"step {step}/{self._steps}  loss {metrics['loss']:z.4f}  {reward}"
             f"{metrics['tokens_per_second']:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
         )
         # The bar gives way to the text, and rich would cut the text inside a word.
@@ -49,10 +49,9 @@ class ConsoleDisplay(Callback):
 
     def on_validation(self, run: TrainerContext, metrics: Mapping[str, float]) -> None:
         shown = (name for name in metrics if self._is_headline(name.removeprefix("eval_")))
-        more = "".join(f"  {name.removeprefix('eval_')} {metrics[name]:.3f}" for name in shown)
-        log.info(
-            "step %d/%d  validation loss %.4f%s", run.step, self._steps, metrics["val_loss"], more
-        )
+        more = "".join(f"  {name.removeprefix('eval_')} {metrics[name]:z.3f}" for name in shown)
+        loss = f"{metrics['val_loss']:z.4f}"
+        log.info("step %d/%d  validation loss %s%s", run.step, self._steps, loss, more)
 
     def close(self) -> None:
         if not self._bar.disable:
