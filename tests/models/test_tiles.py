@@ -62,6 +62,20 @@ def photo():
     return {"image": "photo.png", "prompt": "<image>Why?"}
 
 
+@pytest.mark.parametrize("name", ["smolvlm", "idefics3"])
+def test_pixels_are_pillows_where_torchvision_has_no_lanczos_filter(name, monkeypatch):
+    from transformers.models.auto import image_processing_auto as auto
+
+    names = ["SmolVLMImageProcessor", "Idefics3ImageProcessor"]  # as with torchvision 0.26
+    monkeypatch.setattr(auto, "DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS", names)
+    media = SavedModel.open(tiny_families.save(name), [TILES]).processor.media
+    image, item = noise_image(7, 83, 37), MediaItem("image", None, 1, 37, 83)
+    theirs = AutoProcessor.from_pretrained(name).image_processor
+    expected = theirs([[image]], return_tensors="np").pixel_values
+    np.testing.assert_allclose(media.preprocess(item, [image])["pixel_values"], expected, atol=1e-6)
+    assert media.encoder_input(item).work == expected.shape[1]
+
+
 def test_a_tower_spread_over_tensor_ranks_gets_its_whole_gradient():
     """One image leaves a rank without work, and of several, each rank encodes only some."""
     chats = parity.write_data(has_video=True)

@@ -18,7 +18,7 @@ from nemo_mm.data.media.processor import MediaLayout, MediaProcessor
 from nemo_mm.data.sample import FrameTimes, MediaItem, Pixels
 from nemo_mm.data.text.render import Piece
 from nemo_mm.errors import DataError, first_line
-from nemo_mm.models.published.settings import build_hf_processor, published_of
+from nemo_mm.models.published.settings import build_hf_processor, published_of, resizes_with_pillow
 
 _REMEMBERED_SHAPES = 4096
 # These outputs have a value for each token, and so belong to a sample rather than to an item.
@@ -54,7 +54,9 @@ class PublishedProcessor(MediaProcessor):
         vars(self).update(state, _expand=lru_cache(_REMEMBERED_SHAPES)(self._expand_anew))
 
     def use_tokenizer(self, tokenizer: Any) -> None:
-        self.hf = build_hf_processor(self.settings, tokenizer)
+        self.hf = self._for_tensors = build_hf_processor(self.settings, tokenizer, False)
+        if resizes_with_pillow(self.settings):  # which cannot take the tensors without values
+            self.hf = build_hf_processor(self.settings, tokenizer, True)
         self.spellings = self.placeholders()
         self.kinds = list(self.spellings)
         added = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
@@ -128,8 +130,8 @@ class PublishedProcessor(MediaProcessor):
 
     def call(self, item: MediaItem, medium: Any, **options: Any) -> tuple[str, dict[str, Any]]:
         """Run the processor on one item. Return the expanded text, and the item's outputs."""
-        processor, tokenizer = copy(self.hf), _Listener(self.hf.tokenizer)
-        processor.tokenizer = tokenizer
+        processor = copy(self._for_tensors if isinstance(medium, torch.Tensor) else self.hf)
+        processor.tokenizer = tokenizer = _Listener(self.hf.tokenizer)
         if item.kind == "image":
             options["images"] = [[medium]]
         else:
@@ -169,7 +171,7 @@ class PublishedProcessor(MediaProcessor):
         return self.settings.get("image_processor")
 
     def pixel_key(self, kind: str) -> object:
-        return self.settings
+        return [self.settings, "pillow"] if resizes_with_pillow(self.settings) else self.settings
 
     def _expand_anew(self, item: MediaItem) -> Expansion:
         shape = (3, item.height, item.width)

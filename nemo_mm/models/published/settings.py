@@ -41,10 +41,24 @@ def _read_processor(files: ModelFiles) -> dict[str, Any]:
     return dict(json.loads(processor.to_json_string()))
 
 
-def build_hf_processor(settings: Mapping[str, Any], tokenizer: Any) -> Any:
+def resizes_with_pillow(settings: Mapping[str, Any]) -> bool:
+    """Return whether `AutoProcessor` would resize these images with Pillow.
+
+    It does for SmolVLM and a few others if torchvision is older than 0.27, which has no Lanczos
+    filter and would take the bicubic one instead.
+    """
+    from transformers.models.auto import image_processing_auto
+
+    names = getattr(image_processing_auto, "DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS", ())
+    return settings.get("image_processor", {}).get("image_processor_type") in names
+
+
+def build_hf_processor(settings: Mapping[str, Any], tokenizer: Any, with_pillow: bool) -> Any:
     import transformers
 
     kind, values = getattr(transformers, settings["processor_class"]), deepcopy(dict(settings))
+    if with_pillow:
+        values["image_processor"]["image_processor_type"] += "Pil"
     parts = {
         name: tokenizer if name == "tokenizer" else _build_part(values.get(name))
         for name in kind.get_attributes()
