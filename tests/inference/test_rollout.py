@@ -169,8 +169,17 @@ def test_a_model_wide_enough_for_the_kernel_of_few_rows_samples_as_it_trains():
     run_ranks(1, _complete, _demo(*wide, *LORA, "model.peft.lora_tuning.target_modules=[o_proj]"))
 
 
+def _complete_without_shared_features(overrides):
+    """As for a module whose `generate` cannot repeat the tower's output, such as those of 5.17."""
+    from nemo_mm.models.plain.stage import PlainStage
+
+    PlainStage._repeats_features = property(lambda _: False, lambda *_: None)
+    return _complete(overrides)
+
+
 @pytest.mark.slow
 def test_the_plain_route_samples_as_it_trains():
     parity.write_data(has_video=False)
     plain_models.save("mistral3")
-    run_ranks(1, _complete, parity.overrides("mistral3", 1))
+    (expected,) = run_ranks(1, _complete, overrides := parity.overrides("mistral3", 1))
+    _assert_same(run_ranks(1, _complete_without_shared_features, overrides), expected)

@@ -85,7 +85,9 @@ class PlainStage(MegatronModule):
         self._set_precision()
         if settings.activations_checkpoint_granularity == "full":
             self._recompute_layers()
-        self._keeps_rows = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+        arguments = inspect.signature(self.model.forward).parameters
+        self._keeps_rows = "logits_to_keep" in arguments
+        self._repeats_features = "mm_encoder_outputs" in arguments
         self._is_seq2seq = bool(self.model.config.is_encoder_decoder)
         self._pads = False  # until `try_out` has seen that it may
         self._positions = spec.decoder.max_positions
@@ -154,6 +156,10 @@ class PlainStage(MegatronModule):
             inputs["decoder_input_ids"] = prompt.put(np.array([start]))
         used = inputs["decoder_input_ids" if self._is_seq2seq else "input_ids"].shape[1]
         room = min(most_tokens, self._positions - used + 1) if self._positions else most_tokens
+        copies = count
+        if sequence.media and not (self._repeats_features or self._is_seq2seq):
+            # `generate` would repeat images A, B as A, A, B, B, which no prompt shows.
+            inputs, copies = {name: torch.cat([one] * count) for name, one in inputs.items()}, 1
         has_ended = torch.zeros(count, dtype=torch.bool, device=prompt.device)
 
         def force(_: Tensor, logits: Tensor) -> Tensor:
@@ -167,8 +173,8 @@ class PlainStage(MegatronModule):
         self.model.generate(
             **inputs,
             max_new_tokens=room,
-            do_sample=count > 1,  # else it would refuse several; `force` leaves it no choice
-            num_return_sequences=count,
+            do_sample=copies > 1,  # else it would refuse several; `force` leaves it no choice
+            num_return_sequences=copies,
             logits_processor=[force],
             stopping_criteria=[lambda *_, **__: has_ended],
         )
