@@ -197,7 +197,7 @@ class _Theirs:
         if media and media[0].times:
             metadata = [video_metadata(media[0].times)]
             options |= {
-                "videos": ours.frames,
+                "videos": [ours.frames],
                 "video_metadata": metadata,
                 "do_sample_frames": False,
             }
