@@ -39,6 +39,7 @@ def prepare(name):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.slow_matrix(every=6)
 def test_ids_pixels_logits_gradients_and_export_equal_transformers(name):
+    parity.skip_if_their_video_is_misplaced(name)
     chats, overrides = prepare(name)
     ((loss, gradients, samples, pixels),) = run_ranks(1, parity.our_step, overrides)
     model, processor = parity.load_theirs(name)

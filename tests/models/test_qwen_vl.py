@@ -160,6 +160,7 @@ def test_cached_features_give_the_same_run():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
 def test_dpo_scores_both_answers_as_transformers_does(name):
+    parity.skip_if_their_video_is_misplaced(name)
     overrides = start(name, "model.objective=dpo", "model.global_batch_size=2", FROZEN_TOWER)
     chats, other = [parity.CHATS[3], parity.VIDEO_CHAT], {"type": "text", "text": "Not at all."}
     sides = {

@@ -5,7 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+import transformers
+from packaging.version import Version
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.video_utils import VideoMetadata
@@ -83,6 +86,11 @@ def our_step(overrides):
         samples = [part.samples(item)[0] for item in batch.items]
         pixels = [[part.library.load(item) for item in sample.media] for sample in samples]
         return loss, models.portable(gradients), samples, pixels
+
+
+def skip_if_their_video_is_misplaced(name):
+    if name == "qwen2_5_vl" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("before 5.27, transformers gives Qwen2.5-VL's video other positions")
 
 
 def their_inputs(processor, chat, **options):
