@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
+# Further requirements for a new environment, such as transformers==5.17.0.
+PINS ?=
 
 .PHONY: demo test test-slow lint gpu gpu-headline gpu-lora gpu-qlora gpu-tests gpu-sft gpu-dpo \
   gpu-qwen-sft gpu-qwen-dpo
@@ -102,7 +104,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/uv
 # only what it installs, so compileall does what `make demo` has left.
 $(VENV)/.installed-dev: pyproject.toml Makefile | $(BIN)/uv
 	@echo "Installing nemo_mm and its development tools into $(VENV)"
-	@$(INSTALL) --compile-bytecode --editable '.[dev]'
+	@$(INSTALL) --compile-bytecode --editable '.[dev]' $(PINS)
 	@$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	@$(INSTALL) --compile-bytecode --no-deps --target $(VENV)/transformer-engine $(TE_WHEEL)
 	@touch $@ $(VENV)/.installed
