@@ -103,10 +103,8 @@ def their_inputs(processor, chat, **options):
         with av.open("clip.mkv") as clip:
             frames = [frame.to_image() for frame in clip.decode(video=0)]
         times = VideoMetadata(FRAMES, RATE, duration=FRAMES / RATE, frames_indices=TAKEN)
-        options |= {"videos": [[frames[at] for at in TAKEN]], "video_metadata": [times]}
+        options |= {"videos": [[[frames[at] for at in TAKEN]]], "video_metadata": [times]}
         options["do_sample_frames"] = False
-        if "SmolVLM" in type(processor).__name__:  # in transformers 5.17, a list for each text
-            options["videos"] = [options["videos"]]
     return processor(text=[processor.apply_chat_template(chat)], return_tensors="pt", **options)
 
 

@@ -84,8 +84,6 @@ class TiledProcessor(TileProcessor):
     def call(self, item: MediaItem, medium: Any, **options: Any) -> tuple[str, dict[str, Any]]:
         if isinstance(medium, Tensor):  # it has no values, and the usual filter would warn of that
             options["resample"] = Image.Resampling.BILINEAR
-        if item.kind == "video":  # transformers 5.17 wants a list of videos for each text
-            medium = [medium]
         text, outputs = super().call(item, medium, **options)
         # No tile is padded, so the mask is all ones. It would take nearly as much room as they do.
         return text, {"pixel_values": outputs["pixel_values"]}

@@ -132,12 +132,11 @@ class PublishedProcessor(MediaProcessor):
         """Run the processor on one item. Return the expanded text, and the item's outputs."""
         processor = copy(self._for_tensors if isinstance(medium, torch.Tensor) else self.hf)
         processor.tokenizer = tokenizer = _Listener(self.hf.tokenizer)
-        if item.kind == "image":
-            options["images"] = [[medium]]
-        else:
+        options[f"{item.kind}s"] = [[medium]]  # a list of items for each text
+        if item.kind == "video":
             assert item.times is not None
             metadata = video_metadata(item.times, item.width, item.height)
-            options |= {"videos": [medium], "video_metadata": [metadata], "do_sample_frames": False}
+            options |= {"video_metadata": [metadata], "do_sample_frames": False}
         try:
             outputs = processor(
                 text=[self.spellings[item.kind]],
