@@ -6,11 +6,13 @@ import re
 import shlex
 import stat
 from contextlib import chdir
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 from transformers import AutoProcessor, AutoTokenizer
 
 import nemo_mm
@@ -297,6 +299,8 @@ def test_a_tokenizer_is_spelt_for_transformers_4_and_reads_back_the_same():
     assert written["tokenizer_class"] == "PreTrainedTokenizerFast"
     again = AutoTokenizer.from_pretrained("out")
     assert again.image_token == "<image>"
+    if Version(version("transformers")) >= Version("5.27"):  # 5.17 drops the list by itself
+        assert again.extra_special_tokens == ["<box>"]
     assert from_folder(Path("out")).extra_special_tokens == ["<box>"]
     assert again.decode(again.encode("<box>"), skip_special_tokens=True) == ""
     assert again.get_vocab() == tokenizer.get_vocab()
